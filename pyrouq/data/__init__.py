@@ -1,0 +1,1 @@
+"""Tables to tensors, scaling, and toy problems with known truth."""

@@ -1,0 +1,32 @@
+"""Rows of encoded data."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pyrouq.runtime.torch_internals import map_tensors, tensors_in
+
+
+class Batch(NamedTuple):
+    """Rows as a model's program takes them: tensors, on the model's scale.
+
+    Every tensor has rows as its first axis, except in `shared`, which holds the inputs that are
+    not per row, and in the `x` of a model whose rows are coupled.
+    """
+
+    x: Any = None
+    y: Tensor | None = None
+    weights: Tensor | None = None
+    y_sd: Tensor | None = None
+    offset: Tensor | None = None
+    shared: Any = None
+
+    @property
+    def n_rows(self) -> int:
+        return next((len(t) for t in tensors_in((self.y, self.x)) if t.ndim), 0)
+
+    def take(self, rows: slice | Tensor) -> "Batch":
+        """Some of the rows, with everything that belongs to them."""
+        return map_tensors(lambda t: t[rows], self._replace(shared=None))._replace(
+            shared=self.shared
+        )

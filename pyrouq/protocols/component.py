@@ -1,0 +1,112 @@
+"""Component: what each draw says about y."""
+
+from typing import Any, NoReturn
+
+import pyro.distributions as dist
+from torch import Tensor
+
+from pyrouq.errors import UnsupportedError
+
+
+class Component:
+    """The distribution of y under each draw: the pieces that a `Prediction` mixes.
+
+    Results are ``(draw, row)``, with an ``output`` axis after those for several targets. Every
+    method is optional: one that is left out raises `UnsupportedError` with `reason`.
+
+    Attributes
+    ----------
+    reason
+        Why some of the methods are missing, and what to use instead.
+    caveat
+        Set where the aleatoric and epistemic parts are a heuristic, not identified by the data.
+    discrete
+        True for counts: quantiles are whole numbers and the cdf has steps.
+    """
+
+    reason: str = "its head does not define one"
+    caveat: str | None = None
+    discrete: bool = False
+
+    def distribution(self) -> Any:
+        """The Pyro distribution of y, with batch shape ``(draw, row)``."""
+        self._missing("distribution")
+
+    def parameters(self) -> dict[str, Tensor]:
+        """What to show of each draw, by name."""
+        return {"mean": self.mean()}
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """``(draw, row)``: joint over the outputs."""
+        self._missing("density")
+
+    def cdf(self, y: Tensor) -> Tensor:
+        """P(Y ≤ y), for each output on its own."""
+        self._missing("cdf")
+
+    def sample(self) -> Tensor:
+        return self.distribution().sample()
+
+    def mean(self) -> Tensor:
+        self._missing("mean")
+
+    def aleatoric_var(self) -> Tensor:
+        self._missing("variance")
+
+    def epistemic_var(self) -> Tensor:
+        """The variance that one draw itself puts down to ignorance, as a GP or evidence does."""
+        return self.mean().new_zeros(()).expand_as(self.mean())
+
+    def probs(self) -> Tensor:
+        """``(draw, row, class)``."""
+        self._missing("class probabilities")
+
+    def aleatoric_entropy(self) -> Tensor:
+        """The entropy of the class that would remain if this draw's parameters were certain."""
+        probs = self.probs()
+        return -probs.xlogy(probs).sum(-1)
+
+    def _missing(self, what: str) -> NoReturn:
+        raise UnsupportedError(f"This prediction has no {what}: {self.reason}.")
+
+
+class Rescaled(Component):
+    """loc + scale × Y: a component on the model's scale, seen in the target's units."""
+
+    def __init__(self, inner: Component, loc: Tensor, scale: Tensor) -> None:
+        self.inner, self.loc, self.scale = inner, loc, scale
+        self.reason, self.caveat, self.discrete = inner.reason, inner.caveat, inner.discrete
+
+    def distribution(self) -> Any:
+        base = self.inner.distribution()
+        stretch = dist.transforms.AffineTransform(self.loc, self.scale, len(base.event_shape))
+        return dist.TransformedDistribution(base, [stretch])
+
+    def parameters(self) -> dict[str, Tensor]:
+        """A name that ends in "mean", "quantile" or "sd" is in the target's units."""
+        return {name: self._convert(name, v) for name, v in self.inner.parameters().items()}
+
+    def _convert(self, name: str, value: Tensor) -> Tensor:
+        after_output = (1,) * (value.ndim - 2 - self.scale.ndim)
+        loc, scale = (t.reshape(t.shape + after_output) for t in (self.loc, self.scale))
+        if name.endswith(("mean", "quantile")):
+            return loc + scale * value
+        return scale * value if name.endswith("sd") else value
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return self.inner.log_prob((y - self.loc) / self.scale) - self.scale.log().sum()
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return self.inner.cdf((y - self.loc) / self.scale)
+
+    def sample(self) -> Tensor:
+        return self.loc + self.scale * self.inner.sample()
+
+    def mean(self) -> Tensor:
+        return self.loc + self.scale * self.inner.mean()
+
+    def aleatoric_var(self) -> Tensor:
+        return self.scale**2 * self.inner.aleatoric_var()
+
+    def epistemic_var(self) -> Tensor:
+        return self.scale**2 * self.inner.epistemic_var()

@@ -1,0 +1,233 @@
+"""Bound model: a Pyro program together with its data, as every method sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyrouq.data.batch import Batch
+from pyrouq.data.target import Target
+from pyrouq.errors import InputError
+from pyrouq.protocols.component import Component, Rescaled
+from pyrouq.protocols.sites import Draw, Site, central_value
+from pyrouq.runtime import handlers
+from pyrouq.runtime.isolation import default_dtype, isolated, validation
+from pyrouq.runtime.points import Points
+from pyrouq.runtime.storable import Storable
+from pyrouq.runtime.vectorize import draws_at_once, largest_tensor, map_draws
+
+ROW = "row"
+"""The name of the plate, and of the dimension, of data rows."""
+
+Outputs = Callable[[Draw, Batch], Tensor]
+"""One draw's function: `BoundModel.outputs`, or a method's wrapping of it."""
+
+
+class Model(ABC, Storable):
+    """Settings for a model. It is also a Pyro callable, which binds on its first call with `y`."""
+
+    @abstractmethod
+    def bind(self, x: Any, y: Any, **per_row: Any) -> "BoundModel":
+        """A new bound model for these data. `per_row` may hold weights, y_sd and offset."""
+
+    def __call__(self, x: Any, y: Any = None) -> Tensor:
+        if "_bound" not in vars(self):
+            if y is None:
+                raise InputError(
+                    f"{type(self).__name__} sizes itself from its data: call it once with y, or "
+                    "call model.bind(x, y) and use the result."
+                )
+            with poutine.block(), isolated(0):
+                vars(self)["_bound"] = self.bind(x, y)
+        return vars(self)["_bound"](x, y)
+
+
+@dataclass(frozen=True, eq=False)
+class BoundModel(ABC, Storable):
+    """A model sized and scaled for its training data.
+
+    A subclass writes `forward`, `component` and `encode`; the rest follows from those. It is saved
+    as its fields, and the user's own code may be in `source` only.
+
+    Attributes
+    ----------
+    source
+        What the user passed to `fit`.
+    batch, index
+        The encoded training rows, and their labels.
+    target
+        The scale or the classes of what is predicted.
+    dtype
+        The precision that the program runs in.
+    """
+
+    source: Any
+    batch: Batch
+    index: pd.Index
+    target: Target
+    dtype: torch.dtype
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """The Pyro program up to the likelihood: samples latent sites, returns ``(row, k)``.
+
+        These outputs are unconstrained, and fix the distribution of y, so any real values are
+        valid. That is what lets Laplace linearise them.
+        """
+
+    @abstractmethod
+    def component(self, outputs: Tensor, batch: Batch) -> Component:
+        """The distribution of y, on the model's scale, from outputs ``(..., row, k)``."""
+
+    @abstractmethod
+    def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
+        """Check rows in the user's form, and encode them as the training rows were."""
+
+    def program(self, batch: Batch) -> None:
+        """The whole Pyro program, on the model's scale: the one statement of what is fitted."""
+        outputs = self.forward(batch)
+        with pyro.plate(ROW, batch.n_rows):
+            self.observe(outputs, batch)
+
+    def observe(self, outputs: Tensor, batch: Batch) -> None:
+        """The observed sites and factors of each row."""
+        pyro.sample(self.target_site, self.component(outputs, batch).distribution(), obs=batch.y)
+
+    # Declarations, which a subclass may change.
+
+    @property
+    def target_site(self) -> str | None:
+        """The observed site to predict."""
+        return "y"
+
+    @property
+    def independent_rows(self) -> bool:
+        """Whether the log density is a prior plus one term a row, so rows can be taken apart."""
+        return True
+
+    @property
+    def identifiable(self) -> bool:
+        """False for nets: their sites have many equal modes, and only their outputs converge."""
+        return True
+
+    @property
+    def not_a_likelihood(self) -> str | None:
+        """Why the row terms are a training loss and no likelihood, where that is so."""
+        return None
+
+    def is_row_term(self, site: handlers.Message) -> bool:
+        """Whether an observed site has one log density for each row."""
+        return any(frame.name == ROW for frame in site["cond_indep_stack"])
+
+    def start(self) -> dict[str, Tensor]:
+        """Random starting values for latent sites, where the model knows good ones."""
+        return {}
+
+    def guide(self) -> Callable[[Batch], Any] | None:
+        """A new guide for `program`, where the model has one that beats the general ones."""
+        return None
+
+    def preferred_method(self) -> str | None:
+        """The name of the method that ``method="auto"`` should take, if not the general rule's."""
+        return None
+
+    # Derived from the program.
+
+    @cached_property
+    def points(self) -> Points:
+        """The point sites."""
+        with poutine.block(), isolated(0, self.dtype), validation(False):
+            return Points(handlers.Choose(central_value)(lambda: self.program(self.example)))
+
+    @cached_property
+    def example(self) -> Batch:
+        """Enough of the training rows to show the program's structure."""
+        return self.batch.take(slice(64)) if self.independent_rows else self.batch
+
+    @cached_property
+    def example_trace(self) -> Any:
+        """One run on `example`, with every latent site at a central value."""
+        with poutine.block(), isolated(0, self.dtype), validation(False), torch.no_grad():
+            return self.trace(handlers.Choose(central_value), {}, self.example)
+
+    @cached_property
+    def sites(self) -> dict[str, Site]:
+        """The latent sites, in the order that the program samples them."""
+        nodes = self.example_trace.nodes.items()
+        return {n: Site.of(s, self.is_row_term(s)) for n, s in nodes if handlers.is_latent(s)}
+
+    def trace(self, latents: handlers.Choose, points: Draw, batch: Batch) -> Any:
+        """Run the program with its latent values from a handler, and its point values given."""
+        with self.points.using(points):
+            return poutine.trace(latents(self.program)).get_trace(batch)
+
+    def pinned(self, draw: Draw) -> handlers.Choose:
+        """Sets the latent sites from a draw. Per-row sites that it lacks are drawn afresh."""
+        return handlers.pinned(draw, [name for name, site in self.sites.items() if site.per_row])
+
+    def outputs(self, draw: Draw, batch: Batch) -> Tensor:
+        """``(row, k)`` under one draw. It is differentiable, and hidden from outer handlers."""
+        with poutine.block(), self.points.using(draw), self.pinned(draw):
+            return self.forward(batch)
+
+    def log_likelihood(self, outputs: Outputs, draws: Draw, batch: Batch) -> Tensor:
+        """``(draw, row)``, unweighted and in the target's units, for LOO on the training rows."""
+        assert batch.y is not None
+        y = batch.y if self.target.classes else self._in_user_units(batch.y)
+        return self.predictive(outputs, draws, batch).log_prob(y)
+
+    def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
+        """The components of many draws, in float64 and in the target's units.
+
+        Callers that work in chunks give the chunk size as `rows`. Draws are then grouped the same
+        way for every chunk, and so get the same random numbers.
+        """
+        at_once = draws_at_once(self._floats_per_row * (rows or batch.n_rows))
+        values = map_draws(lambda draw: outputs(draw, batch), draws, at_once)
+        with validation(False):
+            return self._rescaled(self.component(values.double(), batch))
+
+    def __call__(self, x: Any = None, y: Any = None) -> Tensor:
+        """The model as a Pyro callable on data in the user's form and units."""
+        return self.call_with(None, {}, x, y)
+
+    def call_with(self, outputs: Outputs | None, points: Draw, x: Any, y: Any) -> Tensor:
+        """As a call, but with fitted point values, and `outputs` in place of `forward`'s."""
+        batch = self.encode(x)
+        with default_dtype(self.dtype), poutine.trace() as seen:
+            with self.points.using(points) if points else poutine.messenger.Messenger():
+                values = self.forward(batch)
+            if outputs is not None:
+                draw = {n: seen.trace.nodes[n]["value"] for n in self.sites if n in seen.trace}
+                values = outputs({**points, **draw}, batch)
+        fn = self._rescaled(self.component(values.double(), batch)).distribution()
+        observed = None if y is None else self.target.read(y)
+        if observed is not None and isinstance(
+            handlers.unwrapped(fn), pyro.distributions.Bernoulli
+        ):
+            observed = observed.double()
+        with pyro.plate(ROW, batch.n_rows):
+            return pyro.sample(self.target_site, fn, obs=observed)
+
+    @cached_property
+    def _floats_per_row(self) -> float:
+        draw = {name: self.example_trace.nodes[name]["value"] for name in self.sites}
+        with isolated(0, self.dtype), torch.no_grad():
+            size = largest_tensor(lambda: self.outputs(draw, self.example))
+        return size / max(self.example.n_rows, 1)
+
+    def _in_user_units(self, y: Tensor) -> Tensor:
+        loc, scale = map(Target.column_tensor, (self.target.loc, self.target.scale))
+        return loc + scale * y.double()
+
+    def _rescaled(self, component: Component) -> Component:
+        if not any(self.target.loc) and set(self.target.scale) == {1.0}:
+            return component
+        return Rescaled(component, *map(Target.column_tensor, (self.target.loc, self.target.scale)))

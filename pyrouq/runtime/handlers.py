@@ -1,0 +1,91 @@
+"""Pyro effect handlers, and every private Pyro name that pyrouq uses."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from pyrouq.errors import InputError
+
+Message = dict[str, Any]
+
+
+def is_latent(site: Message) -> bool:
+    return site["type"] == "sample" and not site["is_observed"] and not site_is_subsample(site)
+
+
+def is_deterministic(site: Message) -> bool:
+    return site["type"] == "sample" and bool(site["infer"].get("_deterministic"))
+
+
+def is_observed(site: Message) -> bool:
+    """True for data and for `pyro.factor`."""
+    return site["type"] == "sample" and site["is_observed"] and not is_deterministic(site)
+
+
+def is_factor(site: Message) -> bool:
+    return isinstance(unwrapped(site["fn"]), dist.Unit)
+
+
+def unwrapped(fn: Any) -> Any:
+    """The distribution under any ``to_event``, ``mask`` and lazy ``expand``."""
+    wrappers = (torch.distributions.Independent, dist.MaskedDistribution, dist.ExpandedDistribution)
+    while isinstance(fn, wrappers):
+        fn = fn.base_dist
+    return fn
+
+
+def site_log_prob(site: Message) -> Tensor:
+    """A site's log density, with its `poutine.scale` and `poutine.mask`, not yet summed."""
+    log_prob = site["fn"].log_prob(site["value"], *site["args"], **site["kwargs"])
+    return dist.util.scale_and_mask(log_prob, site["scale"], site["mask"])
+
+
+class Choose(Messenger):
+    """Gives each latent site the value ``choose(site)``, or samples it where that is None."""
+
+    def __init__(self, choose: Callable[[Message], Tensor | None]) -> None:
+        super().__init__()
+        self.choose = choose
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if is_latent(msg) and msg["value"] is None:
+            msg["value"] = self.choose(msg)
+
+
+def pinned(draw: Mapping[str, Tensor], free: Collection[str] = ()) -> Choose:
+    """Sets latent sites from `draw`. Only those in `free` may be missing, and are drawn afresh."""
+
+    def choose(site: Message) -> Tensor | None:
+        name = site["name"]
+        if name in draw:
+            return draw[name]
+        if name in free:
+            return _shared_across_rows(site["fn"])
+        raise InputError(
+            f"The model samples the site {name!r}, which it did not sample when it was fitted, so "
+            "there is no posterior for it. Make it sample the same latent sites on every call."
+        )
+
+    return Choose(choose)
+
+
+def _shared_across_rows(fn: Any) -> Tensor | None:
+    """One quantile for all rows, so that a row's value does not depend on the other rows."""
+    shape = fn.batch_shape + fn.event_shape
+    try:
+        return unwrapped(fn).icdf(torch.rand(shape[1:]).clamp_min(1e-7)).expand(shape)
+    except NotImplementedError:
+        return None
+
+
+class WholePlates(Messenger):
+    """Turns off `subsample_size`: every plate gives all its indices, in order."""
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg) and msg["value"] is None:
+            msg["value"] = torch.arange(msg["fn"].size)

@@ -1,0 +1,60 @@
+"""Run Pyro code without reading or changing the process's global state."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from numbers import Integral
+
+import pyro
+import torch
+
+from pyrouq.errors import InputError
+
+# Pyro's handler stack and parameter store, and torch's generator and default dtype, belong to the
+# process, so threads take turns.
+_TURN = threading.RLock()
+
+
+def resolve_seed(seed: int | None) -> int:
+    """Check a seed. With none, take one from torch's generator, so `torch.manual_seed` works."""
+    if seed is None:
+        with _TURN:
+            return int(torch.randint(2**31, ()))
+    if not isinstance(seed, Integral) or isinstance(seed, bool) or not 0 <= seed < 2**63:
+        raise InputError(f"seed={seed!r}: give a whole number from 0 to 2**63 - 1, or None.")
+    return int(seed)
+
+
+@contextmanager
+def isolated(seed: int | None = None, dtype: torch.dtype | None = None) -> Iterator[None]:
+    """An empty parameter store and, where given, a private random stream and default dtype."""
+    with _TURN, ExitStack() as stack:
+        stack.enter_context(pyro.get_param_store().scope())
+        if dtype is not None:
+            stack.enter_context(default_dtype(dtype))
+        if seed is not None:
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Make `dtype` that of ``torch.zeros(3)`` and ``Normal(0.0, 1.0)`` inside the block."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextmanager
+def validation(enabled: bool) -> Iterator[None]:
+    """Switch the checks of distributions on or off. Pyro's own switch does not restore torch's."""
+    before = torch.distributions.Distribution._validate_args
+    try:
+        with pyro.validation_enabled(enabled):
+            yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(before)

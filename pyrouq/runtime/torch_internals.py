@@ -1,0 +1,66 @@
+"""Every private torch name that pyrouq uses, so that an upgrade has one place to look."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+__all__ = [
+    "Observer",
+    "decompositions",
+    "has_side_effects",
+    "make_fx",
+    "map_tensors",
+    "tensors_in",
+    "tree_flatten",
+    "tree_map",
+    "tree_unflatten",
+]
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The tensors in nested tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """The same nesting with `fn` applied to each tensor."""
+    return tree_map(lambda leaf: fn(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
+class Observer(TorchDispatchMode):
+    """Calls ``see(op, args, kwargs, result)`` after each primitive tensor operation."""
+
+    def __init__(self, see: Callable[[Any, Any, Any, Any], None]) -> None:
+        super().__init__()
+        self.see = see
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True imports the whole compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.see(func, args, kwargs, result)
+        return result
+
+
+def make_fx(fn: Callable[..., Any], *args: Any, table: Any = None) -> torch.fx.GraphModule:
+    """Trace on tensors that hold no data, so that code which reads a value fails loudly."""
+    from torch.fx.experimental import proxy_tensor
+
+    return proxy_tensor.make_fx(fn, table, tracing_mode="fake", _allow_non_fake_inputs=True)(*args)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Torch's rules for writing its many operations with a few."""
+    from torch._decomp import _core_aten_decompositions_post_autograd
+
+    return dict(_core_aten_decompositions_post_autograd())
+
+
+def has_side_effects(op: Any) -> bool:
+    """Whether a graph node's operation writes to one of its arguments."""
+    return isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable

@@ -1,0 +1,42 @@
+"""Apply a function of one draw to many draws."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pyrouq.runtime.isolation import validation
+from pyrouq.runtime.torch_internals import Observer, map_tensors, tensors_in, tree_map
+
+_FLOATS_AT_ONCE = 2**22
+
+
+def map_draws(fn: Callable[[Any], Any], draws: Any, at_once: int | None = None) -> Any:
+    """Stack ``fn(draw)`` over the first axis of the tensors in `draws`.
+
+    It uses `vmap` on `at_once` draws at a time (by default as many as fit in cache-sized memory),
+    and a loop where `fn` cannot be vectorised: recurrent layers, Python branches on a value.
+    """
+    n = len(tensors_in(draws)[0])
+    if at_once is None:
+        at_once = draws_at_once(largest_tensor(lambda: fn(map_tensors(lambda t: t[0], draws))))
+    with validation(False):
+        try:
+            return torch.vmap(fn, randomness="different", chunk_size=at_once)(draws)
+        except (RuntimeError, ValueError, TypeError, IndexError):
+            pass  # A fault that has nothing to do with vmap is raised again by the loop.
+        results = [fn(map_tensors(lambda t, i=i: t[i], draws)) for i in range(n)]  # type: ignore[misc]
+    return tree_map(lambda *leaves: torch.stack(leaves), *results)
+
+
+def draws_at_once(floats_per_draw: float) -> int:
+    return max(1, int(_FLOATS_AT_ONCE // max(floats_per_draw, 1)))
+
+
+def largest_tensor(fn: Callable[[], Any]) -> int:
+    """The most elements in any tensor that `fn` makes. Uses up no random numbers."""
+    sizes = [1]
+    watch = Observer(lambda op, args, kwargs, out: sizes.extend(t.numel() for t in tensors_in(out)))
+    with torch.random.fork_rng(devices=[]), validation(False), watch:
+        fn()
+    return max(sizes)
