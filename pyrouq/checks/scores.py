@@ -1,0 +1,195 @@
+"""Scores of a prediction against held-out targets, with standard errors."""
+
+from collections.abc import Callable, Collection, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyrouq.checks.ece import gap_terms
+from pyrouq.errors import InputError
+from pyrouq.prediction import Prediction, integrals
+from pyrouq.prediction.mixture import Mixture, attempt
+from pyrouq.prediction.prediction import check_probability
+
+# Scores that are the root of the mean of their rows' terms.
+_ROOTS = ("rmse", "sharpness")
+
+
+class Scores(dict[str, float]):
+    """A dict of scores. `se` has the standard error of each, from the spread over rows."""
+
+    se: dict[str, float]
+
+    def to_dataframe(self) -> pd.DataFrame:
+        return pd.DataFrame({"value": dict(self), "se": self.se})
+
+    def __repr__(self) -> str:
+        return self.to_dataframe().to_string(float_format="{:.4g}".format)
+
+    def _repr_html_(self) -> str:
+        return self.to_dataframe().to_html(float_format="{:.4g}".format, border=0)
+
+
+def score(
+    pred: Prediction,
+    y: Any,
+    *,
+    level: float = 0.9,
+    bins: int = 15,
+    metrics: Collection[str] | None = None,
+) -> Scores:
+    """Score a prediction on rows that the fit did not see.
+
+    Numbers get ``nll``, ``rmse``, ``crps``, ``coverage_90``, ``width_90``, ``interval_score_90``,
+    ``pinball_90`` and ``sharpness``. Classes get ``nll``, ``accuracy``, ``brier``, ``ece``,
+    ``ece_equal_mass``, ``ece_per_class``, ``entropy`` and ``probability_var``. Scores that the head
+    cannot give are left out. Several targets are pooled, and also scored apart as ``rmse[name]``.
+    The proper scores are those of Gneiting and Raftery (2007).
+
+    Parameters
+    ----------
+    level
+        Of the central interval. It names the keys: 0.95 gives ``coverage_95``.
+    bins
+        For the calibration errors.
+    metrics
+        The keys to compute, if not all. ``crps`` is by far the dearest.
+
+    Examples
+    --------
+    >>> scores = score(Prediction.from_gaussians([0.0, 1.0], sd=1.0), [0.0, 3.0])
+    >>> round(scores["rmse"], 3), scores["coverage_90"], scores.se["coverage_90"]
+    (1.414, 0.5, 0.5)
+    """
+    scores = Scores()
+    scores.se = {}
+    for name, terms in row_terms(pred, y, level, bins, metrics).items():
+        scores[name], scores.se[name] = summarise(name, terms)
+    return scores
+
+
+def row_terms(
+    pred: Prediction,
+    y: Any,
+    level: float = 0.9,
+    bins: int = 15,
+    metrics: Collection[str] | None = None,
+) -> dict[str, np.ndarray]:
+    """Each score's term for each row."""
+    values = check_prediction(pred).chunks.read(y)
+    level = check_probability(level)
+    check_count(bins, "bins")
+    if pred.classes is None:
+        rules, binned = _numeric_rules(level), {}
+    else:
+        rules, binned = _CLASS_RULES, _BINNED_RULES
+    wanted = _wanted(metrics, [*rules, *binned])
+
+    def chunk(mixture: Mixture, y: Tensor) -> dict[str, Tensor | None]:
+        def term(name: str) -> Tensor | None:
+            # A score that was asked for by name raises where it is missing.
+            return rules[name](mixture, y) if metrics else attempt(lambda: rules[name](mixture, y))
+
+        return {name: term(name) for name in wanted if name in rules}
+
+    found = {k: v.double().numpy() for k, v in pred.chunks.collect(chunk, values).items()}
+    for name in set(wanted) & set(binned):
+        found[name] = binned[name](pred.probs.to_numpy(), values.numpy(), bins)
+    terms = {k: found[k].reshape(len(pred), -1).mean(1) for k in wanted if k in found}
+    for name in (k for k in wanted if k in found and found[k].ndim > 1):
+        terms |= {f"{name}[{t}]": found[name][:, i] for i, t in enumerate(pred.target.names)}
+    return terms
+
+
+def summarise(name: str, terms: np.ndarray) -> tuple[float, float]:
+    """A score and its standard error."""
+    mean = float(terms.mean())
+    if name.startswith(_ROOTS):
+        return mean**0.5, standard_error(terms) / (2 * mean**0.5) if mean else 0.0
+    return mean, standard_error(terms)
+
+
+def standard_error(terms: np.ndarray) -> float:
+    if len(terms) < 2 or not np.isfinite(terms).all():
+        return float("nan")
+    return float(terms.std(ddof=1) / np.sqrt(len(terms)))
+
+
+def check_prediction(pred: Any) -> Prediction:
+    if not isinstance(pred, Prediction):
+        raise InputError(
+            f"pred is a {type(pred).__name__}, not a Prediction. Use fit.predict(x), or wrap "
+            "arrays with Prediction.from_gaussians or Prediction.from_probs."
+        )
+    return pred
+
+
+def check_count(value: Any, name: str, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or value < least:
+        raise InputError(f"{name}={value!r}: give a whole number, at least {least}.")
+    return int(value)
+
+
+def _wanted(metrics: Collection[str] | None, known: list[str]) -> list[str]:
+    wanted = [metrics] if isinstance(metrics, str) else list(metrics or known)
+    if unknown := [name for name in wanted if name not in known]:
+        raise InputError(f"metrics has {unknown[0]!r}; for this prediction choose from {known}.")
+    return wanted
+
+
+def _numeric_rules(level: float) -> Mapping[str, Callable[[Mixture, Tensor], Tensor]]:
+    tail, percent = (1 - level) / 2, f"{100 * level:g}"
+
+    def width(m: Mixture, y: Tensor) -> Tensor:
+        return m.quantile(1 - tail) - m.quantile(tail)
+
+    def miss(m: Mixture, y: Tensor) -> Tensor:
+        return (y - y.clamp(m.quantile(tail), m.quantile(1 - tail))).abs()
+
+    def pinball(m: Mixture, y: Tensor) -> Tensor:
+        error = y - m.quantile(level)
+        return torch.maximum(level * error, (level - 1) * error)
+
+    return {
+        "nll": lambda m, y: -m.log_prob(y),
+        "rmse": lambda m, y: (m.mean - y) ** 2,
+        "crps": integrals.crps,
+        f"coverage_{percent}": lambda m, y: miss(m, y) == 0,
+        f"width_{percent}": width,
+        f"interval_score_{percent}": lambda m, y: width(m, y) + miss(m, y) / tail,
+        f"pinball_{percent}": pinball,
+        "sharpness": lambda m, y: m.sd**2,
+    }
+
+
+def _brier(m: Mixture, y: Tensor) -> Tensor:
+    """Summed over classes, but for two classes the usual (p − y)², as in scikit-learn."""
+    n_classes = m.probs.shape[-1]
+    errors = ((m.probs - torch.nn.functional.one_hot(y, n_classes)) ** 2).sum(-1)
+    return errors / 2 if n_classes == 2 else errors
+
+
+def _probability_var(m: Mixture, y: Tensor) -> Tensor:
+    m.component.aleatoric_entropy()  # Raises where the draws have been pooled.
+    return m.average((m.component.probs() - m.probs) ** 2).mean(-1)
+
+
+_CLASS_RULES: Mapping[str, Callable[[Mixture, Tensor], Tensor]] = {
+    "nll": lambda m, y: -m.log_prob(y),
+    "accuracy": lambda m, y: m.probs.argmax(-1) == y,
+    "brier": _brier,
+    "entropy": lambda m, y: torch.special.entr(m.probs).sum(-1),
+    "probability_var": _probability_var,
+}
+
+_BINNED_RULES: Mapping[str, Callable[[np.ndarray, np.ndarray, int], np.ndarray]] = {
+    "ece": lambda p, y, bins: gap_terms(p.max(1), p.argmax(1) == y, bins, "width"),
+    "ece_equal_mass": lambda p, y, bins: gap_terms(p.max(1), p.argmax(1) == y, bins, "mass"),
+    "ece_per_class": lambda p, y, bins: np.mean(
+        [gap_terms(p[:, k], y == k, bins, "width") for k in range(p.shape[1])], 0
+    ),
+}

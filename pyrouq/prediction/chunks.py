@@ -1,0 +1,128 @@
+"""Work through a prediction's rows a chunk at a time, and label the results."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pyrouq.data.target import Target
+from pyrouq.errors import InputError, warn
+from pyrouq.prediction.mixture import Mixture
+from pyrouq.protocols import ROW, Component
+from pyrouq.runtime.isolation import validation
+
+
+def rows_per_chunk(n_draws: int) -> int:
+    """How many rows to evaluate at once, so that one ``(draw, row)`` array stays in the cache."""
+    return max(1, 2**18 // max(1, n_draws))
+
+
+@dataclass(frozen=True, eq=False)
+class Chunks:
+    """The machinery under a `Prediction`: tensors in, tensors out."""
+
+    source: Callable[[slice], Component]
+    index: pd.Index
+    target: Target
+    weights: Tensor
+    size: int
+
+    def mixture(self, rows: slice) -> Mixture:
+        if self.size >= len(self.index) and rows == slice(0, len(self.index)):
+            return self.first
+        return Mixture(self.source(rows), self.weights)
+
+    @cached_property
+    def first(self) -> Mixture:
+        """The first chunk, which is kept: for most predictions it is the only one."""
+        with validation(False), torch.no_grad():
+            return Mixture(self.source(slice(0, min(self.size, len(self.index)))), self.weights)
+
+    def collect(
+        self, compute: Callable[..., Mapping[str, Tensor | None]], *per_row: Tensor
+    ) -> dict[str, Tensor]:
+        """Join ``compute(mixture, *per_row)`` over chunks, on the first axis.
+
+        A name whose value is None for any chunk is left out.
+        """
+        n = len(self.index)
+        results: dict[str, Tensor] = {}
+        missing = set()
+        with validation(False), torch.no_grad():
+            for start in range(0, n, self.size):
+                rows = slice(start, min(start + self.size, n))
+                mixture = self.mixture(rows) if start else self.first
+                for name, value in compute(mixture, *(t[rows] for t in per_row)).items():
+                    if value is None:
+                        missing.add(name)
+                        continue
+                    # Filled in place: small results left between large temporaries pin the heap.
+                    if name not in results:
+                        results[name] = value.new_empty((n, *value.shape[1:]))
+                    results[name][rows] = value
+        return {name: value for name, value in results.items() if name not in missing}
+
+    def map(self, compute: Callable[..., Tensor], *per_row: Tensor) -> Tensor:
+        """As `collect`, for one result."""
+        return self.collect(lambda *chunk: {"": compute(*chunk)}, *per_row)[""]
+
+    def read(self, y: Any) -> Tensor:
+        """One checked target for each row: float64 values, or class codes."""
+        y = self.aligned(y, "y")
+        if isinstance(y, pd.DataFrame) and set(y.columns) == set(self.target.names):
+            y = y[list(self.target.names)].copy()
+        if np.ndim(y) > 2:
+            raise InputError(f"y has shape {np.shape(y)}: give (row,) or (row, output).")
+        return self.target.read(y)
+
+    def aligned(self, values: Any, name: str) -> Any:
+        """`values`, with one entry for each row and in the rows' order."""
+        if isinstance(values, xr.DataArray) and values.ndim in (1, 2):
+            values = values.to_pandas()
+        if isinstance(values, Tensor):
+            values = values.detach().cpu().numpy()
+        if values is None or np.ndim(values) == 0:
+            raise InputError(f"{name} is {values!r}: give one value for each predicted row.")
+        if len(values) != len(self.index):
+            raise InputError(
+                f"{name} has {len(values)} rows and the prediction has {len(self.index)}: give "
+                "the values for the rows that were predicted."
+            )
+        if not isinstance(values, pd.Series | pd.DataFrame) or values.index.equals(self.index):
+            return values
+        # 0, 1, 2, ... may be labels or mere positions, so it is no evidence of either order.
+        positions = pd.RangeIndex(len(values))
+        labelled = not (positions.equals(values.index) or positions.equals(self.index))
+        if self.index.isin(values.index).all() and values.index.isin(self.index).all():
+            if labelled and values.index.is_unique:
+                return values.loc[self.index]
+            raise InputError(
+                f"{name} has the prediction's row labels in another order. Pass "
+                f"{name}.loc[pred.index] to match by label, or {name}.to_numpy() by position."
+            )
+        if labelled:
+            warn(
+                f"{name}'s row labels are not the prediction's, so they may be for other rows. "
+                f"They were matched by position; pass {name}.to_numpy() if that is meant."
+            )
+        return values
+
+    def labelled(self, values: Any, name: str, *dims: str) -> xr.DataArray:
+        """`values` with coordinates. With no `dims`, ``(row,)`` or ``(row, output)``."""
+        array = np.array(values.numpy() if isinstance(values, Tensor) else values)
+        dims = dims or (ROW, "output")[: array.ndim]
+        result = xr.DataArray(array, self._row_coordinates, dims, name)
+        labels = {"output": self.target.names, "class": self.target.classes}
+        return result.assign_coords({d: list(v) for d, v in labels.items() if v and d in dims})
+
+    @cached_property
+    def _row_coordinates(self) -> xr.Coordinates:
+        if isinstance(self.index, pd.MultiIndex):
+            return xr.Coordinates.from_pandas_multiindex(self.index, ROW)
+        return xr.Coordinates({ROW: self.index.rename(ROW)})

@@ -1,0 +1,112 @@
+"""Integrals over y of a mixture's cdf or density."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.special import ndtr
+
+from pyrouq.errors import UnsupportedError
+from pyrouq.prediction.mixture import Mixture
+from pyrouq.protocols import Component, FromDistribution
+from pyrouq.protocols.component import Rescaled
+from pyrouq.runtime.handlers import unwrapped
+
+_TAIL = 1e-5
+_PAIRWISE_DRAWS = 128
+_MAX_NODES = 512
+
+
+def crps(mixture: Mixture, y: Tensor) -> Tensor:
+    """∫ (F(t) − 1[y ≤ t])² dt (Gneiting and Raftery 2007)."""
+    if len(mixture.weights) <= _PAIRWISE_DRAWS and is_gaussian(mixture.component):
+        return _gaussian_crps(mixture, y)
+    try:
+        mixture.cdf(y)
+    except UnsupportedError:
+        return _sample_crps(mixture.samples, y)
+    lower, upper = mixture.quantile(_TAIL), mixture.quantile(1 - _TAIL)
+    inside = y.clamp(lower, upper)
+    left = integrate(mixture, lambda t: mixture.cdf(t) ** 2, lower, inside)
+    right = integrate(mixture, lambda t: (1 - mixture.cdf(t)) ** 2, inside, upper)
+    return left + right + (y - inside).abs()
+
+
+def is_gaussian(component: Component) -> bool:
+    while isinstance(component, Rescaled):
+        component = component.inner
+    return type(component) is FromDistribution and isinstance(
+        unwrapped(component.fn), torch.distributions.Normal
+    )
+
+
+def integrate(
+    mixture: Mixture, f: Callable[[Tensor], Tensor], start: Tensor, stop: Tensor
+) -> Tensor:
+    """∫ f from `start` to `stop`; for counts, the sum from `start` to `stop` − 1.
+
+    Clenshaw-Curtis nodes, doubled until the answer settles, in u = asinh((t − centre) / spread):
+    dense in the bulk, and sparse in tails however long.
+    """
+    if mixture.component.discrete:
+        return _sum(f, start, stop)
+    centre, spread = mixture.robust_location
+    a, b = ((start - centre) / spread).asinh(), ((stop - centre) / spread).asinh()
+
+    def term(j: int, n: int) -> Tensor:
+        u = (a + b) / 2 + (b - a) / 2 * math.cos(math.pi * j / n)
+        return f(centre + spread * u.sinh()) * spread * u.cosh() * (b - a) / 2
+
+    n, terms = 8, [term(j, 8) for j in range(9)]
+    total = torch.tensordot(_clenshaw_curtis(n), torch.stack(terms), 1)
+    while n < _MAX_NODES:
+        n *= 2
+        terms = [term(j, n) if j % 2 else terms[j // 2] for j in range(n + 1)]
+        stacked = torch.stack(terms)
+        before, total = total, torch.tensordot(_clenshaw_curtis(n), stacked, 1)
+        size = torch.tensordot(_clenshaw_curtis(n), stacked.abs(), 1)
+        if ((total - before).abs() <= 1e-3 * size).all():
+            break
+    return total
+
+
+@cache
+def _clenshaw_curtis(n: int) -> Tensor:
+    j, k = np.arange(n + 1), np.arange(1, n // 2 + 1)[:, None]
+    series = np.where(k == n // 2, 1, 2) / (4 * k**2 - 1) * np.cos(2 * np.pi * j * k / n)
+    return torch.from_numpy(np.where(j % n == 0, 1, 2) / n * (1 - series.sum(0)))
+
+
+def _sum(f: Callable[[Tensor], Tensor], start: Tensor, stop: Tensor) -> Tensor:
+    """Exact up to `_MAX_NODES` terms, and by the midpoint rule past that."""
+    length = stop - start
+    n = int(length.nan_to_num(0).max().clamp_max(_MAX_NODES).ceil())
+    stride, total = (length / max(n, 1)).clamp_min(1), torch.zeros_like(length)
+    for j in range(n):
+        total += (stride * f((start + (j + 0.5) * stride).floor())).where(j * stride < length, 0.0)
+    return total
+
+
+def _gaussian_crps(mixture: Mixture, y: Tensor) -> Tensor:
+    """E|Y − y| − ½ E|Y − Y'|, in closed form (Grimit et al. 2006)."""
+    means = mixture.means
+    variances = mixture.component.aleatoric_var() + mixture.component.epistemic_var()
+    variances = variances.expand_as(means)
+    total = mixture.average(_mean_absolute(means - y, variances))
+    for weight, mean, variance in zip(mixture.weights, means, variances, strict=True):
+        total -= weight / 2 * mixture.average(_mean_absolute(means - mean, variances + variance))
+    return total
+
+
+def _mean_absolute(mean: Tensor, variance: Tensor) -> Tensor:
+    z = mean / variance.sqrt()
+    return (2 * variance / math.pi).sqrt() * (-(z**2) / 2).exp() + mean * (2 * ndtr(z) - 1)
+
+
+def _sample_crps(samples: Tensor, y: Tensor) -> Tensor:
+    n = len(samples)
+    ranks = (2 * torch.arange(n, dtype=samples.dtype) - n + 1) / n**2
+    return (samples - y).abs().mean(0) - torch.tensordot(ranks, samples.sort(0).values - y, 1)

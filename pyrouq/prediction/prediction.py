@@ -1,0 +1,285 @@
+"""Prediction: what every model and method returns, and what every check takes."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from html import escape
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pyrouq.data.target import Target
+from pyrouq.errors import InputError, UnsupportedError
+from pyrouq.prediction import arrays, split
+from pyrouq.prediction.chunks import Chunks, rows_per_chunk
+from pyrouq.prediction.mixture import Mixture, attempt, choose_draws
+from pyrouq.protocols import ROW, Component
+from pyrouq.runtime.isolation import isolated, resolve_seed
+
+
+def check_probability(value: Any, name: str = "level") -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise InputError(f"{name}={value!r}: give a number between 0 and 1, such as 0.9.")
+    return float(value)
+
+
+class Prediction:
+    """The posterior predictive distribution of each row: a weighted mixture over draws.
+
+    Get one from ``fit.predict(x)``, or from another library's output with `from_gaussians` or
+    `from_probs`. Nothing is computed until it is asked for, and then in chunks of rows. Results
+    are xarray objects with a ``row`` dim, and an ``output`` dim where there are several targets.
+
+    Examples
+    --------
+    >>> pred = Prediction.from_gaussians([[0.0], [2.0]], sd=0.5)
+    >>> pred.decompose().to_dataframe()  # doctest: +NORMALIZE_WHITESPACE
+         aleatoric_var  epistemic_var  total_var
+    row
+    0             0.25            1.0       1.25
+    """
+
+    def __init__(
+        self,
+        source: Callable[[slice], Component],
+        index: pd.Index,
+        target: Target,
+        n_draws: int,
+        log_weights: Tensor | None = None,
+        coupled: bool = False,
+    ) -> None:
+        if not len(index):
+            raise InputError("There are no rows to predict: give at least one.")
+        logits = torch.zeros(n_draws) if log_weights is None else torch.as_tensor(log_weights)
+        weights = logits.detach().double().softmax(-1)
+        if weights.shape != (n_draws,) or weights.isnan().any():
+            raise InputError(f"Give one weight for each of the {n_draws} draws, not all zero.")
+        self.index, self.target, self.n_draws, self.coupled = index, target, n_draws, coupled
+        size = len(index) if coupled else rows_per_chunk(n_draws)
+        self.chunks = Chunks(source, index, target, weights, size)
+
+    @classmethod
+    def from_gaussians(
+        cls, mean: Any, sd: Any, *, weights: Any = None, index: Any = None
+    ) -> "Prediction":
+        """A mixture of Gaussians, such as an ensemble's.
+
+        Parameters
+        ----------
+        mean
+            ``(draw, row)`` or ``(draw, row, output)``; ``(row,)`` is a single draw.
+        sd
+            The noise sd under each draw. It broadcasts to `mean`.
+        weights
+            One for each draw; equal by default.
+        index
+            Labels for the rows.
+        """
+        return cls(*arrays.gaussians(mean, sd, index), arrays.log_of_weights(weights))
+
+    @classmethod
+    def from_probs(
+        cls, p: Any, classes: Sequence[Any] | None = None, *, weights: Any = None, index: Any = None
+    ) -> "Prediction":
+        """A mixture of class probabilities.
+
+        `p` is ``(draw, row, class)``; ``(row, class)`` is a single draw, and ``(row,)`` the
+        probability of the second of two classes. `classes` are the labels, by default 0, 1, ...
+        """
+        return cls(*arrays.probabilities(p, classes, index), arrays.log_of_weights(weights))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """The labels, in the order of `probs`; None for a numeric target."""
+        return self.target.classes
+
+    @property
+    def mean(self) -> xr.DataArray:
+        """The predictive mean."""
+        return self._moment("mean")
+
+    @property
+    def sd(self) -> xr.DataArray:
+        """The predictive sd, with both kinds of uncertainty in it."""
+        return self._moment("sd")
+
+    def quantile(self, q: float | Sequence[float]) -> xr.DataArray:
+        """Quantiles of the mixture. Several give a leading ``quantile`` dim."""
+        self._needs_numbers("quantiles")
+        levels = [check_probability(v, "q") for v in np.ravel(q).tolist() or [q]]
+        values = self.chunks.map(lambda m: torch.stack([m.quantile(v) for v in levels], -1))
+        if np.ndim(q) == 0:
+            return self.chunks.labelled(values[..., 0], "quantile")
+        dims = ("quantile", ROW, "output")[: values.ndim]
+        return self.chunks.labelled(values.movedim(-1, 0), "y", *dims).assign_coords(
+            quantile=levels
+        )
+
+    def interval(
+        self, level: float = 0.9, of: Literal["y", "mean"] = "y"
+    ) -> tuple[xr.DataArray, xr.DataArray]:
+        """The central interval ``(lower, upper)`` for a new observation, or for its mean."""
+        self._needs_numbers("interval")
+        tail = (1 - check_probability(level)) / 2
+        if of not in ("y", "mean"):
+            raise InputError(f"of={of!r}: give 'y' (a new observation) or 'mean' (no noise).")
+        end = Mixture.quantile if of == "y" else Mixture.quantile_of_mean
+        ends = self.chunks.collect(lambda m: {"lower": end(m, tail), "upper": end(m, 1 - tail)})
+        lower, upper = self._dataset(ends).values()
+        return lower, upper
+
+    def cdf(self, y: Any) -> xr.DataArray:
+        """P(Y ≤ y). `y` has one value for each row, or is one threshold for all."""
+        self._needs_numbers("cdf")
+        return self.chunks.labelled(self.chunks.map(Mixture.cdf, self._values(y)), "cdf")
+
+    def log_prob(self, y: Any) -> xr.DataArray:
+        """The log predictive density or probability of each row, joint over its outputs."""
+        return self.chunks.labelled(self.chunks.map(Mixture.log_prob, self._values(y)), "log_prob")
+
+    def sample(self, n: int = 1, seed: int | None = None) -> xr.DataArray:
+        """``(sample, row)`` values of y. The rows of one sample share a posterior draw."""
+        if not isinstance(n, Integral) or n < 1:
+            raise InputError(f"n={n!r}: give a whole number of samples, at least 1.")
+        with isolated(resolve_seed(seed)):
+            draws = choose_draws(self.chunks.weights, n)
+            values = self.chunks.map(lambda m: m.sample(draws).movedim(0, 1)).movedim(1, 0)
+        result = values if self.classes is None else self._labels(values.long())
+        return self.chunks.labelled(result, "y", *("sample", ROW, "output")[: values.ndim])
+
+    @property
+    def draws(self) -> xr.Dataset:
+        """Each draw's parameters, ``(draw, row)``, with its ``weight``. All of it is in memory."""
+        found = self.chunks.collect(
+            lambda m: {
+                name: v.expand(self.n_draws, *v.shape[1:]).movedim(0, 1)
+                for name, v in m.component.parameters().items()
+            }
+        )
+        variables = {}
+        for name, value in found.items():
+            known = (
+                ("class", len(self.classes)) if self.classes else ("output", len(self.target.names))
+            )
+            extra = [f"{name}_dim_{i}" for i in range(value.ndim - 2)]
+            if extra and value.shape[2] == known[1] > 1:
+                extra[0] = known[0]
+            variables[name] = self.chunks.labelled(value.movedim(1, 0), name, "draw", ROW, *extra)
+        weight = ("draw", self.chunks.weights.numpy().copy())
+        return xr.Dataset(variables).assign_coords(draw=range(self.n_draws), weight=weight)
+
+    @property
+    def probs(self) -> xr.DataArray:
+        """``(row, class)`` probabilities, averaged over draws."""
+        return self.chunks.labelled(self._class_summary["probs"], "probs", ROW, "class")
+
+    @property
+    def label(self) -> xr.DataArray:
+        """The most probable class, in the user's own labels."""
+        return self.chunks.labelled(self._labels(self._class_summary["probs"].argmax(-1)), "label")
+
+    def decompose(self) -> xr.Dataset:
+        """Split each row's uncertainty into noise (aleatoric) and ignorance (epistemic).
+
+        Numbers get ``aleatoric_var + epistemic_var = total_var``, and classes
+        ``aleatoric_entropy + epistemic_entropy = total_entropy`` in nats (Depeweg et al. 2018).
+        Where the split is only a heuristic, ``attrs["caveat"]`` says why.
+        """
+        if self.classes is None:
+            known, compute, kind = self._moments, split.variance_split, "var"
+        else:
+            known, compute, kind = self._class_summary, split.entropy_split, "entropy"
+        parts = {name: v for name, v in known.items() if name.endswith(kind)}
+        result = self._dataset(parts or self.chunks.collect(compute))
+        caveat = self.chunks.first.component.caveat
+        return result.assign_attrs(caveat=caveat) if caveat else result
+
+    def to_dataframe(self, level: float = 0.9) -> pd.DataFrame:
+        """One line for each row: mean, sd, interval and split, or label, probabilities and split.
+
+        Columns that the head cannot give are left out. With several targets, each column's name
+        starts with its target's.
+        """
+        level = check_probability(level)
+        columns: dict[str, Any] = {}
+        if self.classes is not None:
+            values = dict(self._class_summary)
+            probs = values.pop("probs")
+            columns["label"] = self._labels(probs.argmax(-1))
+            columns |= {f"prob_{c}": probs[:, i].numpy() for i, c in enumerate(self.classes)}
+        else:
+            values = self.chunks.collect(lambda m: split.numeric_summary(m, level))
+        for i, target in enumerate(self.target.names):
+            for name, value in values.items():
+                key, column = (f"{target}_{name}", value[:, i]) if value.ndim > 1 else (name, value)
+                columns[key] = column.numpy()
+        return pd.DataFrame(columns, self.index)
+
+    def __repr__(self) -> str:
+        return f"{self._title()}\n{self._head().to_string(float_format='{:.4g}'.format)}"
+
+    def _repr_html_(self) -> str:
+        table = self._head().to_html(float_format="{:.4g}".format, border=0)
+        return f"<div><p><strong>{escape(self._title())}</strong></p>{table}</div>"
+
+    def _title(self) -> str:
+        title = f"Prediction of {', '.join(self.target.names)}: {len(self):,} rows"
+        title += f", {self.n_draws:,} draws" if self.n_draws > 1 else ""
+        title += "" if self.classes else ", 90% intervals"
+        return title + (" (first 5 shown)" if len(self) > 5 else "")
+
+    def _head(self) -> pd.DataFrame:
+        if self.coupled or len(self) <= 5:
+            return self.to_dataframe().head(5)
+        source, log_weights = self.chunks.source, self.chunks.weights.log()
+        head = Prediction(source, self.index[:5], self.target, self.n_draws, log_weights)
+        return head.to_dataframe()
+
+    @cached_property
+    def _moments(self) -> dict[str, Tensor]:
+        return self.chunks.collect(
+            lambda m: {
+                "mean": attempt(lambda: m.mean),
+                "sd": attempt(lambda: m.sd),
+                **(attempt(lambda: split.variance_split(m)) or {}),
+            }
+        )
+
+    @cached_property
+    def _class_summary(self) -> dict[str, Tensor]:
+        if self.classes is None:
+            raise UnsupportedError(
+                "This prediction is of numbers, and has no classes: use mean, sd or interval()."
+            )
+        return self.chunks.collect(split.class_summary)
+
+    def _moment(self, name: str) -> xr.DataArray:
+        self._needs_numbers(name)
+        value = self._moments.get(name)
+        # Asking again for one that is missing raises with the component's reason.
+        value = self.chunks.map(lambda m: getattr(m, name)) if value is None else value
+        return self.chunks.labelled(value, name)
+
+    def _needs_numbers(self, what: str) -> None:
+        if self.classes is not None:
+            raise UnsupportedError(
+                f"This prediction is of classes, and has no {what}: use probs or label."
+            )
+
+    def _values(self, y: Any) -> Tensor:
+        if y is not None and np.ndim(y) == 0:
+            y = np.full((len(self), len(self.target.names)), np.asarray(y).item())
+        return self.chunks.read(y)
+
+    def _labels(self, codes: Tensor) -> np.ndarray:
+        return pd.Index(self.classes).to_numpy()[codes.numpy()]
+
+    def _dataset(self, values: dict[str, Tensor]) -> xr.Dataset:
+        return xr.Dataset({name: self.chunks.labelled(v, name) for name, v in values.items()})
