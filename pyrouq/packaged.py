@@ -9,6 +9,7 @@ from torch import Tensor
 from pyrouq.data.batch import Batch
 from pyrouq.data.inputs import Encoder, row_index, training_rows, with_per_row
 from pyrouq.data.target import Target
+from pyrouq.errors import InputError
 from pyrouq.heads import Head
 from pyrouq.protocols import BoundModel, Component
 
@@ -36,6 +37,10 @@ class Packaged(BoundModel):
         x, y, per_row = training_rows(x, y, **per_row)
         encoder = Encoder.learn(x, standardize=standardize, tabular=tabular)
         head = head.bind(y, standardize)
+        values = head.target.read(y)
+        given = with_per_row(Batch(y=values), torch.float64, **per_row)
+        head.check_per_row(given)
+        head = head.centred(values, given.offset, standardize)
         batch = _encode(encoder, head.target, dtype, x, y, per_row)
         return {
             "source": source,
@@ -48,7 +53,14 @@ class Packaged(BoundModel):
         }
 
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
-        return _encode(self.encoder, self.target, self.dtype, x, y, per_row)
+        batch = _encode(self.encoder, self.target, self.dtype, x, y, per_row)
+        self.head.check_per_row(batch)
+        if self.batch.offset is not None and batch.offset is None:
+            raise InputError(
+                "The model was fitted with offset=, so these rows need one too. Pass "
+                "offset=0 to predict without it, which for counts is one unit of exposure."
+            )
+        return batch
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         return self.head.component(outputs, batch)

@@ -1,46 +1,181 @@
 """Gaussian noise, constant or changing with the input."""
 
-from dataclasses import dataclass
+from abc import abstractmethod
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import pyro
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 
+from pyrouq.data.batch import Batch
+from pyrouq.data.target import Target
+from pyrouq.errors import InputError
 from pyrouq.heads.head import Head
-from pyrouq.heads.noise import noise_floor, noise_sd
+from pyrouq.heads.noise import noise_sd
+from pyrouq.protocols import Component, FromDistribution
+from pyrouq.runtime.settings import require_one_of, require_positive
 
 
 @dataclass(frozen=True, eq=False)
-class Gaussian(Head):
-    """y ~ Normal(f(x), σ), with one σ for all rows."""
+class _Normal(Head):
+    """y ~ Normal(mean + offset, √(sd² + y_sd²))."""
+
+    scaling = "affine"
+    takes = ("y_sd", "offset")
+
+    @abstractmethod
+    def mean_and_sd(self, outputs: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def measured(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The mean and sd, with the rows' offset and measurement error."""
+        mean, sd = self.mean_and_sd(self.shifted(outputs, batch))
+        if batch.y_sd is not None:
+            sd = torch.sqrt(sd**2 + self.on_model_scale(batch.y_sd, sd) ** 2)
+        return mean, sd
+
+    def distribution(self, outputs: Tensor) -> Any:
+        return self.joint(dist.Normal(*self.mean_and_sd(outputs)))
+
+    def component(self, outputs: Tensor, batch: Batch) -> Component:
+        return FromDistribution(self.joint(dist.Normal(*self.measured(outputs, batch))))
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian(_Normal):
+    """y ~ Normal(f(x), σ), with one σ for all rows. It needs one output for each target.
+
+    Parameters
+    ----------
+    noise_sd
+        A number is the known σ, in the target's units. A Pyro distribution is the prior of the
+        site ``noise_sd``, on the standardised scale; by default, half-normal and as wide as y.
+        An inferred σ has the target's rounding error added in quadrature.
+    multiplicative
+        Add noise in proportion to the mean: the variance is σ² + (r f(x))², with a site
+        ``relative_sd`` for r.
+
+    Examples
+    --------
+    >>> import torch
+    >>> head = Gaussian(noise_sd=0.5).bind([1.0, 2.0, 4.0], standardize=False)
+    >>> head.distribution(head.extend(torch.zeros(2, 1))).stddev
+    tensor([0.5000, 0.5000])
+    """
+
+    noise_sd: Any = None
+    multiplicative: bool = False
+    spread: tuple[float, ...] = field(default=(1.0,), kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        require_one_of(self, "multiplicative", (True, False))
+        if not isinstance(self.noise_sd, dist.Distribution):
+            require_positive(self, "noise_sd")
+        elif getattr(self.noise_sd.support, "lower_bound", -1) < 0:
+            raise InputError("The prior on noise_sd allows values below 0: try HalfNormal(1.0).")
+
+    def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
+        left = y if offset is None else y - self.like_y(offset)
+        spread = (1.0,) if standardize else Target.of_numbers(left).scale
+        return replace(super().centred(y, offset, standardize), spread=spread)
 
     @property
     def n_outputs(self) -> int:
         return self.n_targets
 
-    def own_outputs(self) -> Tensor:
-        prior = dist.HalfNormal(1.0).expand([self.n_targets]).to_event(1)
-        return pyro.sample("noise_sd", prior).log()
+    @property
+    def _known(self) -> bool:
+        return self.noise_sd is not None and not isinstance(self.noise_sd, dist.Distribution)
 
-    def distribution(self, outputs: Tensor) -> Any:
-        mean, log_sd = self.per_target(outputs)
-        return self.joint(dist.Normal(mean, log_sd.clamp(-30, 30).exp()))
+    @cached_property
+    def _constants(self) -> tuple[Tensor, ...]:
+        """The width of σ's prior, the known σ, and the user's 0, all on the model's scale."""
+        known = self.noise_sd if self._known else 1.0
+        zero = -Target.column_tensor(self.target.loc) / self.unit
+        return Target.column_tensor(self.spread), known / self.unit, zero
+
+    def own_outputs(self) -> Tensor | None:
+        priors = {}
+        if not self._known:
+            width = self._constants[0].to(torch.get_default_dtype())
+            priors["noise_sd"] = self.noise_sd or dist.HalfNormal(width)
+        if self.multiplicative:
+            priors["relative_sd"] = dist.HalfNormal(0.5)
+        own = [pyro.sample(n, p.expand([self.n_targets]).to_event(1)) for n, p in priors.items()]
+        return (torch.cat(own) if len(own) > 1 else own[0]).log() if own else None
+
+    def mean_and_sd(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean, *logs = self.per_target(outputs)
+        _, known, zero = (t.to(mean.dtype) for t in self._constants)
+        variances = [(2 * log.clamp(-30, 30)).exp() for log in logs]
+        variance = known**2 if self._known else variances[0] + self.floor.to(mean.dtype) ** 2
+        if self.multiplicative:
+            variance = variance + variances[-1] * (mean - zero) ** 2
+        return mean, variance.sqrt()
 
 
 @dataclass(frozen=True, eq=False)
-class Heteroscedastic(Head):
-    """y ~ Normal(μ(x), σ(x)), with σ kept above the target's rounding error."""
+class Heteroscedastic(_Normal):
+    """y ~ Normal(μ(x), σ(x)), with σ kept above the target's rounding error.
+
+    It needs two outputs for each target: all the means, then all the raw sds (Nix and Weigend
+    1994). An optimiser can explain a poor mean away with a large σ. The two options guard against
+    that. They change gradients and no values, so they are no likelihood, and samplers refuse them.
+
+    Parameters
+    ----------
+    beta
+        Weight each row's gradient by σ^(2β), scaled to average 1: the β-NLL of Seitzer et al.
+        (2022). 0 is the likelihood, and 1 trains the mean by least squares.
+    faithful
+        Train the mean by least squares, and let σ's gradient reach only the last linear layer
+        (Stirn et al. 2023).
+
+    Examples
+    --------
+    >>> Heteroscedastic(beta=0.5).bind([1.0, 2.5, 4.0]).n_outputs
+    2
+    """
+
+    beta: float = 0.0
+    faithful: bool = False
+
+    def __post_init__(self) -> None:
+        require_one_of(self, "faithful", (True, False))
+        if not (isinstance(self.beta, int | float) and 0 <= self.beta <= 1):
+            raise InputError(f"Heteroscedastic(beta={self.beta!r}): beta must be from 0 to 1.")
+        if self.beta and self.faithful:
+            raise InputError("beta= and faithful= are two cures for one fault: choose one.")
 
     @property
     def n_outputs(self) -> int:
         return 2 * self.n_targets
 
-    @cached_property
-    def floor(self) -> Tensor:
-        return noise_floor(self.target)
+    @property
+    def n_leading(self) -> int | None:
+        return self.n_targets if self.faithful else None
 
-    def distribution(self, outputs: Tensor) -> Any:
+    @property
+    def not_a_likelihood(self) -> str | None:
+        option = "faithful=True" if self.faithful else f"beta={self.beta}" if self.beta else None
+        return option and f"Heteroscedastic({option}) reweights the likelihood's gradients"
+
+    def mean_and_sd(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         mean, raw_sd = self.per_target(outputs)
-        return self.joint(dist.Normal(mean, noise_sd(raw_sd, self.floor)))
+        return mean, noise_sd(raw_sd, self.floor)
+
+    def observe(self, outputs: Tensor, batch: Batch) -> None:
+        mean, sd = self.measured(outputs, batch)
+        if self.beta or self.faithful:
+            weight = sd.detach() ** (2 if self.faithful else 2 * self.beta)
+            # Unnormalised, a small σ would shrink the data's pull against the prior's.
+            weight = weight / weight.mean(-2 if self.n_targets > 1 else -1, keepdim=True)
+            mean = _with_gradient_times(weight, mean)
+            sd = sd if self.faithful else _with_gradient_times(weight, sd)
+        pyro.sample("y", self.joint(dist.Normal(mean, sd)), obs=batch.y)
+
+
+def _with_gradient_times(weight: Tensor, value: Tensor) -> Tensor:
+    return value.detach() + weight * (value - value.detach())

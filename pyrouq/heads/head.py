@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import pyro
@@ -10,9 +11,17 @@ from torch import Tensor
 
 from pyrouq.data.batch import Batch
 from pyrouq.data.target import Scaling, Target, holds_labels
-from pyrouq.errors import InputError
+from pyrouq.errors import InputError, UnsupportedError
+from pyrouq.heads.noise import noise_floor
+from pyrouq.heads.support import require_inside, scaling_for
 from pyrouq.protocols import Component, FromDistribution
+from pyrouq.runtime.isolation import validation
 from pyrouq.runtime.storable import Storable
+
+_WHO_TAKES = {
+    "y_sd": "Gaussian, Heteroscedastic, MultivariateGaussian or Mixture",
+    "offset": "Poisson, NegativeBinomial, Bernoulli, Gaussian or another head with a location",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,12 +30,26 @@ class Head(ABC, Storable):
 
     A subclass gives `n_outputs` and `distribution`. Everything is on the model's scale, and must
     stay finite for any raw values.
+
+    Examples
+    --------
+    >>> import pyro.distributions as dist, torch
+    >>> class Gamma(Head):
+    ...     n_outputs = 2
+    ...     def distribution(self, outputs):
+    ...         shape, rate = (torch.nn.functional.softplus(outputs) + 1e-6).unbind(-1)
+    ...         return dist.Gamma(shape, rate)
+    >>> Gamma().bind([1.0, 7.0]).target.scale
+    (5.0,)
     """
 
     target: Target = field(default=Target(), kw_only=True, repr=False)
 
-    scaling: ClassVar[Scaling] = "affine"
-    """How the target may be standardised: counts take "none", positive targets "scale"."""
+    scaling: ClassVar[Scaling | None] = None
+    """How y is standardised: "affine", "scale" or "none". By default, as its support allows."""
+
+    takes: ClassVar[tuple[str, ...]] = ()
+    """Which of "y_sd" and "offset" the head honours. The others are refused."""
 
     @property
     @abstractmethod
@@ -44,7 +67,21 @@ class Head(ABC, Storable):
                 f"y holds labels, and the {type(self).__name__} head needs numbers. Use "
                 "head=uq.heads.Categorical(), or convert y."
             )
-        return replace(self, target=Target.of_numbers(y, self.scaling if standardize else "none"))
+        unscaled = replace(self, target=Target.of_numbers(y, "none"))
+        support = unscaled.example().support
+        require_inside(support, unscaled.target.read(y), y, type(self).__name__)
+        scaling = (self.scaling or scaling_for(support)) if standardize else "none"
+        return replace(self, target=Target.of_numbers(y, scaling))
+
+    def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
+        """A bound copy for which outputs of 0 suit `y`, both it and `offset` in the user's units.
+
+        With an offset, it is what the offset leaves over that is standardised.
+        """
+        if offset is None or not standardize or self.scaling != "affine":
+            return self
+        left = Target.of_numbers(y - self.like_y(offset))
+        return replace(self, target=replace(self.target, loc=left.loc, scale=left.scale))
 
     def own_outputs(self) -> Tensor | None:
         """Samples the head's own sites, such as a noise level, and returns them unconstrained.
@@ -56,11 +93,13 @@ class Head(ABC, Storable):
     def extend(self, outputs: Tensor) -> Tensor:
         """Raw outputs followed by the head's own."""
         own = self.own_outputs()
-        return outputs if own is None else torch.cat([outputs, own.expand(len(outputs), -1)], -1)
+        if own is None:
+            return outputs
+        return torch.cat([outputs, own.to(outputs.dtype).expand(*outputs.shape[:-1], -1)], -1)
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         """The component for prediction. `batch` has the rows' `y_sd` and `offset`."""
-        return FromDistribution(self.distribution(outputs))
+        return FromDistribution(self.distribution(self.shifted(outputs, batch)))
 
     def observe(self, outputs: Tensor, batch: Batch) -> None:
         """The terms that training adds for each row, inside the plate of rows."""
@@ -72,8 +111,67 @@ class Head(ABC, Storable):
         return None
 
     @property
+    def n_leading(self) -> int | None:
+        """Where only the first outputs may train the net's shared layers, how many they are."""
+        return None
+
+    # Checks.
+
+    def example(self) -> Any:
+        """The distribution of three rows whose raw outputs are 0."""
+        with pyro.poutine.block(), torch.random.fork_rng(devices=[]), validation(False):
+            fn = self.distribution(self.extend(torch.zeros(3, self.n_outputs)))
+        wanted = (3,), (self.n_targets,) * (self.n_targets > 1)
+        found = tuple(fn.batch_shape), tuple(fn.event_shape)
+        if found != wanted:
+            raise InputError(
+                f"For 3 rows of {self.n_targets} target column(s), the {type(self).__name__} head "
+                f"needs batch and event shapes {wanted}, but its distribution has {found}. Take "
+                "parameters with outputs[..., 0], and join several columns with .to_event(1)."
+            )
+        return fn
+
+    def check_outputs(self, outputs: Tensor) -> None:
+        """Refuse a net's ``(row, k)`` outputs where they are not what the head needs."""
+        if outputs.shape[-1] != self.n_outputs:
+            only_means = outputs.shape[-1] == self.n_targets and self.target.classes is None
+            raise InputError(
+                f"net returns {outputs.shape[-1]} output(s) a row, and the {type(self).__name__} "
+                f"head needs {self.n_outputs} for this y. Resize the last layer, or choose another "
+                "head" + ": uq.heads.Gaussian() needs only the mean" * only_means + "."
+            )
+
+    def check_per_row(self, batch: Batch) -> None:
+        """Refuse a `y_sd` or an `offset` that the head would not honour."""
+        for name, others in _WHO_TAKES.items():
+            if (value := getattr(batch, name)) is None:
+                continue
+            if name not in self.takes:
+                raise UnsupportedError(
+                    f"The {type(self).__name__} head has no use for {name}=. Drop it, or choose "
+                    f"{others}."
+                )
+            if value.ndim > 1 and value.shape[1:] not in ((1,), (self.n_targets,)):
+                raise InputError(
+                    f"{name} has shape {tuple(value.shape)}, and y has {self.n_targets} column(s). "
+                    "Give one number for each row, or one for each cell of y."
+                )
+
+    # For subclasses.
+
+    @property
     def n_targets(self) -> int:
         return len(self.target.names)
+
+    @cached_property
+    def floor(self) -> Tensor:
+        """The least noise sd, on the model's scale."""
+        return noise_floor(self.target)
+
+    @cached_property
+    def unit(self) -> Tensor:
+        """One of the model's units, in the user's."""
+        return Target.column_tensor(self.target.scale)
 
     def per_target(self, outputs: Tensor) -> tuple[Tensor, ...]:
         """Split outputs into parameters, each shaped like y."""
@@ -82,3 +180,22 @@ class Head(ABC, Storable):
     def joint(self, fn: Any) -> Any:
         """Make several independent targets one event."""
         return fn.to_event(1) if self.n_targets > 1 else fn
+
+    def like_y(self, values: Tensor) -> Tensor:
+        """Per-row values, shaped to broadcast against y."""
+        columns = values if values.ndim > 1 else values.unsqueeze(-1)
+        return columns if self.n_targets > 1 else columns.squeeze(-1)
+
+    def on_model_scale(self, values: Tensor, like: Tensor) -> Tensor:
+        """Per-row differences in y, from the user's units, shaped to broadcast against y."""
+        return self.like_y(values).to(like.dtype) / self.unit.to(like.dtype)
+
+    def shifted(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Outputs with the rows' offset added to the first of each target: its location."""
+        if batch.offset is None:
+            return outputs
+        offset = self.like_y(batch.offset).to(outputs.dtype)
+        if self.scaling == "affine":
+            offset = self.on_model_scale(batch.offset, outputs)
+        first, rest = outputs[..., : self.n_targets], outputs[..., self.n_targets :]
+        return torch.cat([first + (offset if self.n_targets > 1 else offset[:, None]), rest], -1)
