@@ -1,0 +1,8 @@
+"""Gaussian processes: exact, sparse, stacked and deep-kernel."""
+
+from pyrouq.gp import kernels, means
+from pyrouq.gp.deep_kernel import DeepKernel
+from pyrouq.gp.single import GP
+from pyrouq.gp.stacked import StackedGP
+
+__all__ = ["GP", "DeepKernel", "StackedGP", "kernels", "means"]

@@ -1,0 +1,134 @@
+"""What every bound GP shares."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from pyro import poutine
+from torch import Tensor, nn
+
+from pyrouq.data.batch import Batch
+from pyrouq.gp import means
+from pyrouq.gp.likelihood import Conjugate, Quadrature, is_conjugate, likelihood_for
+from pyrouq.gp.modules import PointModule
+from pyrouq.gp.remainder import Remainder, Residuals
+from pyrouq.packaged import Packaged
+from pyrouq.protocols import Component, Draw, Outputs
+from pyrouq.protocols.sites import central_value
+from pyrouq.runtime import handlers
+from pyrouq.runtime.isolation import default_dtype, isolated, validation
+from pyrouq.runtime.torch_internals import tensors_in
+
+RESIDUAL_DRAWS = 256
+"""Hidden remainders are drawn at least this many times at prediction, over all posterior draws."""
+
+
+@dataclass(frozen=True, eq=False)
+class BoundGP(Packaged):
+    """Encoded inputs, then any net, then a GP with its mean, then a head.
+
+    Attributes
+    ----------
+    modules
+        The parameters and buffers of the user's "net" and "mean", as they were at binding.
+    n_features
+        How many inputs the GP has.
+    """
+
+    modules: dict[str, dict[str, Tensor]]
+    n_features: int
+
+    @property
+    @abstractmethod
+    def n_values(self) -> int:
+        """The side of the largest matrix that one draw factorises."""
+
+    @abstractmethod
+    def remainder(self, batch: Batch) -> Remainder:
+        """The Pyro program up to what one draw leaves unknown about the function."""
+
+    # The parts of the program.
+
+    @cached_property
+    def likelihood(self) -> Conjugate | Quadrature:
+        return likelihood_for(self.head)
+
+    @cached_property
+    def sample_features(self) -> Callable[[], Callable[[Any], Tensor]]:
+        if "net" not in self.modules:
+            return lambda: lambda x: x
+        source = self.source
+        return PointModule("net", source.net, self.modules["net"], source.spectral_norm).sample
+
+    @cached_property
+    def sample_mean(self) -> Callable[[], means.Function]:
+        mean = self.source.mean
+        if isinstance(mean, nn.Module):
+            return PointModule("mean", mean, self.modules["mean"]).sample
+        # Only the Gaussian head's target is centred: a log rate or a logit needs a level.
+        mean = mean or (means.Zero() if is_conjugate(self.head) else means.Constant())
+        return mean.bind("mean", self.n_features, self.head.n_outputs)
+
+    def component(self, outputs: Tensor, batch: Batch) -> Component:
+        return self.likelihood.component(outputs, batch)
+
+    def for_training(self, batch: Batch) -> Batch:
+        """Encoded rows, with whatever else `program` needs for each."""
+        return batch
+
+    def call_with(self, outputs: Outputs | None, points: Draw, x: Any, y: Any) -> Tensor:
+        """With `y`, this is the training program, which is no product of predictive densities."""
+        if y is None or outputs is not None:
+            return super().call_with(outputs, points, x, y)
+        with default_dtype(self.dtype), self.points.using(points) if points else nullcontext():
+            self.program(self.for_training(self.encode(x, y)))
+        return self.target.read(y)
+
+    # Starting values.
+
+    def start(self) -> dict[str, Tensor]:
+        return self.near_prior_medians(jitter=0.15)
+
+    def near_prior_medians(self, jitter: float) -> dict[str, Tensor]:
+        """Each site within `jitter` of its prior's median, in probability, and the noise lower.
+
+        From a high noise level, a GP often settles on the mode that calls everything noise.
+        """
+
+        def choose(site: handlers.Message) -> Tensor:
+            fn, level = site["fn"], 0.15 if site["name"] == "noise_sd" else 0.5
+            levels = level * (1 + 2 * jitter * (2 * torch.rand(fn.shape()) - 1))
+            try:
+                return handlers.unwrapped(fn).icdf(levels)
+            except NotImplementedError:
+                return central_value(site, jitter)
+
+        with poutine.block(), isolated(dtype=self.dtype), validation(False), torch.no_grad():
+            nodes = self.trace(handlers.Choose(choose), {}, self.example).nodes
+        return {name: nodes[name]["value"] for name in self.sites}
+
+    # Prediction.
+
+    @property
+    def predicts_rows_apart(self) -> bool:
+        return True
+
+    def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
+        n_draws = len(tensors_in(draws)[0]) if draws else 1
+        residuals = replace(Residuals.of(batch.shared), samples=max(1, RESIDUAL_DRAWS // n_draws))
+        # However few the rows, each draw holds a square matrix of its own.
+        rows = max(rows or batch.n_rows, self.n_values)
+        return super().predictive(outputs, draws, batch._replace(shared=residuals), rows)
+
+    def jointly(self, batch: Batch) -> Batch:
+        """The same rows, marked so that each draw's outputs at them are one whole function."""
+        return batch._replace(shared=Residuals(joint=True))
+
+    def own_correlation(self, draw: Draw, batch: Batch) -> Callable[[int], Tensor]:
+        """For the variance that one draw leaves: from a row to its correlation with each row."""
+        with poutine.block(), self.points.using(draw), self.pinned(draw):
+            return self.remainder(batch).correlation

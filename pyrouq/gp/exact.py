@@ -1,0 +1,175 @@
+"""The exact GP: the function is integrated out, and only hyperparameters are sampled.
+
+See Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, sections 2.2 and 5.4.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyrouq.data.batch import Batch
+from pyrouq.gp import means
+from pyrouq.gp.bound import BoundGP
+from pyrouq.gp.hyperparameters import Space
+from pyrouq.gp.kernels.kernel import Covariance
+from pyrouq.gp.likelihood import Conjugate, Noise
+from pyrouq.gp.remainder import Remainder, Residuals
+from pyrouq.protocols import Draw, Outputs
+from pyrouq.runtime.vectorize import draws_at_once, map_draws
+
+_JITTER = 1e-11
+_LEAST_WEIGHT = 1e-8
+_MOST_ROWS = {"nuts": 250, "laplace": 500}
+
+
+class Prior(NamedTuple):
+    """One draw of the hyperparameters."""
+
+    features: Callable[..., Tensor]
+    covariance: Covariance
+    mean: means.Function
+    noise: Noise
+
+    def at(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows' features, and their prior mean and noise variance, each ``(row, target)``."""
+        x = self.features(batch.x)
+        offset, noise = self.noise(batch)
+        return x, self.mean(x) + offset, noise + self.covariance.nugget(x)[:, None]
+
+
+class Evidence:
+    """The training rows under one draw: y ~ Normal(mean, K + noise / weight), for each target."""
+
+    def __init__(self, prior: Prior, batch: Batch) -> None:
+        assert batch.y is not None
+        self.x, self.mean, self.noise = prior.at(batch)
+        self.y = batch.y.reshape(batch.n_rows, -1)
+        weights = self.y.new_ones(len(self.y)) if batch.weights is None else batch.weights
+        self.weights = weights.clamp_min(_LEAST_WEIGHT)[:, None]
+        # Without the jitter, repeated rows of a noise-free function would make K singular.
+        jitter = _JITTER * prior.covariance.diagonal(self.x)[:, None]
+        self.added = self.noise / self.weights + jitter
+        gram = prior.covariance.between(self.x, self.x)
+        self.eye = torch.eye(len(gram), dtype=gram.dtype)
+        self.roots = [torch.linalg.cholesky(gram + self.eye * added) for added in self.added.T]
+
+    def whiten(self, target: int, columns: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.roots[target], columns, upper=False)
+
+    def whitened_errors(self, target: int) -> Tensor:
+        return self.whiten(target, (self.y - self.mean)[:, target, None])
+
+    def repeats(self) -> Tensor:
+        """What turns a row with noise / w into w copies of that row."""
+        log_noise = math.log(2 * math.pi) + self.noise.log()
+        return -0.5 * ((self.weights - 1) * log_noise + self.weights.log()).sum()
+
+    def leave_one_out(self) -> Tensor:
+        """``(row,)``: log p(yᵢ | the other rows), for a single copy of row i."""
+        terms = []
+        for target, (noise, added) in enumerate(zip(self.noise.T, self.added.T, strict=True)):
+            inverse = self.whiten(target, self.eye)
+            var = 1 / inverse.square().sum(0)
+            error = var * (inverse.T @ self.whitened_errors(target))[:, 0]
+            sd = ((var - added).clamp_min(0) + noise).sqrt()
+            terms.append(dist.Normal(torch.zeros_like(sd), sd).log_prob(error))
+        return torch.stack(terms).sum(0)
+
+
+@dataclass(frozen=True, eq=False)
+class ExactGP(BoundGP):
+    """A GP with Gaussian noise, whose outputs are conditioned on the training rows."""
+
+    space: Space
+    objective: str = "posterior"
+    conditioned: bool = True
+
+    @cached_property
+    def _sample_kernel(self) -> Callable[[], Covariance]:
+        return self.source.kernel.bind("kernel", self.space)
+
+    def _sample_prior(self) -> Prior:
+        with poutine.mask(mask=self.objective == "posterior"):
+            noise = Conjugate(self.head).sample_noise()
+            return Prior(self.sample_features(), self._sample_kernel(), self.sample_mean(), noise)
+
+    def program(self, batch: Batch) -> None:
+        evidence = Evidence(self._sample_prior(), batch)
+        if self.objective == "loo":
+            pyro.factor("y", evidence.weights[:, 0] @ evidence.leave_one_out())
+            return
+        roots = torch.stack(evidence.roots) if len(evidence.roots) > 1 else evidence.roots[0]
+        mean, y = (t.T.reshape(roots.shape[:-1]) for t in (evidence.mean, evidence.y))
+        pyro.sample("y", dist.MultivariateNormal(mean, scale_tril=roots).to_event(), obs=y)
+        if batch.weights is not None:
+            pyro.factor("y_weights", evidence.repeats())
+
+    def _conditional(self, batch: Batch) -> tuple[Tensor, list[Remainder], Tensor]:
+        """The mean of f, what is left of it for each target, and the noise variance."""
+        prior = self._sample_prior()
+        x, mean, noise = prior.at(batch)
+        targets = range(mean.shape[1])
+        if not self.conditioned:
+            unexplained = Remainder(prior.covariance, x, x.new_zeros(len(x), 1))
+            return mean, [unexplained for _ in targets], noise
+        evidence = Evidence(prior, self.batch)
+        cross = prior.covariance.between(evidence.x, x)
+        left = [Remainder(prior.covariance, x, evidence.whiten(t, cross).T) for t in targets]
+        shifts = [left[t].explained @ evidence.whitened_errors(t) for t in targets]
+        return mean + torch.cat(shifts, -1), left, noise
+
+    def forward(self, batch: Batch) -> Tensor:
+        mean, left, noise = self._conditional(batch)
+        if Residuals.of(batch.shared).joint:
+            mean = mean + torch.cat([part.draw(1) for part in left], -1)
+            return Conjugate.pack(mean, torch.zeros_like(mean), noise)
+        return Conjugate.pack(mean, torch.cat([part.variance() for part in left], -1), noise)
+
+    def remainder(self, batch: Batch) -> Remainder:
+        return self._conditional(batch)[1][0]
+
+    def log_likelihood(self, outputs: Outputs, draws: Draw, batch: Batch) -> Tensor:
+        """log p(yᵢ | y₋ᵢ, θ), which is what PSIS-LOO needs where rows are not independent."""
+
+        def one(draw: Draw) -> Tensor:
+            with poutine.block(), self.points.using(draw), self.pinned(draw):
+                return Evidence(self._sample_prior(), batch).leave_one_out()
+
+        values = map_draws(one, draws, draws_at_once(batch.n_rows**2))
+        return values - sum(map(math.log, self.target.scale))
+
+    def before_data(self) -> "ExactGP":
+        """The same model, with outputs that are not conditioned on the training rows."""
+        return replace(self, conditioned=False)
+
+    @property
+    def n_values(self) -> int:
+        return self.batch.n_rows
+
+    @cached_property
+    def example(self) -> Batch:  # type: ignore[override]
+        return self.batch.take(slice(64))
+
+    @property
+    def independent_rows(self) -> bool:
+        return False
+
+    @property
+    def not_a_likelihood(self) -> str | None:
+        if self.objective == "posterior":
+            return None
+        return f"GP(objective={self.objective!r}) leaves out the priors, and only has a maximum"
+
+    def preferred_method(self) -> str | None:
+        """Each draw costs a factorisation of the training rows, to fit and again to predict."""
+        if self.objective != "posterior" or self.modules:
+            return "map"
+        return next((name for name, most in _MOST_ROWS.items() if self.n_values <= most), "map")

@@ -1,0 +1,127 @@
+"""Hyperparameters: each is a fixed value, a Pyro prior, or None for a default prior."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyrouq.errors import InputError
+from pyrouq.runtime.storable import Storable
+
+Setting = Any
+"""A number, a sequence of numbers, a Pyro distribution, or None."""
+
+
+@dataclass(frozen=True, eq=False)
+class Space(Storable):
+    """The inputs of one GP, as far as its kernel and mean need to know them.
+
+    Attributes
+    ----------
+    names
+        One for each input.
+    unit
+        The user's units in one unit of each input. Lengths are stated in the user's units.
+    spread
+        The sd of each input, in the user's units. Default priors on lengths follow it.
+    variance
+        Where the default prior on a kernel's variance is centred.
+    """
+
+    names: tuple[str, ...]
+    unit: Tensor
+    spread: Tensor
+    variance: float = 1.0
+
+    @classmethod
+    def plain(cls, width: int, variance: float = 1.0) -> "Space":
+        """Inputs that have no units and are of order 1, as a hidden layer's are."""
+        ones = torch.ones(width, dtype=torch.float64)
+        return cls(tuple(map(str, range(width))), ones, ones, variance)
+
+    @cached_property
+    def log_spread(self) -> Tensor:
+        return self.spread.log()
+
+    def positions(self, columns: Any, owner: str) -> list[int]:
+        """Where the columns that are given by name or by position lie among the inputs."""
+        found = []
+        for column in [columns] if np.ndim(columns) == 0 else columns:
+            if isinstance(column, str) and column in self.names:
+                found.append(self.names.index(column))
+            elif isinstance(column, int | np.integer) and 0 <= column < len(self.names):
+                found.append(int(column))
+            else:
+                raise InputError(
+                    f"{owner}(columns=) has {column!r}, which is not an input. Give positions "
+                    f"below {len(self.names)}, or names from {list(self.names)}."
+                )
+        if not found:
+            raise InputError(f"{owner}(columns=) is empty: name an input, or leave it out for all.")
+        return found
+
+    def take(self, positions: list[int]) -> "Space":
+        names = tuple(self.names[i] for i in positions)
+        return Space(names, self.unit[positions], self.spread[positions], self.variance)
+
+
+@dataclass(frozen=True, eq=False)
+class Hyperparameter:
+    """A setting sized for the data. Calling it gives its value, from its site if it has a prior."""
+
+    name: str
+    value: Any
+
+    @classmethod
+    def of(cls, name: str, setting: Setting, default: Any) -> "Hyperparameter":
+        """`default` is a prior of the full shape. A setting has that shape, or is one for all."""
+        value = default if setting is None else setting
+        has_prior = isinstance(value, torch.distributions.Distribution)
+        value = value if has_prior else torch.as_tensor(value, dtype=torch.float64)
+        shape = value.batch_shape + value.event_shape if has_prior else value.shape
+        if shape not in ((), (1,), default.batch_shape):
+            raise InputError(
+                f"{name} has shape {tuple(shape)}, but needs one value for all, or shape "
+                f"{tuple(default.batch_shape)}."
+            )
+        return cls(name, value.to_event() if has_prior else value)
+
+    def __call__(self) -> Tensor:
+        if isinstance(self.value, Tensor):
+            return self.value
+        return pyro.sample(self.name, self.value).double()
+
+
+def log_normal(log_median: Tensor | float, sd: float = 1.0) -> Any:
+    log_median = torch.as_tensor(log_median, dtype=torch.float64)
+    return dist.LogNormal(log_median, torch.full_like(log_median, sd))
+
+
+def check_settings(owner: Any, *names: str, positive: bool = True) -> None:
+    """Each named attribute is None, finite numbers or a Pyro prior, and positive if it must be."""
+    for name in names:
+        value = getattr(owner, name)
+        if value is not None and not _is_valid(value, positive):
+            kind = ("positive numbers", "LogNormal") if positive else ("finite numbers", "Normal")
+            raise InputError(
+                f"{type(owner).__name__}({name}={value!r}): {name} takes {kind[0]}, or a prior on "
+                f"them from pyro.distributions, such as {kind[1]}(0.0, 1.0)."
+            )
+
+
+def _is_valid(value: Setting, positive: bool) -> bool:
+    if isinstance(value, torch.distributions.Distribution):
+        support = getattr(value.support, "base_constraint", value.support)
+        lower = torch.as_tensor(getattr(support, "lower_bound", -torch.inf))
+        in_range = not positive or bool((lower >= 0).all())
+        return hasattr(value, "to_event") and not support.is_discrete and in_range
+    try:
+        numbers = torch.as_tensor(value, dtype=torch.float64)
+    except (TypeError, ValueError):
+        return False
+    return bool(numbers.isfinite().all() and (not positive or (numbers > 0).all()))

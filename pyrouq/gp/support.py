@@ -1,0 +1,133 @@
+"""Where a sparse GP keeps its values: at inducing points, or on a grid."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+
+from pyrouq.gp.kernels.kernel import Covariance
+from pyrouq.gp.remainder import Remainder
+from pyrouq.runtime.storable import Storable
+
+Basis = Callable[[Tensor], tuple[Tensor, Remainder]]
+"""From inputs to A, ``(row, value)``, and a remainder r: f(x) = A v + r, with v ~ Normal(0, I)."""
+
+_JITTER = 1e-6
+_MOST_ROWS_TO_CLUSTER = 10_000
+_REACH = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class InducingPoints(Storable):
+    """Values at `locations`, ``(point, input)``, which are a point site if they are `learnt`."""
+
+    locations: Tensor
+    learnt: bool
+
+    @classmethod
+    def among(cls, x: Tensor, n: int) -> "InducingPoints":
+        """The centres of `n` clusters of the rows; or the rows, if no more are distinct."""
+        from sklearn.cluster import KMeans
+
+        distinct = np.unique(x.numpy(), axis=0)
+        if len(distinct) <= n:
+            return cls(torch.tensor(distinct), learnt=False)
+        rows = np.random.default_rng(0).permutation(distinct)[: max(_MOST_ROWS_TO_CLUSTER, n)]
+        centres = KMeans(n, n_init=1, max_iter=25, random_state=0).fit(rows).cluster_centers_
+        return cls(_farthest_first(torch.tensor(centres)), learnt=True)
+
+    @property
+    def size(self) -> int:
+        return len(self.locations)
+
+    def basis(self, name: str, covariance: Covariance) -> Basis:
+        z = pyro.param(f"{name}_points", self.locations.clone) if self.learnt else self.locations
+        root = _root(covariance.between(z, z), covariance.diagonal(z))
+        # One small inverse and then products: a solve for every row takes twice as long.
+        inverse = torch.linalg.solve_triangular(root, _eye(root), upper=False)
+
+        def at(x: Tensor) -> tuple[Tensor, Remainder]:
+            explained = covariance.between(x, z) @ inverse.T
+            return explained, Remainder(covariance, x, explained)
+
+        return at
+
+
+@dataclass(frozen=True, eq=False)
+class Grid(Storable):
+    """Values on a regular grid, with cubic interpolation between them (KISS-GP).
+
+    The kernel is taken as a product over the inputs, so its Cholesky factor is a Kronecker product
+    of small ones, and no row needs a solve. Inputs are squashed to lie inside the grid. See Wilson
+    and Nickisch (2015), Kernel Interpolation for Scalable Structured Gaussian Processes.
+    """
+
+    points: int
+    n_inputs: int
+
+    @property
+    def size(self) -> int:
+        return int(self.points**self.n_inputs)
+
+    @cached_property
+    def _ticks(self) -> Tensor:
+        """One tick lies beyond each end, because the interpolation reads four."""
+        step = 2 * _REACH / (self.points - 3)
+        return torch.linspace(-_REACH - step, _REACH + step, self.points, dtype=torch.float64)
+
+    @cached_property
+    def _axes(self) -> list[Tensor]:
+        return [self._ticks[:, None] * e for e in torch.eye(self.n_inputs, dtype=torch.float64)]
+
+    def basis(self, name: str, covariance: Covariance) -> Basis:
+        ticks = self._ticks
+        variance = covariance.diagonal(self._axes[0])
+        roots = [
+            _root(covariance.between(z, z) / variance, variance / variance) for z in self._axes
+        ]
+        nothing = Covariance(
+            lambda a, b: a.new_zeros(len(a), len(b)), *[lambda x: x.new_zeros(len(x))] * 2
+        )
+
+        def at(x: Tensor) -> tuple[Tensor, Remainder]:
+            inside = _REACH * torch.tanh(x / _REACH)
+            factors = [
+                _cubic((inside[:, i, None] - ticks) / (ticks[1] - ticks[0])) @ root
+                for i, root in enumerate(roots)
+            ]
+            factors[0] = factors[0] * variance[0].sqrt()
+            product = reduce(lambda a, b: (a[:, :, None] * b[:, None, :]).flatten(1), factors)
+            return product, Remainder(nothing, x, x.new_zeros(len(x), 1))
+
+        return at
+
+
+def _cubic(steps: Tensor) -> Tensor:
+    """Keys's cubic convolution weight, at a distance in grid steps."""
+    s = steps.abs().clamp_max(2)
+    return torch.where(s <= 1, (1.5 * s - 2.5) * s * s + 1, ((2.5 - 0.5 * s) * s - 4) * s + 2)
+
+
+def _root(matrix: Tensor, diagonal: Tensor) -> Tensor:
+    """A Cholesky factor that exists even where points coincide."""
+    return torch.linalg.cholesky(matrix + (_JITTER * diagonal.mean() + 1e-14) * _eye(matrix))
+
+
+def _eye(like: Tensor) -> Tensor:
+    return torch.eye(len(like), dtype=like.dtype)
+
+
+def _farthest_first(points: Tensor) -> Tensor:
+    """Coarse to fine, so that the leading whitened values carry the broad shape of the function."""
+    distances = torch.cdist(points, points)
+    order = [int(distances.sum(0).argmin())]
+    nearest = distances[order[0]].clone()
+    for _ in range(len(points) - 1):
+        nearest[order[-1]] = -1
+        order.append(int(nearest.argmax()))
+        nearest = nearest.minimum(distances[order[-1]])
+    return points[order]
