@@ -27,12 +27,16 @@ class UQWarning(UserWarning):
     """A doubt about the data or a result."""
 
 
-def warn(message: str) -> None:
+class DiagnosisWarning(UQWarning):
+    """A fit whose `diagnose()` has problems."""
+
+
+def warn(message: str, category: type[UQWarning] = UQWarning) -> None:
     """Issue a `UQWarning` that points at the caller's line, not at ours."""
     frame, level = currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, UQWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def notice(message: str) -> None:

@@ -11,7 +11,8 @@ class Batch(NamedTuple):
     """Rows as a model's program takes them: tensors, on the model's scale.
 
     Every tensor has rows as its first axis, except in `shared`, which holds the inputs that are
-    not per row, and in the `x` of a model whose rows are coupled.
+    not per row, and in the `x` of a model whose rows are coupled. `fresh_noise` is True
+    where the method averages over calls, as SVI does, so that the program may draw random numbers.
     """
 
     x: Any = None
@@ -20,6 +21,7 @@ class Batch(NamedTuple):
     y_sd: Tensor | None = None
     offset: Tensor | None = None
     shared: Any = None
+    fresh_noise: bool = False
 
     @property
     def n_rows(self) -> int:

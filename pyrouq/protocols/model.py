@@ -16,6 +16,7 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
 from pyrouq.protocols.component import Component, Rescaled
+from pyrouq.protocols.layers import DropoutLayer, Layer
 from pyrouq.protocols.sites import Draw, Site, central_value
 from pyrouq.runtime import handlers
 from pyrouq.runtime.isolation import default_dtype, isolated, validation
@@ -113,6 +114,11 @@ class BoundModel(ABC, Storable):
         return True
 
     @property
+    def predicts_rows_apart(self) -> bool:
+        """Whether a new row's prediction is free of the other new rows, so chunks can be used."""
+        return self.independent_rows
+
+    @property
     def identifiable(self) -> bool:
         """False for nets: their sites have many equal modes, and only their outputs converge."""
         return True
@@ -137,6 +143,32 @@ class BoundModel(ABC, Storable):
     def preferred_method(self) -> str | None:
         """The name of the method that ``method="auto"`` should take, if not the general rule's."""
         return None
+
+    def svi_defaults(self) -> dict[str, Any]:
+        """Values for the settings of SVI that the user left open."""
+        return {}
+
+    def layers(self) -> tuple[Layer, ...]:
+        """A net's linear and convolutional layers, for methods that use their structure."""
+        return ()
+
+    def dropouts(self) -> tuple[DropoutLayer, ...]:
+        """A net's own dropout layers."""
+        return ()
+
+    @property
+    def pretrained(self) -> bool:
+        """Whether `start` is already the mode, and must not be trained further."""
+        return False
+
+    # What is exported.
+
+    @property
+    def observed(self) -> Tensor | None:
+        """The target site's training values, in the user's units or as class codes."""
+        if self.batch.y is None or self.target.classes:
+            return self.batch.y
+        return self._in_user_units(self.batch.y)
 
     # Derived from the program.
 

@@ -1,11 +1,13 @@
 """Pyro effect handlers, and every private Pyro name that pyrouq uses."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
@@ -83,9 +85,19 @@ def _shared_across_rows(fn: Any) -> Tensor | None:
         return None
 
 
-class WholePlates(Messenger):
-    """Turns off `subsample_size`: every plate gives all its indices, in order."""
+@contextmanager
+def whole_plates() -> Iterator[None]:
+    """Turn off `subsample_size`, so that every plate gives all its indices, in order.
 
-    def _pyro_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg) and msg["value"] is None:
-            msg["value"] = torch.arange(msg["fn"].size)
+    No handler can do this: a plate checks what it is handed against the size that it asked for.
+    """
+    original = SubsampleMessenger._subsample
+
+    def whole(name: str, size: Any = None, _: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(name, size, None, *args, **kwargs)
+
+    SubsampleMessenger._subsample = staticmethod(whole)
+    try:
+        yield
+    finally:
+        SubsampleMessenger._subsample = staticmethod(original)

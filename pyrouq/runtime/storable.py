@@ -15,5 +15,6 @@ class Storable:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls.__module__.startswith("pyrouq."):
-            # The subpackage tells heads.StudentT from priors.StudentT.
-            Storable.registry[f"{cls.__module__.split('.')[1]}.{cls.__name__}"] = cls
+            # The subpackage, or `stored_in`, tells kernels.Linear from means.Linear.
+            family = getattr(cls, "stored_in", cls.__module__.split(".")[1])
+            Storable.registry[f"{family}.{cls.__name__}"] = cls

@@ -13,6 +13,8 @@ __all__ = [
     "has_side_effects",
     "make_fx",
     "map_tensors",
+    "named_arguments",
+    "op_name",
     "tensors_in",
     "tree_flatten",
     "tree_map",
@@ -56,9 +58,23 @@ def make_fx(fn: Callable[..., Any], *args: Any, table: Any = None) -> torch.fx.G
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """Torch's rules for writing its many operations with a few."""
-    from torch._decomp import _core_aten_decompositions_post_autograd
+    from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
-    return dict(_core_aten_decompositions_post_autograd())
+    names = ["_log_softmax", "_softmax", "elu", "gelu", "hardtanh", "linalg_vector_norm", "var"]
+    more = get_decompositions([getattr(torch.ops.aten, name) for name in names])
+    return {**_core_aten_decompositions_post_autograd(), **more}
+
+
+def op_name(op: Any) -> str:
+    """ "add" for ``aten.add.Tensor``."""
+    return getattr(op, "overloadpacket", op).__name__
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """An operation's arguments by the names in its schema, defaults included."""
+    schema = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 def has_side_effects(op: Any) -> bool:

@@ -1,0 +1,200 @@
+"""A bound model's log density, as a function of one unconstrained vector."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import biject_to
+
+from pyrouq.data.batch import Batch
+from pyrouq.density.kernel import Compile
+from pyrouq.density.layout import Layout
+from pyrouq.density.terms import split_log_density
+from pyrouq.errors import FitError, InputError
+from pyrouq.protocols import BoundModel
+from pyrouq.protocols.sites import central_value
+from pyrouq.runtime import handlers
+from pyrouq.runtime.isolation import validation
+from pyrouq.runtime.vectorize import map_draws
+
+_START_TRIES = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Density:
+    """log p(z, data), where z holds the latent sites, unconstrained, and then the point sites.
+
+    Attributes
+    ----------
+    compile
+        The user's choice, for whatever is built on this density.
+    fixed
+        Point values that are held, and so are no part of z.
+    kernels
+        What has been compiled for it so far.
+    """
+
+    model: BoundModel
+    compile: Compile = "auto"
+    fixed: Mapping[str, Tensor] = field(default_factory=dict)
+    kernels: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self._unconstrained(self.model.example_trace) | self._free_points)
+
+    @property
+    def dim(self) -> int:
+        return self.layout.size
+
+    @property
+    def n_latent(self) -> int:
+        """How many of z's entries, from the first, are latent."""
+        return self.dim - sum(value.numel() for value in self._free_points.values())
+
+    def holding(self, points: Mapping[str, Tensor]) -> "Density":
+        """The density of the latent sites alone, with the point sites at these values."""
+        return replace(self, fixed={k: v.detach().clone() for k, v in points.items()}, kernels={})
+
+    def terms(self, z: Tensor, batch: Batch | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """The log prior, the log Jacobian and the batch's log-likelihood, by running Pyro."""
+        batch = self.model.batch if batch is None else batch
+        trace, log_jacobian = self._run(z, batch)
+        prior, likelihood = split_log_density(trace, self.model.is_row_term, batch.weights)
+        return prior, log_jacobian, likelihood
+
+    def log_prob(self, z: Tensor, jacobian: bool = True) -> Tensor:
+        """Differentiable to any order. Without `jacobian`, its mode is the constrained MAP."""
+        prior, log_jacobian, likelihood = self.terms(z)
+        return prior + likelihood + (log_jacobian if jacobian else 0)
+
+    def draw(self, z: Tensor) -> dict[str, Tensor]:
+        """One z as a draw: latent sites constrained, and all point sites. Differentiable."""
+        return {**self.fixed, **self.points(z), **self._latents(z)}
+
+    def points(self, z: Tensor) -> dict[str, Tensor]:
+        """The point sites' part of ``(..., dim)``."""
+        return {k: v for k, v in self.layout.split(z).items() if k in self._free_points}
+
+    def constrain(self, z: Tensor) -> dict[str, Tensor]:
+        """The latent sites of ``(..., dim)``, as ``(..., *shape)``."""
+        if not self.model.sites:
+            return {}
+        with torch.no_grad():
+            values = map_draws(self._latents, z.reshape(-1, self.dim))
+        return {k: v.reshape(z.shape[:-1] + v.shape[1:]).contiguous() for k, v in values.items()}
+
+    def unconstrain(self, values: Mapping[str, Tensor], jitter: float = 0.0) -> Tensor:
+        """A draw as z. Sites that it lacks take central values, and point sites their first."""
+
+        def choose(site: handlers.Message) -> Tensor:
+            return values[site["name"]] if site["name"] in values else central_value(site, jitter)
+
+        points = {name: values.get(name, first) for name, first in self._free_points.items()}
+        with torch.no_grad(), validation(False):
+            trace = self.model.trace(
+                handlers.Choose(choose), {**self.fixed, **points}, self.model.example
+            )
+        return self.layout.join(self._unconstrained(trace) | points, self.model.dtype)
+
+    def start(self, chains: int) -> Tensor:
+        """``(chain, dim)``: independent random starts, each with a finite density and gradient."""
+        return torch.stack([self._one_start() for _ in range(chains)])
+
+    def _one_start(self) -> Tensor:
+        for attempt in range(_START_TRIES):
+            try:
+                z = self.unconstrain(self.model.start(), jitter=1 + attempt / 5).requires_grad_()
+                with validation(False), torch.enable_grad():
+                    value = sum(self.terms(z, self._start_rows), z.new_zeros(()))
+                    slope = torch.autograd.grad(value + 0 * z.sum(), z)[0]
+            except torch.linalg.LinAlgError:
+                continue
+            if value.isfinite() and slope.isfinite().all():
+                return z.detach()
+        self.validate(self.unconstrain(self.model.start(), jitter=1))
+        raise FitError(
+            f"The log density or its gradient was not finite at any of {_START_TRIES} starting "
+            "points. Look for a log, a square root or a division that can meet 0 or a negative "
+            "value, and give positive quantities a prior with positive support."
+        )
+
+    def validate(self, z: Tensor) -> None:
+        """One run with Pyro's checks on, as compiled code has none."""
+        try:
+            with torch.no_grad():
+                with validation(False):
+                    trace, _ = self._run(z, self._start_rows)
+                for site in filter(handlers.is_observed, trace.nodes.values()):
+                    _require_in_support(site, self.model)
+                with validation(True):
+                    self.terms(z, self._start_rows)
+        except InputError:
+            raise
+        except (ValueError, torch.linalg.LinAlgError) as error:
+            raise InputError(f"Pyro rejects the model at its starting values: {error}") from error
+
+    @cached_property
+    def _start_rows(self) -> Batch:
+        """All the rows, unless the model may be too large to run on them at once."""
+        whole = self.model.identifiable or not self.model.independent_rows
+        return (
+            self.model.batch if whole and self.model.batch.n_rows <= 10**5 else self.model.example
+        )
+
+    @cached_property
+    def _free_points(self) -> dict[str, Tensor]:
+        return {k: v for k, v in self.model.points.initial().items() if k not in self.fixed}
+
+    def _latents(self, z: Tensor) -> dict[str, Tensor]:
+        nodes = self._run(z, self.model.example)[0].nodes
+        return {name: nodes[name]["value"] for name in self.model.sites}
+
+    def _unconstrained(self, trace: Any) -> dict[str, Tensor]:
+        sites = [trace.nodes[name] for name in self.model.sites]
+        return {s["name"]: biject_to(s["fn"].support).inv(s["value"].detach()) for s in sites}
+
+    def _run(self, z: Tensor, batch: Batch) -> tuple[Any, Tensor]:
+        values, log_jacobians = self.layout.split(z), {}
+
+        def constrain(site: handlers.Message) -> Tensor:
+            name = site["name"]
+            if name not in self.model.sites:
+                raise _changing_sites(name)
+            # Looked up on every run, since a site's support may depend on earlier sites.
+            transform = biject_to(site["fn"].support)
+            value = transform(values[name])
+            log_jacobians[name] = transform.log_abs_det_jacobian(values[name], value).sum()
+            return value
+
+        points = {**self.fixed, **{name: values[name] for name in self._free_points}}
+        trace = self.model.trace(handlers.Choose(constrain), points, batch)
+        for name in self.model.sites.keys() - log_jacobians.keys():
+            raise _changing_sites(name)
+        return trace, sum(log_jacobians.values(), z.new_zeros(())).double()
+
+
+def _changing_sites(name: str) -> InputError:
+    return InputError(
+        f"The model samples the site {name!r} on some runs and not on others. Sample every latent "
+        "site before any branch, and let the branch choose which of them to use."
+    )
+
+
+def _require_in_support(site: handlers.Message, model: BoundModel) -> None:
+    fn = handlers.unwrapped(site["fn"])
+    masked = site["mask"] is not None or isinstance(site["fn"], handlers.dist.MaskedDistribution)
+    if masked or handlers.is_factor(site):
+        return
+    outside = torch.atleast_1d(~fn.support.check(site["value"]))
+    if outside.any():
+        place = tuple(outside.nonzero()[0].tolist())
+        row = model.index[place[0]] if model.is_row_term(site) else place[0]
+        value = torch.atleast_1d(site["value"])[place[: site["value"].ndim]].tolist()
+        raise InputError(
+            f"The site {site['name']!r} observes {value} in row {row}, which a "
+            f"{type(fn).__name__} cannot give. Correct that value, or choose another distribution."
+        )

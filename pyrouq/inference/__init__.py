@@ -1,0 +1,9 @@
+"""Ways to a posterior, one module each. They know models only through the protocols."""
+
+from pyrouq.inference.map import MAP
+from pyrouq.inference.mclmc import MCLMC
+from pyrouq.inference.method import Method
+from pyrouq.inference.nuts import NUTS
+from pyrouq.inference.sghmc import SGHMC
+
+__all__ = ["MAP", "MCLMC", "NUTS", "SGHMC", "Method"]

@@ -1,0 +1,103 @@
+"""The maximum a posteriori estimate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pyro import poutine
+from pyro.infer.autoguide import AutoDelta, init_to_value
+
+from pyrouq.data.batch import Batch
+from pyrouq.density import Density
+from pyrouq.errors import FitError
+from pyrouq.inference.method import Method, Run
+from pyrouq.inference.optimize import find_modes
+from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.runtime.isolation import isolated
+from pyrouq.runtime.settings import require_counts, require_positive
+
+
+@dataclass(frozen=True)
+class MAP(Method):
+    """The posterior's mode, in the sites' own (constrained) space, as `AutoDelta` defines it.
+
+    A point has no epistemic uncertainty. Nets are trained by Adam, and other models by L-BFGS.
+
+    Parameters
+    ----------
+    steps, learning_rate, batch_size
+        Of the optimiser. Nets take minibatches by default from 2,000 rows.
+    starts
+        The best of this many random starts is kept: by default 1 for a net and 3 otherwise.
+
+    Examples
+    --------
+    >>> import pyro, pyro.distributions as dist, pyrouq as uq
+    >>> def model():
+    ...     pyro.sample("rate", dist.Gamma(3.0, 2.0))
+    >>> round(uq.fit(model, method="map", seed=0).posterior["rate"].item(), 4)
+    1.0
+    """
+
+    steps: int | None = None
+    learning_rate: float | None = None
+    batch_size: int | None = None
+    starts: int | None = None
+
+    name = "map"
+
+    def __post_init__(self) -> None:
+        require_counts(self, "steps", "batch_size", "starts")
+        require_positive(self, "learning_rate")
+
+    def run(self, density: Density, run: Run) -> Posterior:
+        starts = self.starts or (3 if density.model.identifiable else 1)
+        modes = find_modes(
+            density,
+            starts,
+            run,
+            steps=self.steps,
+            rate=self.learning_rate,
+            batch_size=self.batch_size,
+            jacobian=False,
+        )
+        best = int(modes.losses[-1].argmin())
+        z = modes.z[best]
+        if not z.isfinite().all():
+            raise FitError("The optimiser left the finite numbers. Lower MAP(learning_rate=...).")
+        problems = []
+        if not modes.converged:
+            problems.append(
+                "The optimiser had not converged when it stopped. Raise MAP(steps=...)."
+            )
+        if density.model.identifiable and _ran_away(density, z):
+            problems.append(
+                "The density has no proper mode: it keeps rising towards the edge of a site's "
+                "support, as it does for a centred hierarchical scale. Use method='nuts'."
+            )
+        return Posterior(
+            "point",
+            density.constrain(z[None, None]),
+            points=density.points(z),
+            losses=modes.losses[:, best],
+            info={"gradient_evaluations": modes.evaluations},
+            problems=tuple(problems),
+        )
+
+    def guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any] | None:
+        if not model.sites:
+            return None
+        values = {name: draws[0, 0] for name, draws in posterior.draws.items()}
+        guide = AutoDelta(model.program, init_loc_fn=init_to_value(values=values))
+        with poutine.block(), isolated(0, model.dtype), model.points.using(posterior.points):
+            guide(model.example)
+        return guide
+
+
+def _ran_away(density: Density, z: Any) -> bool:
+    """Whether a bounded site ended e⁻¹² or less from its bound."""
+    free, bounded = density.layout.split(z), density.constrain(z)
+    return any(
+        free[name].shape == value.shape and ((free[name] != value) & (free[name] < -12)).any()
+        for name, value in bounded.items()
+    )

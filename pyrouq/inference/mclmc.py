@@ -1,0 +1,186 @@
+"""Microcanonical Langevin Monte Carlo."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.density import Density, compile_gradient
+from pyrouq.errors import FitError
+from pyrouq.inference import isokinetic
+from pyrouq.inference.chains import Chains
+from pyrouq.inference.isokinetic import State
+from pyrouq.inference.method import Run
+from pyrouq.inference.optimize import find_modes
+from pyrouq.inference.sampler import Sampler, Samples
+from pyrouq.inference.stuck import report_stuck, stuck_chains
+from pyrouq.runtime.settings import require_counts, require_positive
+
+_DENSE_UP_TO = 100
+_WINDOWS = 5
+_LOOKS_PER_WINDOW = 100
+
+
+@dataclass(frozen=True)
+class MCLMC(Sampler):
+    """Microcanonical Langevin chains, each started from its own MAP fit.
+
+    The sampler is that of Robnik et al. (2023), and its use on nets follows Sommer et al. (2025).
+    It has no accept step, so its draws carry a small bias, which `energy_error` bounds. On a net,
+    each chain also stays near its own mode. `NUTS` is the exact reference.
+
+    Parameters
+    ----------
+    chains
+        By default 8 for a net, and 4 otherwise.
+    draws, thin
+        The draws that each chain keeps, and the steps from one to the next.
+    warmup
+        The steps before that, which tune the step size and, except on nets, a preconditioner.
+    energy_error
+        The variance of one step's energy error, per dimension, that the step size is tuned to.
+        Lower is more exact, and slower to mix.
+    length
+        The distance over which a chain forgets its direction.
+
+    Examples
+    --------
+    >>> import pyro, pyro.distributions as dist, pyrouq as uq
+    >>> def model():
+    ...     pyro.sample("rate", dist.Gamma(3.0, 2.0))
+    >>> round(uq.fit(model, method="mclmc", seed=0).posterior["rate"].mean().item() * 2) / 2
+    1.5
+    """
+
+    chains: int | None = None
+    draws: int | None = None
+    warmup: int | None = None
+    thin: int | None = None
+    energy_error: float | None = None
+    length: float | None = None
+
+    name = "mclmc"
+
+    def __post_init__(self) -> None:
+        require_counts(self, "chains", "draws", "warmup", "thin")
+        require_positive(self, "energy_error", "length")
+
+    def sample(self, density: Density, run: Run) -> Samples:
+        net, dim = not density.model.identifiable, max(density.dim, isokinetic.LEAST_DIM)
+        n = self.chains or (8 if net else 4)
+        draws = self.draws or (125 if net else 1000)
+        thin = self.thin or (100 if net else 20)
+        warmup = self.warmup or max(draws * thin * 2 // 3 if net else draws * thin // 2, 500)
+        steps = warmup + draws * thin
+        gradient = compile_gradient(density, n * steps)
+        # A mode can be a spike that holds no mass, as in a funnel, so only a net goes all the way.
+        modes = find_modes(density, n, run, steps=min(steps, 1500) if net else 15)
+        scale = torch.eye(dim) if not net and dim <= _DENSE_UP_TO else torch.ones(dim)
+        length = self.length or (10.0 if net else 1.5 * math.sqrt(dim))
+        target = self.energy_error or (5e-3 if net else 1e-5)
+        state = isokinetic.initial(modes.z, scale.to(modes.z.dtype), 0.01, length, target)
+
+        kept: list[tuple[Tensor, ...]] = []
+        restarted: set[int] = set()
+        chains = Chains(gradient, isokinetic.step, state, run.seeds(n), steps=steps, noise_size=dim)
+        with chains, run.progress.bar("MCLMC", steps) as bar:
+
+            def look(steps: int) -> tuple[Tensor, ...]:
+                """Advance; give the position, log density, step size, error and undone share."""
+                state.error.zero_(), state.rejected.zero_()
+                chains.advance(steps)
+                bar.update(steps)
+                now = state.position, state.log_prob, state.step_size
+                return *map(Tensor.clone, now), state.error / steps, state.rejected / steps
+
+            try:
+                for window in range(_WINDOWS):
+                    state.tuning_rate.fill_(0.02 / 2.5**window)
+                    looks = min(_LOOKS_PER_WINDOW, -(-warmup // _WINDOWS))
+                    seen = _stacked([look(-(-warmup // (_WINDOWS * looks))) for _ in range(looks)])
+                    if window in (1, 2):
+                        restarted |= _restart_stuck(state, seen)
+                    if not net and window < _WINDOWS - 1:
+                        _precondition(state, seen[0][:, looks // 4 :])
+                state.tuning_rate.fill_(5e-4 if net else 0)
+                while len(kept) < draws:
+                    kept.append(look(thin))
+            except KeyboardInterrupt:
+                if not kept:
+                    return Samples(torch.zeros(0, 0, 0), 0, interrupted=True)
+
+        position, log_prob, step_size, error, rejected = _stacked(kept)
+        stuck = stuck_chains(log_prob, step_size, rejected)
+        if stuck.all():
+            raise FitError(
+                "Every MCLMC chain is stuck: most of its steps end where the density is not "
+                "finite. Lower MCLMC(energy_error=...), or use method='nuts'."
+            )
+        stats = {
+            "lp": log_prob,
+            "step_size": step_size,
+            "energy_error_var": error,
+            "undone": rejected,
+        }
+        problems = report_stuck(sorted(restarted), stuck.nonzero().flatten().tolist(), n, net)
+        if (share := rejected[~stuck].mean().item()) > 0.01:
+            problems += (
+                f"{share:.0%} of MCLMC's steps were undone, which biases the draws. Lower "
+                "MCLMC(energy_error=...), or use method='nuts'.",
+            )
+        info = {
+            "unadjusted": True,
+            "restarted_chains": len(restarted),
+            "dropped_chains": int(stuck.sum()),
+        }
+        return Samples(
+            position[~stuck, :, : density.dim],
+            modes.evaluations + chains.evaluations,
+            {name: np.asarray(value[~stuck]) for name, value in stats.items()},
+            info,
+            problems,
+            interrupted=len(kept) < draws,
+        )
+
+
+def _stacked(looks: list[tuple[Tensor, ...]]) -> list[Tensor]:
+    """Each quantity as ``(chain, time, ...)``."""
+    return [torch.stack(quantity, 1) for quantity in zip(*looks, strict=True)]
+
+
+def _restart_stuck(state: State, seen: list[Tensor]) -> set[int]:
+    """Move each stuck chain to where a sound one is. Its own noise soon takes it elsewhere."""
+    _, log_prob, step_size, _, rejected = (
+        quantity[:, quantity.shape[1] // 2 :] for quantity in seen
+    )
+    stuck = stuck_chains(log_prob, step_size, rejected)
+    sound = (~stuck).nonzero().flatten().tolist()
+    moved = stuck.nonzero().flatten().tolist() if sound else []
+    for i, chain in enumerate(moved):
+        for field in (*state, seen[0]):
+            field[chain] = field[sound[i % len(sound)]]
+    return set(moved)
+
+
+def _precondition(state: State, positions: Tensor) -> None:
+    """Rescale by the spread of all chains, so that the posterior is about 1 wide every way."""
+    points = positions.flatten(0, 1).double()
+    if len(points) < 20:
+        return
+    sd = points.std(0).clamp_min(1e-12)
+    old, new = state.scale[0].double(), sd
+    if old.ndim == 2:
+        # Shrink the correlations by about their sampling error.
+        trust = 1 - min(1, (len(sd) / len(points)) ** 2 + 1e-6)
+        correlation = trust * torch.cov((points / sd).T) + (1 - trust) * torch.eye(len(sd))
+        new = sd[:, None] * torch.linalg.cholesky(correlation)
+    stretch = (
+        (new / old).max() if old.ndim == 1 else torch.linalg.matrix_norm(old.inverse() @ new, 2)
+    )
+    state.scale.copy_(new.expand_as(state.scale))
+    state.step_size.copy_((state.step_size / stretch).clamp(1e-3, 0.1))
+    state.proposal.copy_(state.position)
+    state.z.copy_(state.position[:, : state.z.shape[1]])
+    state.log_prob.fill_(torch.nan)

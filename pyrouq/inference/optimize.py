@@ -1,0 +1,154 @@
+"""Finding modes: Adam from many starts at once, and L-BFGS to finish."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.density import Density, GradientKernel, compile_gradient
+from pyrouq.inference.chains import Chains
+from pyrouq.inference.method import Run
+
+_REPORT_EVERY = 50
+
+
+@dataclass(frozen=True)
+class Modes:
+    """Where each start ended: `z` ``(start, dim)``, and `losses` ``(time, start)``."""
+
+    z: Tensor
+    losses: np.ndarray
+    evaluations: int
+    converged: bool = True
+
+
+class AdamState(NamedTuple):
+    z: Tensor
+    previous: Tensor
+    mean: Tensor  # Running moments of the gradient.
+    square: Tensor
+    count: Tensor
+    rate: Tensor
+    log_prob: Tensor
+
+
+def adam_step(state: AdamState, log_prob: Tensor, grad: Tensor, _: Tensor) -> AdamState:
+    """One step uphill (Kingma and Ba, 2015). Where the density is not finite, half a step back."""
+    sound = (log_prob + grad.sum()).isfinite()
+    grad, count = grad.where(sound, 0.0), state.count + 1
+    mean = 0.9 * state.mean.where(sound, 0.0) + 0.1 * grad
+    square = 0.99 * state.square + 0.01 * grad**2
+    rate = state.rate * (1 - 0.99**count).sqrt() / (1 - 0.9**count)
+    z = torch.where(
+        sound, state.z + rate * mean / (square.sqrt() + 1e-8), (state.z + state.previous) / 2
+    )
+    previous = state.z.where(sound, state.previous)
+    return AdamState(
+        z, previous, mean, square, count, state.rate, log_prob.where(sound, state.log_prob)
+    )
+
+
+def adam(
+    gradient: GradientKernel,
+    z: Tensor,
+    run: Run,
+    steps: int,
+    rate: float = 0.01,
+    jacobian: bool = True,
+) -> Modes:
+    """Climb from each row of `z`. The rate falls to zero over the last third of the steps."""
+    zeros, scalar = torch.zeros_like(z), z.new_zeros(len(z))
+    state = AdamState(
+        z.clone(),
+        z.clone(),
+        zeros,
+        zeros.clone(),
+        scalar,
+        scalar.clone(),
+        scalar.double() - torch.inf,
+    )
+    seeds, losses = run.seeds(len(z), purpose=1), []
+    chains = Chains(gradient, adam_step, state, seeds, steps=steps, jacobian=jacobian)
+    with chains, run.progress.bar("MAP", steps) as bar:
+        for done in range(0, steps, _REPORT_EVERY):
+            state.rate.fill_(rate * min(1, 3 * (1 - done / steps)))
+            chains.advance(count := min(_REPORT_EVERY, steps - done))
+            losses.append(-state.log_prob.numpy())
+            bar.update(count)
+    return Modes(state.previous, np.array(losses).reshape(-1, len(z)), chains.evaluations)
+
+
+def lbfgs(gradient: GradientKernel, z: Tensor, steps: int = 1000, jacobian: bool = True) -> Modes:
+    """Climb from each row of `z` until the gradient vanishes. `losses` has the final ones only."""
+    from scipy.optimize import minimize
+
+    at = gradient.bind(z[:1].clone(), jacobian)
+    best: dict[str, float] = {}
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        at.z[0] = torch.from_numpy(point)
+        at.evaluate()
+        loss, slope = -at.value.item(), -at.grad[0].double().numpy()
+        if np.isfinite(loss) and np.isfinite(slope).all():
+            best.setdefault("first", loss)
+            return loss, slope
+        # The line search cannot back away from infinity, but can from a value that is merely worse.
+        return best.get("first", 0.0) + 1e3, np.zeros_like(slope)
+
+    options = {
+        "maxiter": steps,
+        "maxfun": 2 * steps + 20,
+        "ftol": 1e-14,
+        "gtol": 1e-8,
+        "maxcor": 20,
+    }
+    results = []
+    for start in z.double().numpy():
+        best.clear()
+        results.append(minimize(objective, start, jac=True, method="L-BFGS-B", options=options))
+    ends = torch.tensor(np.array([result.x for result in results]), dtype=z.dtype)
+    losses = np.array([[result.fun for result in results]])
+    converged = min(results, key=lambda result: result.fun).status != 1
+    return Modes(ends, losses, sum(result.nfev for result in results), converged)
+
+
+def find_modes(
+    density: Density,
+    starts: int,
+    run: Run,
+    *,
+    steps: int | None = None,
+    rate: float | None = None,
+    batch_size: int | None = None,
+    jacobian: bool = True,
+) -> Modes:
+    """A mode from each of several random starts, by the optimiser that suits the model.
+
+    Nets and minibatches get a fixed run of Adam. Other models get a short one, and then L-BFGS.
+    """
+    model = density.model
+    rough = not model.identifiable or batch_size is not None
+    if rough and batch_size is None:
+        batch_size = default_batch_size(model.batch.n_rows)
+    if steps is None:
+        steps = _default_steps(model.batch.n_rows, batch_size) if rough else 1000
+    adam_steps = steps if rough else min(steps, 50)
+    gradient = compile_gradient(density, starts * (steps if rough else min(steps, 150)), batch_size)
+    rate = rate or (0.01 if rough else 0.1)
+    first = adam(gradient, density.start(starts), run, adam_steps, rate, jacobian)
+    if rough:
+        return first
+    last = lbfgs(gradient, first.z, steps, jacobian)
+    losses = np.concatenate([first.losses, last.losses])
+    return Modes(last.z, losses, first.evaluations + last.evaluations, last.converged)
+
+
+def default_batch_size(n_rows: int) -> int | None:
+    """Full batches for small tables, where they cost little and end closer to the mode."""
+    return None if n_rows <= 2000 else 240
+
+
+def _default_steps(n_rows: int, batch_size: int | None) -> int:
+    return 1500 if batch_size is None else int(np.clip(100 * n_rows // batch_size, 1500, 20_000))

@@ -1,0 +1,15 @@
+"""Every method under its lower-case name, which stands for its defaults."""
+
+from pyrouq.inference.map import MAP
+from pyrouq.inference.mclmc import MCLMC
+from pyrouq.inference.method import Method
+from pyrouq.inference.nuts import NUTS
+from pyrouq.inference.sghmc import SGHMC
+
+NAMED: dict[str, Method] = {
+    "nuts": NUTS(),
+    "mclmc": MCLMC(),
+    "sghmc": SGHMC(),
+    "sgld": SGHMC(momentum=0.0),
+    "map": MAP(),
+}

@@ -1,0 +1,160 @@
+"""Stochastic-gradient samplers, for data too large for full batches."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.density import Density, compile_gradient
+from pyrouq.errors import FitError, InputError
+from pyrouq.inference.chains import Chains
+from pyrouq.inference.method import Run
+from pyrouq.inference.optimize import find_modes
+from pyrouq.inference.sampler import Sampler, Samples
+from pyrouq.inference.stuck import report_stuck, stuck_chains
+from pyrouq.runtime.settings import require_counts, require_positive
+
+_STEPS_PER_LOOK = 25
+
+
+class State(NamedTuple):
+    z: Tensor
+    previous: Tensor
+    velocity: Tensor
+    square: Tensor  # The running mean of the squared gradient, whose root is the mass.
+    forgetting: Tensor  # How fast that mean moves: 0 while draws are kept.
+    step_size: Tensor
+    momentum: Tensor
+    log_prob: Tensor  # Running sums of the minibatch log density, and of undone steps.
+    undone: Tensor
+
+
+def step(state: State, log_prob: Tensor, gradient: Tensor, noise: Tensor) -> State:
+    """v ← βv + h ∇log p + √(2 (1 − β) h) ξ, and z ← z + v, with a step h for each coordinate."""
+    sound = (log_prob + gradient.sum()).isfinite()
+    gradient = gradient.where(sound, 0.0)
+    square = state.square + state.forgetting * (gradient**2 - state.square)
+    friction = 1 - state.momentum
+    # The mass was learnt elsewhere, so bound the pull of a gradient far beyond those seen.
+    size = (square + 1).sqrt()
+    gradient = torch.maximum(torch.minimum(gradient, 10 * size), -10 * size)
+    h = state.step_size * friction / size
+    velocity = state.momentum * state.velocity + h * gradient + (2 * friction * h).sqrt() * noise
+    return state._replace(
+        z=torch.where(sound, state.z + velocity, state.previous),
+        previous=state.z.where(sound, state.previous),
+        velocity=velocity.where(sound, 0.0),
+        square=square,
+        log_prob=state.log_prob + log_prob.where(sound, 0.0),
+        undone=state.undone + ~sound,
+    )
+
+
+@dataclass(frozen=True)
+class SGHMC(Sampler):
+    """Stochastic-gradient Hamiltonian Monte Carlo with a cyclical step size.
+
+    The dynamics are those of Chen, Fox and Guestrin (2014), and the cycles those of Zhang et al.
+    (2020). Chains start from their own MAP fits. Each cycle begins with long steps, which explore
+    and learn a diagonal mass, and ends with short ones, where the draws are kept. Minibatch noise
+    is not corrected for, so the posterior comes out somewhat too wide.
+
+    Parameters
+    ----------
+    chains, draws
+        By default 8 chains of 60 draws for a net, and 4 of 500 otherwise.
+    steps
+        For each chain: by default 400 passes over the data, from 20,000 to 100,000 steps.
+    cycles
+        How often the step size rises and falls.
+    batch_size
+        The rows behind each gradient. A model with coupled rows uses all of them.
+    step_size
+        The greatest one, in the sense of Adam's learning rate.
+    momentum
+        The share of the velocity that survives a step. 0 gives stochastic-gradient Langevin
+        dynamics, SGLD (Welling and Teh, 2011).
+
+    Examples
+    --------
+    >>> import pyrouq as uq
+    >>> sgld = uq.SGHMC(momentum=0.0, batch_size=512)
+    """
+
+    chains: int | None = None
+    draws: int | None = None
+    steps: int | None = None
+    cycles: int = 4
+    batch_size: int = 240
+    step_size: float | None = None
+    momentum: float = 0.95
+
+    name = "sghmc"
+
+    def __post_init__(self) -> None:
+        require_counts(self, "chains", "draws", "steps", "cycles", "batch_size")
+        require_positive(self, "step_size")
+        if not 0 <= self.momentum < 1:
+            raise InputError(f"SGHMC(momentum={self.momentum!r}): it must be from 0 to under 1.")
+
+    def sample(self, density: Density, run: Run) -> Samples:
+        net, rows = not density.model.identifiable, density.model.batch.n_rows
+        n, draws = self.chains or (8 if net else 4), self.draws or (60 if net else 500)
+        steps = self.steps or int(np.clip(400 * rows // self.batch_size, 20_000, 100_000))
+        gradient = compile_gradient(density, n * steps, self.batch_size)
+        modes = find_modes(density, n, run, steps=-(-steps // 10), batch_size=self.batch_size)
+        z, each = modes.z, modes.z.new_zeros(n)
+        fields = z.clone(), z.clone(), z * 0, z * 0, each + 0, each + 0, each + self.momentum
+        state = State(*fields, each.double() + 0, each + 0)
+        peak = self.step_size or (0.01 if net else 0.02)
+
+        kept: list[tuple[Tensor, ...]] = []
+        chains = Chains(gradient, step, state, run.seeds(n), steps=steps, noise_size=density.dim)
+        plan = _schedule(steps, draws, self.cycles)
+        with chains, run.progress.bar("SGHMC", sum(count for count, _, _ in plan)) as bar:
+            try:
+                state.forgetting.fill_(0.2)
+                chains.advance(20)  # With a step size of 0, this only measures the mass.
+                for count, height, keep in plan:
+                    state.step_size.fill_(peak * height)
+                    state.forgetting.fill_(0 if keep else 0.002)
+                    state.log_prob.zero_(), state.undone.zero_()
+                    chains.advance(count)
+                    bar.update(count)
+                    if keep:
+                        now = state.previous.clone(), state.step_size.clone()
+                        kept.append((*now, state.log_prob / count, state.undone / count))
+            except KeyboardInterrupt:
+                if not kept:
+                    return Samples(torch.zeros(0, 0, 0), 0, interrupted=True)
+
+        z, step_size, log_prob, undone = (torch.stack(q, 1) for q in zip(*kept, strict=True))
+        stuck = stuck_chains(log_prob, step_size, undone)
+        if stuck.all():
+            raise FitError("Every SGHMC chain left the finite numbers. Lower SGHMC(step_size=...).")
+        return Samples(
+            z[~stuck],
+            modes.evaluations + chains.evaluations,
+            {"lp": log_prob[~stuck].numpy(), "step_size": step_size[~stuck].numpy()},
+            {"unadjusted": True, "dropped_chains": int(stuck.sum()), "batch_size": gradient.rows},
+            report_stuck([], stuck.nonzero().flatten().tolist(), n, net),
+            interrupted=len(kept) < draws,
+        )
+
+
+def _schedule(steps: int, draws: int, cycles: int) -> list[tuple[int, float, bool]]:
+    """Stretches of (steps, step size over its peak, whether a draw is kept at the end).
+
+    In each cycle the step size falls along half a cosine for 60% of the time, and then stays low.
+    """
+    plan, low, cycles = [], 0.1, min(cycles, draws)
+    falling = max(1, round(0.6 * steps / cycles / _STEPS_PER_LOOK))
+    for cycle in range(cycles):
+        for i in range(falling):
+            height = low + (1 - low) * (1 + math.cos(math.pi * (i + 1) / falling)) / 2
+            plan.append((_STEPS_PER_LOOK, height, False))
+        plan += [(max(1, round(0.4 * steps / draws)), low, True)] * len(range(cycle, draws, cycles))
+    return plan
