@@ -190,12 +190,14 @@ class Head(ABC, Storable):
         """Per-row differences in y, from the user's units, shaped to broadcast against y."""
         return self.like_y(values).to(like.dtype) / self.unit.to(like.dtype)
 
+    def offset_in_outputs(self, offset: Tensor) -> Tensor:
+        """An offset shaped like y, in the units of the outputs that it is added to."""
+        return offset / self.unit.to(offset.dtype)
+
     def shifted(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Outputs with the rows' offset added to the first of each target: its location."""
         if batch.offset is None:
             return outputs
-        offset = self.like_y(batch.offset).to(outputs.dtype)
-        if self.scaling == "affine":
-            offset = self.on_model_scale(batch.offset, outputs)
+        offset = self.offset_in_outputs(self.like_y(batch.offset).to(outputs.dtype))
         first, rest = outputs[..., : self.n_targets], outputs[..., self.n_targets :]
-        return torch.cat([first + (offset if self.n_targets > 1 else offset[:, None]), rest], -1)
+        return torch.cat([first + offset.reshape(len(offset), -1), rest], -1)
