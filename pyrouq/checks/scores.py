@@ -1,7 +1,6 @@
 """Scores of a prediction against held-out targets, with standard errors."""
 
 from collections.abc import Callable, Collection, Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,10 @@ from torch import Tensor
 
 from pyrouq.checks.ece import gap_terms
 from pyrouq.errors import InputError
-from pyrouq.prediction import Prediction, integrals
+from pyrouq.prediction import Prediction, integrals, split
+from pyrouq.prediction.arguments import check_count, check_probability
 from pyrouq.prediction.mixture import Mixture, attempt
-from pyrouq.prediction.prediction import check_probability
+from pyrouq.prediction.prediction import check_prediction
 
 # Scores that are the root of the mean of their rows' terms.
 _ROOTS = ("rmse", "sharpness")
@@ -57,7 +57,8 @@ def score(
     bins
         For the calibration errors.
     metrics
-        The keys to compute, if not all. ``crps`` is by far the dearest.
+        The keys to compute, if not all. ``crps`` is by far the dearest. Numbers get ``entropy``,
+        the differential entropy, only when it is named here.
 
     Examples
     --------
@@ -88,6 +89,8 @@ def row_terms(
     else:
         rules, binned = _CLASS_RULES, _BINNED_RULES
     wanted = _wanted(metrics, [*rules, *binned])
+    if not metrics and pred.classes is None:
+        wanted.remove("entropy")
 
     def chunk(mixture: Mixture, y: Tensor) -> dict[str, Tensor | None]:
         def term(name: str) -> Tensor | None:
@@ -119,21 +122,6 @@ def standard_error(terms: np.ndarray) -> float:
     return float(terms.std(ddof=1) / np.sqrt(len(terms)))
 
 
-def check_prediction(pred: Any) -> Prediction:
-    if not isinstance(pred, Prediction):
-        raise InputError(
-            f"pred is a {type(pred).__name__}, not a Prediction. Use fit.predict(x), or wrap "
-            "arrays with Prediction.from_gaussians or Prediction.from_probs."
-        )
-    return pred
-
-
-def check_count(value: Any, name: str, least: int = 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or value < least:
-        raise InputError(f"{name}={value!r}: give a whole number, at least {least}.")
-    return int(value)
-
-
 def _wanted(metrics: Collection[str] | None, known: list[str]) -> list[str]:
     wanted = [metrics] if isinstance(metrics, str) else list(metrics or known)
     if unknown := [name for name in wanted if name not in known]:
@@ -163,6 +151,7 @@ def _numeric_rules(level: float) -> Mapping[str, Callable[[Mixture, Tensor], Ten
         f"interval_score_{percent}": lambda m, y: width(m, y) + miss(m, y) / tail,
         f"pinball_{percent}": pinball,
         "sharpness": lambda m, y: m.sd**2,
+        "entropy": lambda m, y: integrals.entropy(m),
     }
 
 
@@ -182,7 +171,7 @@ _CLASS_RULES: Mapping[str, Callable[[Mixture, Tensor], Tensor]] = {
     "nll": lambda m, y: -m.log_prob(y),
     "accuracy": lambda m, y: m.probs.argmax(-1) == y,
     "brier": _brier,
-    "entropy": lambda m, y: torch.special.entr(m.probs).sum(-1),
+    "entropy": lambda m, y: split.class_entropy(m),
     "probability_var": _probability_var,
 }
 

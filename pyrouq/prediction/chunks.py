@@ -113,6 +113,10 @@ class Chunks:
             )
         return values
 
+    def labels(self, codes: Tensor) -> np.ndarray:
+        """Class codes as the user's own labels."""
+        return pd.Index(self.target.classes).to_numpy()[codes.numpy()]
+
     def labelled(self, values: Any, name: str, *dims: str) -> xr.DataArray:
         """`values` with coordinates. With no `dims`, ``(row,)`` or ``(row, output)``."""
         array = np.array(values.numpy() if isinstance(values, Tensor) else values)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from torch.special import ndtr
 
 from pyrouq.errors import UnsupportedError
-from pyrouq.prediction.mixture import Mixture
-from pyrouq.protocols import Component, FromDistribution
+from pyrouq.prediction.mixture import Mixture, attempt
+from pyrouq.protocols import Component
 from pyrouq.protocols.component import Rescaled
 from pyrouq.runtime.handlers import unwrapped
 
@@ -35,12 +36,35 @@ def crps(mixture: Mixture, y: Tensor) -> Tensor:
     return left + right + (y - inside).abs()
 
 
-def is_gaussian(component: Component) -> bool:
+def entropy(mixture: Mixture) -> Tensor:
+    """−∫ p log p: by quadrature for one target, and by Monte Carlo for several."""
+    lower, upper = mixture.quantile(1e-7), mixture.quantile(1 - 1e-7)
+    if lower.ndim > 1:
+        return -sum(map(mixture.log_prob, mixture.samples[:1000])) / torch.tensor(1000)
+    stop = upper + mixture.component.discrete
+    return integrate(mixture, lambda t: torch.special.entr(mixture.log_prob(t).exp()), lower, stop)
+
+
+def family(component: Component) -> Any:
+    """The Pyro distribution under any rescaling, or None."""
     while isinstance(component, Rescaled):
         component = component.inner
-    return type(component) is FromDistribution and isinstance(
-        unwrapped(component.fn), torch.distributions.Normal
+    return unwrapped(attempt(component.distribution))
+
+
+def is_gaussian(component: Component) -> bool:
+    fn = family(component)
+    return (
+        isinstance(fn, torch.distributions.Normal) and attempt(component.aleatoric_var) is not None
     )
+
+
+def is_unbounded(component: Component) -> bool:
+    """Whether y may be any real number, as far as the component says."""
+    support = getattr(family(component), "support", None)
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint  # type: ignore[union-attr]
+    return not component.discrete and support in (None, torch.distributions.constraints.real)
 
 
 def integrate(

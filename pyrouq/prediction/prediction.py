@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from html import escape
-from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
@@ -14,17 +13,12 @@ from torch import Tensor
 
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.prediction import arrays, split
+from pyrouq.prediction import arrays, integrals, split, tables
+from pyrouq.prediction.arguments import check_count, check_probability
 from pyrouq.prediction.chunks import Chunks, rows_per_chunk
 from pyrouq.prediction.mixture import Mixture, attempt, choose_draws
 from pyrouq.protocols import ROW, Component
 from pyrouq.runtime.isolation import isolated, resolve_seed
-
-
-def check_probability(value: Any, name: str = "level") -> float:
-    if not isinstance(value, Real) or not 0 < float(value) < 1:
-        raise InputError(f"{name}={value!r}: give a number between 0 and 1, such as 0.9.")
-    return float(value)
 
 
 class Prediction:
@@ -144,36 +138,24 @@ class Prediction:
         """The log predictive density or probability of each row, joint over its outputs."""
         return self.chunks.labelled(self.chunks.map(Mixture.log_prob, self._values(y)), "log_prob")
 
+    def entropy(self) -> xr.DataArray:
+        """The mixture's entropy in nats: differential, for a continuous target."""
+        compute = integrals.entropy if self.classes is None else split.class_entropy
+        return self.chunks.labelled(self.chunks.map(compute), "entropy")
+
     def sample(self, n: int = 1, seed: int | None = None) -> xr.DataArray:
         """``(sample, row)`` values of y. The rows of one sample share a posterior draw."""
-        if not isinstance(n, Integral) or n < 1:
-            raise InputError(f"n={n!r}: give a whole number of samples, at least 1.")
+        n = check_count(n, "n")
         with isolated(resolve_seed(seed)):
             draws = choose_draws(self.chunks.weights, n)
             values = self.chunks.map(lambda m: m.sample(draws).movedim(0, 1)).movedim(1, 0)
-        result = values if self.classes is None else self._labels(values.long())
+        result = values if self.classes is None else self.chunks.labels(values.long())
         return self.chunks.labelled(result, "y", *("sample", ROW, "output")[: values.ndim])
 
     @property
     def draws(self) -> xr.Dataset:
         """Each draw's parameters, ``(draw, row)``, with its ``weight``. All of it is in memory."""
-        found = self.chunks.collect(
-            lambda m: {
-                name: v.expand(self.n_draws, *v.shape[1:]).movedim(0, 1)
-                for name, v in m.component.parameters().items()
-            }
-        )
-        variables = {}
-        for name, value in found.items():
-            known = (
-                ("class", len(self.classes)) if self.classes else ("output", len(self.target.names))
-            )
-            extra = [f"{name}_dim_{i}" for i in range(value.ndim - 2)]
-            if extra and value.shape[2] == known[1] > 1:
-                extra[0] = known[0]
-            variables[name] = self.chunks.labelled(value.movedim(1, 0), name, "draw", ROW, *extra)
-        weight = ("draw", self.chunks.weights.numpy().copy())
-        return xr.Dataset(variables).assign_coords(draw=range(self.n_draws), weight=weight)
+        return tables.draws(self.chunks)
 
     @property
     def probs(self) -> xr.DataArray:
@@ -183,7 +165,9 @@ class Prediction:
     @property
     def label(self) -> xr.DataArray:
         """The most probable class, in the user's own labels."""
-        return self.chunks.labelled(self._labels(self._class_summary["probs"].argmax(-1)), "label")
+        return self.chunks.labelled(
+            self.chunks.labels(self._class_summary["probs"].argmax(-1)), "label"
+        )
 
     def decompose(self) -> xr.Dataset:
         """Split each row's uncertainty into noise (aleatoric) and ignorance (epistemic).
@@ -208,19 +192,10 @@ class Prediction:
         starts with its target's.
         """
         level = check_probability(level)
-        columns: dict[str, Any] = {}
         if self.classes is not None:
-            values = dict(self._class_summary)
-            probs = values.pop("probs")
-            columns["label"] = self._labels(probs.argmax(-1))
-            columns |= {f"prob_{c}": probs[:, i].numpy() for i, c in enumerate(self.classes)}
-        else:
-            values = self.chunks.collect(lambda m: split.numeric_summary(m, level))
-        for i, target in enumerate(self.target.names):
-            for name, value in values.items():
-                key, column = (f"{target}_{name}", value[:, i]) if value.ndim > 1 else (name, value)
-                columns[key] = column.numpy()
-        return pd.DataFrame(columns, self.index)
+            return tables.frame(self.chunks, self._class_summary)
+        summary = self.chunks.collect(lambda m: split.numeric_summary(m, level))
+        return tables.frame(self.chunks, summary)
 
     def __repr__(self) -> str:
         return f"{self._title()}\n{self._head().to_string(float_format='{:.4g}'.format)}"
@@ -278,8 +253,14 @@ class Prediction:
             y = np.full((len(self), len(self.target.names)), np.asarray(y).item())
         return self.chunks.read(y)
 
-    def _labels(self, codes: Tensor) -> np.ndarray:
-        return pd.Index(self.classes).to_numpy()[codes.numpy()]
-
     def _dataset(self, values: dict[str, Tensor]) -> xr.Dataset:
         return xr.Dataset({name: self.chunks.labelled(v, name) for name, v in values.items()})
+
+
+def check_prediction(pred: Any, name: str = "pred") -> Prediction:
+    if not isinstance(pred, Prediction):
+        raise InputError(
+            f"{name} is a {type(pred).__name__}, not a Prediction. Use fit.predict(x), or wrap "
+            "arrays with Prediction.from_gaussians or Prediction.from_probs."
+        )
+    return pred

@@ -16,9 +16,13 @@ def variance_split(mixture: Mixture) -> dict[str, Tensor]:
     }
 
 
+def class_entropy(mixture: Mixture) -> Tensor:
+    return torch.special.entr(mixture.probs).sum(-1)
+
+
 def entropy_split(mixture: Mixture) -> dict[str, Tensor]:
     """H(y) = E H(y | θ) + I(y; θ), in nats."""
-    total = torch.special.entr(mixture.probs).sum(-1)
+    total = class_entropy(mixture)
     aleatoric = mixture.average(mixture.component.aleatoric_entropy()).minimum(total)
     return {
         "aleatoric_entropy": aleatoric,

@@ -221,3 +221,24 @@ def test_display_escapes_labels():
 def test_bad_input(make, message):
     with pytest.raises(uq.InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("family", "parameters", "oracle"),
+    [
+        (dist.Normal, (3.0, 0.01), stats.norm(3, 0.01)),
+        (dist.StudentT, (2.0, 0.0, 1.0), stats.t(2)),
+        (dist.Poisson, (3.0,), stats.poisson(3)),
+    ],
+)
+def test_entropy(family, parameters, oracle):
+    pred = of(family, *([[p]] for p in parameters))
+    assert pred.entropy().item() == pytest.approx(oracle.entropy(), abs=1e-4)
+
+
+def test_entropy_is_the_mixture_s_and_joint_over_outputs():
+    apart = Prediction.from_gaussians([[-20.0], [20.0]], 1.0)
+    expected = stats.norm.entropy() + np.log(2)
+    assert uq.score(apart, [0.0], metrics=["entropy"])["entropy"] == pytest.approx(expected, 1e-4)
+    pair = Prediction.from_gaussians(np.zeros((1, 1, 2)), 1.0)
+    assert pair.entropy().item() == pytest.approx(2 * stats.norm.entropy(), abs=3 / 1000**0.5)

@@ -1,0 +1,55 @@
+"""What recalibrators, conformal predictors and percentiles share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from os import PathLike
+
+from pyrouq.data.target import Target
+from pyrouq.errors import InputError
+from pyrouq.prediction import Prediction
+from pyrouq.prediction.mixture import Mixture
+from pyrouq.prediction.prediction import check_prediction
+from pyrouq.protocols import Component
+from pyrouq.runtime.storable import Storable
+
+
+@dataclass(frozen=True, eq=False)
+class Learned(Storable):
+    """Learnt from one prediction, to be applied to others of the same target."""
+
+    target: Target = field(repr=False)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one netCDF file, which `uq.load` opens."""
+        from pyrouq.fitting.storage import save
+
+        save(self, path)
+
+    def _check(self, pred: Prediction) -> Prediction:
+        given = check_prediction(pred).target
+        if (given.classes, len(given.names)) != (self.target.classes, len(self.target.names)):
+            raise InputError(
+                f"This was learnt for {_describe(self.target)}, but pred is of {_describe(given)}. "
+                "Apply it to predictions of the model that it was learnt from."
+            )
+        return pred
+
+
+def _describe(target: Target) -> str:
+    if target.classes:
+        return f"the classes {list(target.classes)}"
+    return f"the numbers {list(target.names)}"
+
+
+def derived(pred: Prediction, change: Callable[[Mixture], Component], pooled: bool) -> Prediction:
+    """A lazy prediction with each chunk changed. A `pooled` one has a single draw."""
+    result = Prediction(
+        lambda rows: change(pred.chunks.mixture(rows)),
+        pred.index,
+        pred.target,
+        1 if pooled else pred.n_draws,
+        None if pooled else pred.chunks.weights.log(),
+        pred.coupled,
+    )
+    result.chunks = replace(result.chunks, size=pred.chunks.size)
+    return result
