@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from pyrouq.data.batch import Batch
-from pyrouq.density.kernel import Compile
+from pyrouq.density.kernel import Compile, Kernel
 from pyrouq.density.layout import Layout
 from pyrouq.density.terms import split_log_density
 from pyrouq.errors import FitError, InputError
@@ -40,7 +40,12 @@ class Density:
     model: BoundModel
     compile: Compile = "auto"
     fixed: Mapping[str, Tensor] = field(default_factory=dict)
-    kernels: dict[Any, Any] = field(default_factory=dict, repr=False)
+    kernels: dict[Any, Kernel] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def gradients(self) -> dict[int, Any]:
+        """Its compiled gradients, by the rows in one evaluation."""
+        return {}
 
     @cached_property
     def layout(self) -> Layout:

@@ -39,12 +39,15 @@ class GradientKernel:
     ----------
     block, rows
         The rows in one block, and in one evaluation: all of them, or a minibatch.
+    calls
+        How many evaluations it was built for.
     """
 
     density: Density
     kernel: Kernel
     block: int
     rows: int
+    calls: int
 
     @property
     def backend(self) -> str:
@@ -91,16 +94,16 @@ def compile_gradient(density: Density, calls: int, batch_size: int | None = None
     model = density.model
     separable = model.independent_rows and model.batch.n_rows > 0
     rows = min(batch_size or 2**62, model.batch.n_rows) if separable else model.batch.n_rows
-    known = density.kernels.get(("gradient", rows))
-    if known is None or (
-        known[1] < calls and not (known[0].kernel.compiled or known[0].kernel.why_slow)
+    known = density.gradients.get(rows)
+    if known is None or not (
+        known.kernel.compiled or known.kernel.why_slow or calls <= known.calls
     ):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            built = _build(density, calls, rows, separable)
-        report_speed(built.kernel, density.compile)
-        known = density.kernels["gradient", rows] = built, calls
-    return known[0]
+            known = density.gradients[rows] = _build(density, calls, rows, separable)
+        density.kernels["gradient", rows] = known.kernel
+        report_speed(known.kernel, density.compile)
+    return known
 
 
 def _build(density: Density, calls: int, rows: int, separable: bool) -> GradientKernel:
@@ -112,7 +115,7 @@ def _build(density: Density, calls: int, rows: int, separable: bool) -> Gradient
         first, *others = ([z, _shares(1, True), *data] for z in points)
         options: dict[str, Any] = {"also_at": others, "native_only": native_only}
         kernel = compile_kernel(fn, first, calls=calls, compile=density.compile, **options)
-        return GradientKernel(density, kernel, block, rows)
+        return GradientKernel(density, kernel, block, rows, calls)
 
     if separable:
         n_blocks = -(-rows // _BLOCK)

@@ -22,11 +22,14 @@ class Component:
         Set where the aleatoric and epistemic parts are a heuristic, not identified by the data.
     discrete
         True for counts: quantiles are whole numbers and the cdf has steps.
+    quantile_range
+        The levels between which quantiles are known.
     """
 
     reason: str = "its head does not define one"
     caveat: str | None = None
     discrete: bool = False
+    quantile_range: tuple[float, float] = (0.0, 1.0)
 
     def distribution(self) -> Any:
         """The Pyro distribution of y, with batch shape ``(draw, row)``."""
@@ -76,6 +79,7 @@ class Rescaled(Component):
     def __init__(self, inner: Component, loc: Tensor, scale: Tensor) -> None:
         self.inner, self.loc, self.scale = inner, loc, scale
         self.reason, self.caveat, self.discrete = inner.reason, inner.caveat, inner.discrete
+        self.quantile_range = inner.quantile_range
 
     def distribution(self) -> Any:
         base = self.inner.distribution()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from pyro import poutine
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
+from pyrouq.data.plain import parts_of
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
 from pyrouq.protocols.component import Component, Rescaled
@@ -140,6 +142,14 @@ class BoundModel(ABC, Storable):
         """A new guide for `program`, where the model has one that beats the general ones."""
         return None
 
+    def guide_model(self) -> Callable[..., Any]:
+        """The program that a user's guide is written against."""
+        return self.program
+
+    def guide_arguments(self, batch: Batch) -> tuple[Any, ...]:
+        """What `guide_model` and its guide are called with."""
+        return (batch,)
+
     def preferred_method(self) -> str | None:
         """The name of the method that ``method="auto"`` should take, if not the general rule's."""
         return None
@@ -161,6 +171,14 @@ class BoundModel(ABC, Storable):
         """Whether `start` is already the mode, and must not be trained further."""
         return False
 
+    def rows_at_once(self, n_draws: int) -> int | None:
+        """The rows to predict in one chunk, where each chunk has a large cost of its own."""
+        return None
+
+    def check_prediction(self) -> None:
+        """Refuse, or warn, where predictions for new rows would not be what the user expects."""
+        return None
+
     # What is exported.
 
     @property
@@ -169,6 +187,16 @@ class BoundModel(ABC, Storable):
         if self.batch.y is None or self.target.classes:
             return self.batch.y
         return self._in_user_units(self.batch.y)
+
+    def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
+        """The inputs by name, each with whether its first axis is the rows."""
+        parts = parts_of(self.batch.x, "x").items()
+        n = self.batch.n_rows
+        return {k: (t, t.shape[:1] == (n,)) for k, t in parts if isinstance(t, Tensor)}
+
+    def coords(self) -> dict[str, Any]:
+        """Labels for plates."""
+        return {}
 
     # Derived from the program.
 
@@ -234,7 +262,7 @@ class BoundModel(ABC, Storable):
         """As a call, but with fitted point values, and `outputs` in place of `forward`'s."""
         batch = self.encode(x)
         with default_dtype(self.dtype), poutine.trace() as seen:
-            with self.points.using(points) if points else poutine.messenger.Messenger():
+            with self.holding(points):
                 values = self.forward(batch)
             if outputs is not None:
                 draw = {n: seen.trace.nodes[n]["value"] for n in self.sites if n in seen.trace}
@@ -247,6 +275,10 @@ class BoundModel(ABC, Storable):
             observed = observed.double()
         with pyro.plate(ROW, batch.n_rows):
             return pyro.sample(self.target_site, fn, obs=observed)
+
+    def holding(self, points: Draw) -> AbstractContextManager[Any]:
+        """Fitted point values; with none, Pyro's own store, so that stock Pyro can train them."""
+        return self.points.using(points) if points else nullcontext()
 
     @cached_property
     def _floats_per_row(self) -> float:

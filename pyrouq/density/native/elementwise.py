@@ -173,6 +173,12 @@ def _ones(call: Call) -> Value:
     return constant(1, call.dtype, call.shape)
 
 
+@lowers("eye")
+def _identity(call: Call) -> Value:
+    rows, columns = (positions(call.shape, axis) for axis in (0, 1))
+    return cast(call.code.formula("int({0} == {1})", torch.bool, rows, columns), call.dtype)
+
+
 @lowers("arange")
 def _arange(call: Call) -> Value:
     start, step = call["start"] or 0, call["step"] or 1

@@ -1,0 +1,7 @@
+"""`fit`, and everything that is done with its result."""
+
+from pyrouq.fitting.diagnosis import Diagnosis
+from pyrouq.fitting.fit import bind, fit, fit_bound
+from pyrouq.fitting.result import Fit
+
+__all__ = ["Diagnosis", "Fit", "bind", "fit", "fit_bound"]

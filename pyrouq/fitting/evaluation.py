@@ -1,0 +1,192 @@
+"""Running a model on its posterior's draws."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyrouq.data.batch import Batch
+from pyrouq.errors import InputError
+from pyrouq.prediction import Prediction, rows_per_chunk
+from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior
+from pyrouq.runtime import handlers
+from pyrouq.runtime.isolation import isolated, validation
+from pyrouq.runtime.vectorize import map_draws
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Draws on one axis, with all that is needed to run the model on them.
+
+    Attributes
+    ----------
+    values
+        ``(draw, ...)`` for each site.
+    chains
+        How many equally long chains they are, one after another.
+    """
+
+    bound: BoundModel
+    outputs: Outputs
+    values: dict[str, Tensor]
+    points: Draw
+    log_weights: Tensor | None
+    chains: int
+    seed: int
+
+    @classmethod
+    def of(
+        cls, bound: BoundModel, outputs: Outputs | None, posterior: Posterior, seed: int
+    ) -> "Draws":
+        values = {name: value.flatten(0, 1) for name, value in posterior.draws.items()}
+        weights = None if posterior.log_weights is None else posterior.log_weights.flatten()
+        values = values or {"_none": torch.zeros(1)}  # A model with point sites only.
+        return cls(
+            bound,
+            outputs or bound.outputs,
+            values,
+            posterior.points,
+            weights,
+            posterior.shape[0],
+            seed,
+        )
+
+    def __len__(self) -> int:
+        return len(next(iter(self.values.values())))
+
+    def thinned(self, n: int) -> "Draws":
+        """At most `n` draws, evenly spread: by their weights, where they have any."""
+        if n >= len(self):
+            return self
+        return (
+            self.resampled(n)
+            if self.log_weights is not None
+            else self._at(_spread(n, torch.ones(len(self))))
+        )
+
+    def resampled(self, n: int) -> "Draws":
+        """Equally weighted draws: `n` of them, if these are weighted."""
+        return (
+            self if self.log_weights is None else self._at(_spread(n, self.log_weights.softmax(0)))
+        )
+
+    def _at(self, which: Tensor) -> "Draws":
+        values = {name: value[which] for name, value in self.values.items()}
+        return replace(self, values=values, log_weights=None, chains=1)
+
+    def by_chain(self, values: Tensor) -> Tensor:
+        """``(draw, ...)`` as ``(chain, draw, ...)``."""
+        return values.unflatten(0, (self.chains, -1))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The same random numbers every time, and no trace left in global state."""
+        with isolated(self.seed, self.bound.dtype), poutine.block(), validation(False):
+            with torch.no_grad(), self.bound.points.using(self.points):
+                yield
+
+    @property
+    def has_row_sites(self) -> bool:
+        """Whether the draws hold values for the training rows, which must then stay together."""
+        return any(site.per_row and name in self.values for name, site in self.bound.sites.items())
+
+    def for_new_rows(self) -> "Draws":
+        """Without the values that belong to training rows, so that new rows draw their own."""
+        sites = self.bound.sites
+        kept = {k: v for k, v in self.values.items() if not (k in sites and sites[k].per_row)}
+        return replace(self, values=kept or {"_none": torch.zeros(len(self))})
+
+    def prediction(self, batch: Batch, index: pd.Index) -> Prediction:
+        whole = not self.bound.predicts_rows_apart or self.has_row_sites or not batch.n_rows
+        at_once = 0 if whole else self._chunk_size
+
+        def source(rows: slice) -> Component:
+            with self.running():
+                part = batch if whole else batch.take(rows)
+                return self.bound.predictive(self.outputs, self.values, part, at_once)
+
+        return Prediction(source, index, self.bound.target, len(self), self.log_weights, whole)
+
+    def per_row(self, batch: Batch, fn: Callable[[Component], Tensor]) -> Tensor:
+        """``(chain, draw, row, ...)``: `fn` of each chunk's component."""
+        whole = not self.bound.predicts_rows_apart or self.has_row_sites
+        with self.running():
+            parts = []
+            for i, (part, size) in enumerate(self._chunks(batch, whole)):
+                torch.default_generator.manual_seed(self.seed)  # A draw's noise is shared by rows.
+                component = self.bound.predictive(self.outputs, self.values, part, size)
+                torch.default_generator.manual_seed(self.seed + 1 + i)  # That of y is not.
+                parts.append(fn(component))
+        return self.by_chain(torch.cat(parts, 1))
+
+    def log_likelihood(self) -> Tensor:
+        """``(chain, draw, row)`` on the training rows."""
+        chunks = self._chunks(self.bound.batch, not self.bound.independent_rows)
+        parts = []
+        for part, _ in chunks:
+            with self.running():
+                parts.append(self.bound.log_likelihood(self.outputs, self.values, part))
+        return self.by_chain(torch.cat(parts, 1))
+
+    @property
+    def _chunk_size(self) -> int:
+        return self.bound.rows_at_once(len(self)) or rows_per_chunk(len(self))
+
+    def _chunks(self, batch: Batch, whole: bool) -> list[tuple[Batch, int]]:
+        size = self._chunk_size
+        if whole or not batch.n_rows:
+            return [(batch, 0)]
+        return [(batch.take(slice(i, i + size)), size) for i in range(0, batch.n_rows, size)]
+
+    def traced(self, read: Callable[[Any], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """``(chain, draw, ...)`` for each value that `read` takes from the program's trace."""
+        bound = self.bound
+
+        def one(draw: Draw, batch: Batch) -> dict[str, Tensor]:
+            return read(bound.trace(bound.pinned(draw), draw, batch))
+
+        with self.running():
+            first = {name: value[0] for name, value in self.values.items()}
+            few = one(first, bound.example)
+            if not few:
+                return {}
+            # Most such values do not depend on the rows, and then a few rows will do.
+            whole = (
+                one(first, bound.batch)
+                if bound.identifiable or bound.batch.n_rows <= 10**4
+                else few
+            )
+            same = all(torch.equal(few[name], whole[name]) for name in few)
+            batch = bound.example if same else bound.batch
+            values = map_draws(lambda draw: one(draw, batch), self.values)
+        return {name: self.by_chain(value) for name, value in values.items()}
+
+    def deterministic(self) -> dict[str, Tensor]:
+        if not any(map(handlers.is_deterministic, self.bound.example_trace.nodes.values())):
+            return {}
+        return self.traced(
+            lambda trace: {
+                n: s["value"] for n, s in trace.nodes.items() if handlers.is_deterministic(s)
+            }
+        )
+
+    def log_prior(self) -> dict[str, Tensor]:
+        sites = self.bound.sites
+        return self.traced(
+            lambda trace: {n: handlers.site_log_prob(trace.nodes[n]).sum() for n in sites}
+        )
+
+
+def _spread(n: int, weights: Tensor) -> Tensor:
+    """Systematic resampling, with no randomness."""
+    if not isinstance(n, int) or n < 1:
+        raise InputError(f"draws={n!r}: give a whole number of at least 1, or None for all.")
+    edges = (weights.double() / weights.sum()).cumsum(0)
+    return torch.searchsorted(edges, (torch.arange(n, dtype=torch.float64) + 0.5) / n).clamp_max(
+        len(edges) - 1
+    )

@@ -1,0 +1,228 @@
+"""A fit as ArviZ's groups."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pyrouq import __version__
+from pyrouq.data.rows import row_index
+from pyrouq.errors import InputError, UnsupportedError, warn
+from pyrouq.fitting.arviz_compat import container
+from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.labels import escape
+from pyrouq.protocols import Component
+from pyrouq.runtime import handlers
+from pyrouq.runtime.vectorize import map_draws
+
+if TYPE_CHECKING:
+    from pyrouq.fitting.result import Fit
+
+GROUPS = (
+    "posterior",
+    "sample_stats",
+    "log_likelihood",
+    "log_prior",
+    "prior",
+    "prior_predictive",
+    "posterior_predictive",
+    "predictions",
+    "observed_data",
+    "constant_data",
+)
+_PRIOR_DRAWS = 500
+_RESAMPLED_DRAWS = 1000
+_MOST_FUNCTION_VALUES = 5_000_000
+_MOST_VALUES = 250_000_000
+
+
+def export(fit: "Fit", x_new: Any, names: Collection[str] | None) -> Any:
+    return container(groups(fit, x_new, names))
+
+
+def groups(
+    fit: "Fit", x_new: Any = None, names: Collection[str] | None = None
+) -> dict[str, xr.Dataset]:
+    """Those of the named groups that apply to this fit."""
+    if unknown := set(names or ()) - set(GROUPS):
+        raise InputError(f"groups={sorted(unknown)}: choose among {list(GROUPS)}.")
+    exporter, found = _Exporter(fit, x_new), {}
+    if names is None and len(exporter.draws) * len(fit.bound.index) > _MOST_VALUES:
+        names = set(GROUPS) - {"log_likelihood", "prior_predictive", "posterior_predictive"}
+        warn(
+            "The groups with a value for every draw and row would each take over 2 GB, and are "
+            "left out. To have one anyway, name it: to_arviz(groups=['posterior', 'log_likelihood'])."
+        )
+    attrs = {"inference_library": "pyrouq", "inference_library_version": __version__}
+    for name in GROUPS:
+        try:
+            group = getattr(exporter, name)() if names is None or name in names else None
+        except UnsupportedError:  # Such as the likelihood of a head with no density.
+            continue
+        if group is not None and (group.data_vars or name == "posterior"):
+            found[name] = group.assign_attrs(attrs, method=fit.info["method"])
+    return found
+
+
+def function_value(component: Component) -> Tensor:
+    """What a net is judged on: each draw's mean, or its class probabilities."""
+    try:
+        return component.probs()
+    except UnsupportedError:
+        pass
+    try:
+        return component.mean()
+    except UnsupportedError:
+        return next(iter(component.parameters().values()))
+
+
+@dataclass(frozen=True)
+class _Exporter:
+    """One method for each group. Each returns None where its group does not apply."""
+
+    fit: "Fit"
+    x_new: Any
+
+    @cached_property
+    def draws(self) -> Draws:
+        return self.fit.evaluator.resampled(max(_RESAMPLED_DRAWS, len(self.fit.evaluator)))
+
+    @property
+    def _target(self) -> str:
+        return self.fit.bound.target_site or "y"
+
+    def _rows(
+        self, name: str, draws: Draws, fn: Callable[[Component], Tensor]
+    ) -> xr.Dataset | None:
+        bound = self.fit.bound
+        if bound.observed is None:
+            return None
+        return self.fit.labeller.rows({name: draws.per_row(bound.batch, fn)})
+
+    def posterior(self) -> xr.Dataset:
+        fit, draws, bound = self.fit, self.draws, self.fit.bound
+        sites = fit.posterior if draws is fit.evaluator else fit.labelled(draws)
+        if (
+            bound.observed is None
+            or "f_mean" in sites
+            or (bound.identifiable and not _has_head(fit))
+        ):
+            return sites
+        # On large tables, the function at evenly spread rows. Those get an axis of their own.
+        step = -(-len(draws) * len(bound.index) // _MOST_FUNCTION_VALUES)
+        rows = slice(None, None, step if bound.independent_rows else 1)
+        try:
+            values = draws.per_row(bound.batch.take(rows), function_value)
+        except UnsupportedError:
+            return sites
+        function = fit.labeller.rows(
+            {"f_mean": values}, index=None if rows.step == 1 else bound.index[rows]
+        )
+        if rows.step != 1:
+            function = function.rename({fit.labeller.row_dim: "sampled_row"})
+        return sites.assign(f_mean=function["f_mean"])
+
+    def sample_stats(self) -> xr.Dataset | None:
+        if self.fit.draws.log_weights is not None:
+            return None
+        return self.fit.labeller.sites(self.fit.draws.stats)
+
+    def log_likelihood(self) -> xr.Dataset | None:
+        """Not for points or members: LOO on those would return the training likelihood."""
+        kind = self.fit.draws.kind
+        if kind not in ("chains", "approximation") or self.fit.bound.not_a_likelihood:
+            return None
+        group = self.fit.labeller.rows({self._target: self.draws.log_likelihood()})
+        if kind == "approximation":
+            note = "The draws are from an approximation, and LOO from them is approximate too."
+            return group.assign_attrs(approximate=note)
+        return group
+
+    def log_prior(self) -> xr.Dataset | None:
+        if self.fit.draws.kind not in ("chains", "approximation"):
+            return None
+        return self.fit.labeller.sites(self.draws.log_prior())
+
+    @cached_property
+    def _prior_draws(self) -> Draws | None:
+        """None where a prior is improper."""
+        bound = self.fit.bound
+
+        def one(_: Tensor) -> dict[str, Tensor]:
+            nodes = bound.trace(handlers.Choose(lambda site: None), {}, bound.example).nodes
+            return {name: nodes[name]["value"] for name in bound.sites}
+
+        try:
+            with self.draws.running():
+                values = map_draws(one, torch.zeros(_PRIOR_DRAWS)) if bound.sites else {}
+        except (NotImplementedError, torch.linalg.LinAlgError):
+            return None
+        return (
+            replace(self.draws, values=values, outputs=bound.outputs, chains=1) if values else None
+        )
+
+    def prior(self) -> xr.Dataset | None:
+        return self._prior_draws and self.fit.labelled(self._prior_draws)
+
+    def prior_predictive(self) -> xr.Dataset | None:
+        try:
+            return self._prior_draws and self._rows(self._target, self._prior_draws, _sample)
+        except RuntimeError:  # A wide prior can overflow a rate, and then no count can be drawn.
+            return None
+
+    def posterior_predictive(self) -> xr.Dataset | None:
+        return self._rows(self._target, self.draws, _sample)
+
+    def predictions(self) -> xr.Dataset | None:
+        if self.x_new is None:
+            return None
+        self.fit.bound.check_prediction()
+        batch, draws = self.fit.bound.encode(self.x_new), self.draws.for_new_rows()
+        values = {
+            self._target: draws.per_row(batch, _sample),
+            "f_mean": draws.per_row(batch, function_value),
+        }
+        return self.fit.labeller.rows(values, index=row_index(self.x_new, batch.n_rows))
+
+    def observed_data(self) -> xr.Dataset | None:
+        observed = self.fit.bound.observed
+        if observed is None:
+            return None
+        return self.fit.labeller.rows({self._target: _counts(observed, self.fit)}, lead=False)
+
+    def constant_data(self) -> xr.Dataset:
+        """The inputs as the program saw them: standardised, for a packaged model."""
+        bound, labeller = self.fit.bound, self.fit.labeller
+        extras = {name: getattr(bound.batch, name) for name in ("weights", "y_sd", "offset")}
+        inputs = bound.constant_data() | {k: (v, True) for k, v in extras.items() if v is not None}
+        group = labeller.rows({"_": torch.zeros(len(bound.index))}, lead=False).drop_vars("_")
+        for path, (value, per_row) in inputs.items():
+            key = re.fullmatch(r"x\['(.*)'\]", path)
+            name = escape(key[1] if key else re.sub(r"\W+", "_", path).strip("_"))
+            name += "_values" * (name in group.dims)
+            axes = [f"{name}_dim_{i}" for i in range(value.ndim)]
+            if value.layout == torch.strided:
+                group[name] = ([labeller.row_dim, *axes[1:]] if per_row else axes, value.numpy())
+        return group
+
+
+def _has_head(fit: "Fit") -> bool:
+    """A packaged model has no deterministic site of the user's to show its function in."""
+    return hasattr(fit.bound, "head")
+
+
+def _sample(component: Component) -> Tensor:
+    values = component.sample()
+    return values.long() if component.discrete else values
+
+
+def _counts(observed: Tensor, fit: "Fit") -> Tensor:
+    """Whole numbers as integers, so that ArviZ plots them as such."""
+    site = fit.bound.example_trace.nodes.get(fit.bound.target_site)
+    discrete = site is not None and not handlers.is_factor(site) and site["fn"].support.is_discrete
+    return observed.long() if discrete else observed

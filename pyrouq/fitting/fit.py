@@ -1,0 +1,178 @@
+"""Bind a model to data, and run a method on it."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pyro import poutine
+
+from pyrouq.density import Compile, Density
+from pyrouq.errors import DiagnosisWarning, InputError, listening, warn
+from pyrouq.fitting.labels import check_labels
+from pyrouq.fitting.result import Fit
+from pyrouq.handwritten import bind_function
+from pyrouq.inference.auto import resolve
+from pyrouq.inference.method import Method, Run
+from pyrouq.protocols import BoundModel, Model
+from pyrouq.runtime.isolation import isolated, resolve_seed, validation
+from pyrouq.runtime.progress import Progress
+
+
+def fit(
+    model: Model | Callable[..., Any],
+    x: Any = None,
+    y: Any = None,
+    *,
+    method: Method | str = "auto",
+    seed: int | None = None,
+    progress: bool = True,
+    compile: Compile = "auto",
+    target: str | None = None,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    weights: Any = None,
+    y_sd: Any = None,
+    offset: Any = None,
+    groups: Any = None,
+) -> Fit:
+    """Fit a model to data, by any method.
+
+    Parameters
+    ----------
+    model
+        A packaged model such as ``uq.BNN()``, or a Pyro function ``model(x, y=None)``. It is not
+        changed.
+    x, y
+        Predictors and targets. A Pyro function gets them as tensors, in their own units; with
+        neither, it is called as ``model()``.
+    method
+        A name such as "nuts", "mclmc", "svi", "flow", "laplace" or "map", or an object with
+        settings such as ``uq.NUTS(draws=500)``. "auto" chooses by the model's kind and size.
+    seed
+        With a seed the fit is repeatable, and leaves every global random stream as it was.
+    progress
+        Show progress in a terminal or a notebook. A pipe never gets any.
+    compile
+        "auto" compiles the model where that saves time. True always tries, and warns if it cannot.
+    target
+        The site to predict, where a Pyro function observes several.
+    dims, coords
+        Names for each site's axes, and labels for each name, as in ArviZ. Plates, columns and the
+        index fill them by default.
+    weights, y_sd, offset
+        For each row: how many times it counts, its known measurement error, and its exposure.
+    groups
+        A column of `x` whose levels are integer-coded, and label the plate of that name.
+
+    Returns
+    -------
+    Fit
+        A warning is given if its ``diagnose()`` finds problems.
+
+    Examples
+    --------
+    >>> import numpy as np, pyro, pyro.distributions as dist, pyrouq as uq
+    >>> def line(x, y=None):
+    ...     slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
+    ...     with pyro.plate("row", len(x)):
+    ...         pyro.sample("y", dist.Normal(slope * x, 0.1), obs=y)
+    >>> x = np.linspace(0, 1, 50)
+    >>> fit = uq.fit(line, x, 2 * x, seed=0)
+    >>> fit.predict([3.0]).mean.values.round(1)
+    array([6.])
+    """
+    started, seed = time.perf_counter(), resolve_seed(seed)
+    given = {"target": target, "weights": weights, "y_sd": y_sd, "offset": offset, "groups": groups}
+    with _notices(Progress(progress)) as notices, isolated(seed):
+        bound = bind(model, x, y, **given)
+    result = fit_bound(
+        bound, method, seed=seed, progress=progress, compile=compile, dims=dims, coords=coords
+    )
+    result.info["notices"][:0] = notices
+    result.info["seconds"] = time.perf_counter() - started
+    if problems := result.diagnose().problems:
+        warn(" ".join(problems), DiagnosisWarning)
+    return result
+
+
+def bind(model: Model | Callable[..., Any], x: Any, y: Any, **options: Any) -> BoundModel:
+    """A new bound model. Options that are None are left out."""
+    options = {name: value for name, value in options.items() if value is not None}
+    if isinstance(model, BoundModel):
+        model = model.source
+    if isinstance(model, type) or not callable(model):
+        hint = f"Did you mean {model.__name__}()? " if isinstance(model, type) else ""
+        raise InputError(
+            f"{hint}model must be a packaged model such as uq.BNN(), or a Pyro function."
+        )
+    if not isinstance(model, Model):
+        return bind_function(model, x, y, **options)
+    if "target" in options:
+        raise InputError(
+            "target= names a site of a hand-written model. Pass the target's values as y."
+        )
+    return model.bind(x, y, **options)
+
+
+def fit_bound(
+    bound: BoundModel,
+    method: Method | str = "auto",
+    *,
+    seed: int | None = None,
+    progress: bool = False,
+    compile: Compile = "auto",
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+) -> Fit:
+    """As `fit`, for a model that is already bound, and with no diagnosis."""
+    started, seed = time.perf_counter(), resolve_seed(seed)
+    if not (compile == "auto" or isinstance(compile, bool)):
+        raise InputError(f"compile={compile!r}: give 'auto', True or False.")
+    run = Run(seed, Progress(progress))
+    with _notices(run.progress) as notices, isolated(seed, bound.dtype), poutine.block():
+        if not bound.sites and not bound.points:
+            raise InputError(
+                "The model has nothing to fit: no pyro.sample without obs=, and no pyro.param. "
+                "A plain torch net goes in uq.BNN(net)."
+            )
+        labels = check_labels(bound, dims, coords)
+        method = resolve(method, bound)
+        method.check(bound)
+        density = Density(bound, compile)
+        with torch.enable_grad():
+            if not any(site.discrete for site in bound.sites.values()):
+                density.validate(density.start(1)[0])
+            with validation(False):
+                posterior = method.run(density, run)
+    backends = _backends(density)
+    info = {
+        "method": method.name,
+        "compiled": bool(backends & {"native", "inductor"}),
+        "backend": "+".join(sorted(backends)) or "eager",
+        "gradient_evaluations": 0,
+        **posterior.info,
+        "seconds": time.perf_counter() - started,
+        "seed": seed,
+        "notices": notices,
+    }
+    return Fit(bound, method, posterior, info, *labels)
+
+
+def _backends(density: Density) -> set[str]:
+    return {kernel.backend.name for kernel in density.kernels.values()}
+
+
+@contextmanager
+def _notices(progress: Progress) -> Iterator[list[str]]:
+    """Collect each notice, and show it, once."""
+    notices: list[str] = []
+
+    def hear(message: str) -> None:
+        if message not in notices:
+            notices.append(message)
+            progress.say(message)
+
+    with listening(hear):
+        yield notices

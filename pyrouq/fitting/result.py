@@ -1,0 +1,191 @@
+"""The result of a fit."""
+
+import html
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pyro
+import xarray as xr
+
+from pyrouq.data.rows import row_index
+from pyrouq.errors import InputError
+from pyrouq.fitting.diagnosis import Diagnosis, diagnose
+from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.export import export
+from pyrouq.fitting.labels import Coords, Dims, Labeller
+from pyrouq.inference.method import Method
+from pyrouq.prediction import Prediction
+from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.runtime.isolation import default_dtype, isolated, resolve_seed
+from pyrouq.runtime.storable import Storable
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Storable):
+    """A posterior, from any method. `uq.fit` and `uq.load` make one.
+
+    Attributes
+    ----------
+    info
+        At least ``method``, ``compiled``, ``gradient_evaluations`` (over all chains), ``seconds``,
+        ``seed``, and ``notices``: the choices that were made for you.
+    method
+        The method's settings.
+    """
+
+    bound: BoundModel
+    method: Method
+    draws: Posterior
+    info: dict[str, Any]
+    dims: Dims = field(default_factory=dict)
+    coords: Coords = field(default_factory=dict)
+
+    @cached_property
+    def posterior(self) -> xr.Dataset:
+        """Latent and deterministic sites, constrained, with dims ``(chain, draw, ...)``.
+
+        A packaged model's sites are on its standardised scale. Where draws are not equally
+        weighted, the coordinate ``log_weight`` has their weights.
+        """
+        posterior = self.labelled(self.evaluator)
+        if (log_weights := self.draws.log_weights) is None:
+            return posterior
+        return posterior.assign_coords(log_weight=(("chain", "draw"), log_weights.numpy()))
+
+    @cached_property
+    def points(self) -> dict[str, np.ndarray]:
+        """The fitted value of each `pyro.param` site, constrained."""
+        with self.evaluator.running():
+            first = {name: value[0] for name, value in self.evaluator.values.items()}
+            trace = self.bound.trace(self.bound.pinned(first), first, self.bound.example)
+            return {name: (trace.nodes[name]["value"] + 0).numpy() for name in trace.param_nodes}
+
+    @property
+    def losses(self) -> np.ndarray | None:
+        """An optimiser's loss as it went, or None for a sampler."""
+        return self.draws.losses
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        """The predictive Pyro program ``model(x, y=None)``, on data in the user's form and units.
+
+        `pyro.infer.Predictive` on it agrees with `predict`.
+        """
+
+        def model(x: Any = None, y: Any = None) -> Any:
+            return self.bound.call_with(self._outputs, self.draws.points, x, y)
+
+        return model
+
+    @cached_property
+    def guide(self) -> Callable[..., Any] | None:
+        """The fitted Pyro guide for `model`, or None for a sampler."""
+        fitted = self.method.guide(self.bound, self.draws)
+        if fitted is None:
+            return None
+
+        def guide(x: Any = None, y: Any = None) -> Any:
+            batch = self.bound.batch if x is None else self.bound.encode(x, y)
+            with default_dtype(self.bound.dtype), pyro.get_param_store().scope():
+                with self.bound.holding(self.draws.points):
+                    return fitted(batch)
+
+        return guide
+
+    def predict(
+        self, x: Any = None, *, draws: int | None = None, seed: int | None = None, **per_row: Any
+    ) -> Prediction:
+        """The posterior predictive distribution of each row of `x`; with none, of the training rows.
+
+        Parameters
+        ----------
+        draws
+            Use at most this many draws, evenly spread. By default all are used.
+        seed
+            For what is drawn afresh, such as a new group's effect. By default it is the fit's.
+        **per_row
+            ``y_sd``, ``offset`` and ``x_sd`` for the new rows.
+        """
+        if "y" in per_row:
+            raise InputError("predict takes no y: compare it with uq.score(fit.predict(x), y).")
+        self.bound.check_prediction()
+        source = self.evaluator if draws is None else self.evaluator.thinned(draws)
+        source = source if seed is None else replace(source, seed=resolve_seed(seed))
+        if x is None:
+            return source.prediction(self.bound.batch, self.bound.index)
+        with isolated(source.seed):
+            batch = self.bound.encode(x, **{k: v for k, v in per_row.items() if v is not None})
+        index = row_index(x, batch.n_rows or len(self.bound.index))
+        return source.for_new_rows().prediction(batch, index)
+
+    def diagnose(self) -> Diagnosis:
+        """Whether the fit can be trusted as a posterior, and if not, what to try.
+
+        A net is judged by its predictions, as its weights have many equal modes.
+        """
+        return self._diagnosis
+
+    def to_arviz(self, x_new: Any = None, *, groups: Collection[str] | None = None) -> Any:
+        """Everything for ArviZ: an `InferenceData` on ArviZ 0.x, and a `DataTree` on 1.x.
+
+        Parameters
+        ----------
+        x_new
+            Rows for the ``predictions`` group.
+        groups
+            Only these groups. By default, all that apply.
+        """
+        return export(self, x_new, groups)
+
+    def save(self, path: str | PathLike[str], *, data: bool = True) -> None:
+        """Write one netCDF file, which `uq.load` and `az.from_netcdf` both open.
+
+        With ``data=False``, the training rows are left out where prediction does not need them.
+        """
+        from pyrouq.fitting.storage import save
+
+        save(self, path, data=data)
+
+    def __repr__(self) -> str:
+        chains, draws = self.draws.shape
+        source = self.bound.source
+        name = getattr(source, "__name__", type(source).__name__)
+        size = (
+            f"{chains} chains × {draws} draws"
+            if self.draws.kind == "chains"
+            else f"{chains * draws} draws"
+        )
+        size = "a point" if self.draws.kind == "point" else size
+        return f"<Fit of {name} by {self.info['method']}: {size}, {self.info['seconds']:.1f} s>"
+
+    def _repr_html_(self) -> str:
+        notices = "".join(f"<li>{html.escape(text)}</li>" for text in self.info.get("notices", ()))
+        title = html.escape(repr(self)[1:-1])
+        return f"<div><b>{title}</b><ul>{notices}</ul>{self.diagnose()._repr_html_()}</div>"
+
+    @cached_property
+    def evaluator(self) -> Draws:
+        """The draws, ready to run the model on."""
+        return Draws.of(self.bound, self._outputs, self.draws, self.info["seed"])
+
+    @property
+    def labeller(self) -> Labeller:
+        return Labeller(self.bound, self.dims, self.coords)
+
+    def labelled(self, draws: Draws) -> xr.Dataset:
+        """The latent and deterministic sites of some draws."""
+        latent = {k: draws.by_chain(v) for k, v in draws.values.items() if k in self.bound.sites}
+        return self.labeller.sites(latent | draws.deterministic())
+
+    @cached_property
+    def _outputs(self) -> Any:
+        with isolated(0, self.bound.dtype):
+            return self.method.outputs(self.bound, self.draws)
+
+    @cached_property
+    def _diagnosis(self) -> Diagnosis:
+        return diagnose(self)
