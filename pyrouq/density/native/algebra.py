@@ -30,6 +30,10 @@ def _reduced(call: Call, kind: str) -> Value:
         return value.viewed(lambda w: w.view(call.shape))
     if kind.startswith("am") and not call.dtype.is_floating_point:
         raise NotLowered("the extremes of integers")
+    if kind == "sum" and not any(value.leaves()):
+        count = math.prod(value.shape[d] for d in axes)
+        first = value.viewed(lambda w: w.as_strided(call.shape, [0] * len(call.shape)))
+        return apply(call, "({0} * {1})", first, count)
     value = code.in_memory(value)
     order = sorted(range(ndim), key=lambda d: -value.window.stride(d))
     kept = [1 if d in axes else size for d, size in enumerate(value.shape)]

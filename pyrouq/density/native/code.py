@@ -73,12 +73,12 @@ class Code:
         self.for_each("{0} = {1};", target, value.expanded(target.shape), independent=True)
 
     def for_each(
-        self, statement: str, *values: Value, independent: bool = False, ordered: bool = False
+        self, statement: str, *values: Value, independent: bool = False, ordered: bool = False, when: str = ""
     ) -> None:
         """Write `statement` in a loop over the elements of same-shaped values.
 
         `independent` promises that iterations touch different elements. With `ordered`, the axes
-        keep their order.
+        keep their order. `when` is an ``if`` to put before the loop.
         """
         whole = Value(blank(values[0].shape), values[0].dtype, None, statement, values)
         if 0 in whole.shape:
@@ -88,7 +88,7 @@ class Code:
         headers = [f"for (int i{k} = 0; i{k} < {n.size}; i{k}++) " for k, n in enumerate(loops)]
         if independent and loops and loops[-1].size >= 4:
             headers[-1] = "SIMD " + headers[-1]
-        self.statements.append("".join(headers) + whole.element(_indexer(loops)))
+        self.statements.append(when + "".join(headers) + whole.element(_indexer(loops)))
 
     def render(self, declarations: list[str]) -> tuple[str, int]:
         """The function's source, and the bytes of scratch memory that it needs."""

@@ -46,7 +46,8 @@ def lower(module: fx.GraphModule, inputs: Sequence[Tensor]) -> tuple[str, int]:
             results = [code.copy(result, range(len(result.shape))) for result in args[0]]
             for result in results:
                 target = argument(blank(result.shape), result.dtype)
-                code.for_each("{0} = add ? {0} + {1} : {1};", target, result, independent=True)
+                for when, sign in (("if (add) ", "+="), ("if (!add) ", "=")):
+                    code.for_each(f"{{0}} {sign} {{1}};", target, result, independent=True, when=when)
             break
         elif node.target is operator.getitem:
             value = args[0][args[1]]

@@ -16,12 +16,18 @@ constexpr int VECTOR_BYTES = 16;
 
 // ---- Elementwise functions. NaN goes through each, as it does in torch.
 
+INLINE int bits(float x) { int i; __builtin_memcpy(&i, &x, 4); return i; }
+INLINE float from_bits(int i) { float x; __builtin_memcpy(&x, &i, 4); return x; }
+
+// Given `?:`, a compiler makes a branch for each case that it can fold, and then cannot vectorise.
 template <class T> INLINE T select(int c, T a, T b) { return c ? a : b; }
-template <class T> INLINE T at_least(T x, T low) { return low > x ? low : x; }
-template <class T> INLINE T at_most(T x, T high) { return high < x ? high : x; }
-template <class T> INLINE T maximum(T a, T b) { return (b > a) | (b != b) ? b : a; }
-template <class T> INLINE T minimum(T a, T b) { return (b < a) | (b != b) ? b : a; }
+INLINE float select(int c, float a, float b) { return from_bits((bits(a) & -c) | (bits(b) & ~-c)); }
+template <class T> INLINE T at_least(T x, T low) { return select(low > x, low, x); }
+template <class T> INLINE T at_most(T x, T high) { return select(high < x, high, x); }
+template <class T> INLINE T maximum(T a, T b) { return select((b > a) | (b != b), b, a); }
+template <class T> INLINE T minimum(T a, T b) { return select((b < a) | (b != b), b, a); }
 template <class T> INLINE T abs_(T x) { return x < 0 ? -x : x; }
+INLINE float abs_(float x) { return __builtin_fabsf(x); }
 template <class T> INLINE T sign(T x) { return T(x > 0) - T(x < 0); }
 template <class T> INLINE T square(T x) { return x * x; }
 template <class T> INLINE T cube(T x) { return x * x * x; }
@@ -39,8 +45,6 @@ INLINE float pow_(float x, float y) { return __builtin_powf(x, y); }
 
 // Nets run in float32, and the C library's functions would stop their loops from being
 // vectorised. These have no branches, and are right to a few units in the last place.
-INLINE int bits(float x) { return __builtin_bit_cast(int, x); }
-INLINE float from_bits(int i) { return __builtin_bit_cast(float, i); }
 
 INLINE float exp_(float x) {  // x = n log 2 + r, and a Taylor series in r
     float c = at_most(at_least(x, -104.f), 89.f);
@@ -66,7 +70,7 @@ INLINE float log1p_(float x) {  // the second term makes up for rounding 1 + x
 }
 
 INLINE float tanh_(float x) {  // a minimax rational fit on [-9, 9], relative error 2e-8
-    float c = at_most(at_least(x, -9.f), 9.f), t = c * c;
+    float size = abs_(x), c = __builtin_copysignf(9.f < size ? 9.f : size, x), t = c * c;
     float p = 1 + t * (.1338398034f + t * (3.498996155e-3f + t * (2.066126384e-5f + t * 1.341982365e-8f)));
     float q = 1 + t * (.4671730182f + t * (2.589020667e-2f + t * (3.2910385e-4f + t * 7.804730091e-7f)));
     return c * p / q;
