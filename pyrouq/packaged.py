@@ -1,17 +1,28 @@
 """What the packaged models share: an encoder in front and a head behind."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
 from pyrouq.data.inputs import Encoder, row_index, training_rows, with_per_row
-from pyrouq.data.target import Target
-from pyrouq.errors import InputError
+from pyrouq.data.jitter import encoded_sd
+from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.heads import Head
-from pyrouq.protocols import BoundModel, Component
+from pyrouq.heads.averaged import Averaged
+from pyrouq.heads.nodes import normal_nodes
+from pyrouq.protocols import BoundModel, Component, Draw, Outputs
+
+_COPIES = 32
+
+
+class _Noisy(NamedTuple):
+    """Encoded inputs, and the sd of their error."""
+
+    x: Tensor
+    sd: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +52,10 @@ class Packaged(BoundModel):
         given = with_per_row(Batch(y=values), torch.float64, **per_row)
         head.check_per_row(given)
         head = head.centred(values, given.offset, standardize)
-        batch = _encode(encoder, head.target, dtype, x, y, per_row)
+        batch = Batch(encoder(x, dtype), head.target.encode(y, dtype))
         return {
             "source": source,
-            "batch": batch,
+            "batch": with_per_row(batch, dtype, **per_row),
             "index": row_index(x, batch.n_rows),
             "target": head.target,
             "dtype": dtype,
@@ -53,7 +64,19 @@ class Packaged(BoundModel):
         }
 
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
-        batch = _encode(self.encoder, self.target, self.dtype, x, y, per_row)
+        inputs, x_sd = self.encoder(x, self.dtype), per_row.pop("x_sd", None)
+        if x_sd is None:
+            batch = self.prepared(Batch(inputs))
+        elif self.predicts_rows_apart:
+            batch = Batch(_Noisy(inputs, encoded_sd(self.encoder, inputs, x_sd)))
+        else:
+            raise UnsupportedError("x_sd= needs a model whose rows do not depend on one another.")
+        if y is not None:
+            values = self.target.encode(y, self.dtype)
+            if len(values) != batch.n_rows:
+                raise InputError(f"x has {batch.n_rows:,} rows and y has {len(values):,}.")
+            batch = batch._replace(y=values)
+        batch = with_per_row(batch, self.dtype, **per_row)
         self.head.check_per_row(batch)
         if self.batch.offset is not None and batch.offset is None:
             raise InputError(
@@ -61,6 +84,21 @@ class Packaged(BoundModel):
                 "offset=0 to predict without it, which for counts is one unit of exposure."
             )
         return batch
+
+    def prepared(self, batch: Batch) -> Batch:
+        """Encoded rows, with whatever `forward` wants worked out once for all draws."""
+        return batch
+
+    def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
+        if not isinstance(batch.x, _Noisy):
+            return super().predictive(outputs, draws, batch, rows)
+        x, sd = batch.x
+        # Every row gets the same perturbations, so a subset predicts as the whole does.
+        nodes = normal_nodes(_COPIES, x[0].numel()).to(x.dtype).reshape(-1, *x.shape[1:])
+        copies = batch._replace(x=None).take(torch.arange(len(x)).repeat_interleave(_COPIES))
+        moved = (x.unsqueeze(1) + sd.unsqueeze(1) * nodes).flatten(0, 1)
+        copies = self.prepared(copies._replace(x=moved))
+        return Averaged(self.predictive(outputs, draws, copies, rows * _COPIES), _COPIES)
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         return self.head.component(outputs, batch)
@@ -71,10 +109,3 @@ class Packaged(BoundModel):
     @property
     def not_a_likelihood(self) -> str | None:
         return self.head.not_a_likelihood
-
-
-def _encode(
-    encoder: Encoder, target: Target, dtype: torch.dtype, x: Any, y: Any, per_row: dict[str, Any]
-) -> Batch:
-    batch = Batch(encoder(x, dtype), None if y is None else target.encode(y, dtype))
-    return with_per_row(batch, dtype, **per_row)

@@ -1,27 +1,29 @@
 """A Bayesian neural network, sized and scaled for its data."""
 
 import copy
+from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import pyro
 import torch
 from torch import Tensor, nn
 
-from pyrouq.bnn.checks import check_outputs, rows_are_independent
-from pyrouq.bnn.layers import Anatomy
+from pyrouq.bnn.checks import TRIAL_ROWS, check_outputs, output_layer, rows_are_coupled, run
+from pyrouq.bnn.layers import Anatomy, run_layer, with_multipliers, with_stopped_gradient
 from pyrouq.bnn.mlp import default_prior, mlp
-from pyrouq.bnn.network import Network, copy_with
+from pyrouq.bnn.network import Network, copy_with, reinitialised
 from pyrouq.bnn.priors import Normal
 from pyrouq.bnn.priors.given import Given, SharedSites, assign
 from pyrouq.bnn.priors.prior import Prior
-from pyrouq.bnn.weights import Weight, matching, weights_of
+from pyrouq.bnn.selection import Selection
+from pyrouq.bnn.weights import Weight
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError
 from pyrouq.packaged import Packaged
-from pyrouq.protocols.layers import DropoutLayer, Layer, dropout_wrapper, layer_wrapper
+from pyrouq.protocols.layers import DropoutLayer, Layer, dropout_wrapper, layer_wrapper, wrapping
 from pyrouq.runtime.isolation import isolated
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
@@ -33,7 +35,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "softplus": nn.Softplus,
     "sigmoid": nn.Sigmoid,
 }
-_PROBE_ROWS = 8
+_FEATURES, _ROWS_AT_ONCE = "_features", 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,18 +49,30 @@ class BoundBNN(Packaged):
     state
         The one copy of a user's parameters and buffers, as they were at binding. A fit does not
         change when that net is trained further, and reloads with an untrained one.
+    coupled
+        Whether a row's outputs depend on other rows, as in a graph.
     """
 
     widths: tuple[int, ...]
     state: dict[str, Tensor] = field(default_factory=dict)
+    coupled: bool = False
 
     def forward(self, batch: Batch) -> Tensor:
         with SharedSites():
-            values = {name: prior.sample(self.weights[name]) for name, prior in self.priors.items()}
-        values |= {name: self._point(self.weights[name]) for name in self.trained}
+            values = {name: prior.sample(weight) for name, (weight, prior) in self.priors.items()}
+        values |= {name: self._point(weight) for name, weight in self.selection.trained.items()}
+        return self.head.extend(self._run(values, batch))
+
+    def _run(self, values: Mapping[str, Tensor], batch: Batch) -> Tensor:
         layers, dropouts = layer_wrapper.get(), dropout_wrapper.get()
+        if noisy := self.selection.activations:
+            multipliers = {layer: values[weight.name] for layer, weight in noisy.items()}
+            layers = with_multipliers(layers or run_layer, multipliers)
+        if _has_features(batch) and not (layers or dropouts):
+            return self.network.call_part(self._only_layer, values, batch.x[_FEATURES])
         with self.anatomy.stepping_in(layers, dropouts) if layers or dropouts else nullcontext():
-            return self.head.extend(self.network(values, batch.x))
+            outputs = self.network(values, _inputs(batch))
+        return outputs if batch.shared is None else outputs[batch.x]
 
     def _point(self, weight: Weight) -> Tensor:
         value = pyro.param(weight.name, weight.value.clone)
@@ -68,55 +82,77 @@ class BoundBNN(Packaged):
             pyro.factor(f"{weight.name}_decay", decay, has_rsample=True)
         return value
 
+    def program(self, batch: Batch) -> None:
+        if self.head.n_leading is None:
+            return super().program(batch)
+        inner, last = layer_wrapper.get() or run_layer, self.layers()[-1].name
+        with wrapping(with_stopped_gradient(inner, last, self.head.n_leading)):
+            return super().program(batch)
+
     def start(self) -> dict[str, Tensor]:
-        values = self._fresh_weights()
+        if self.pretrained:
+            values = self.state
+        else:
+            net = self._mlp() if self.widths else reinitialised(self.network.module)
+            values = dict(net.named_parameters())
         starts: dict[str, Tensor] = {}
-        for name, prior in self.priors.items():
-            starts |= prior.start(self.weights[name], values[name].detach().to(self.dtype).clone())
+        for name, (weight, prior) in self.priors.items():
+            value = values.get(name, weight.value).detach().to(self.dtype, copy=True)
+            starts |= prior.start(weight, value)
         nodes = self.example_trace.nodes
         return {n: v for n, v in starts.items() if nodes[n]["fn"].support.check(v).all()}
 
-    def _fresh_weights(self) -> dict[str, Tensor]:
-        if self.pretrained:
-            return self.state
-        net = self._mlp() if self.widths else copy.deepcopy(self.network.module)
-        for module in () if self.widths else net.modules():
-            if reset := getattr(module, "reset_parameters", None):
-                reset()
-            else:
-                for own in module.parameters(recurse=False):
-                    own += own.std(correction=0) * torch.randn_like(own)
-                    own /= 2**0.5 if own.std(correction=0) else 1
-        return dict(net.named_parameters())
-
-    def check(self) -> None:
-        """Refuse a net, a pattern or a prior that does not suit, before any fit begins."""
-        check_outputs(self.network, self.batch, self.head, _PROBE_ROWS)
-        if not self.priors and not self.trained:
+    def checked(self) -> Self:
+        """The model once its net has been tried on the data. What does not suit is refused."""
+        bound = self
+        if not self.widths:
+            bound = replace(self, coupled=rows_are_coupled(self.network, self.batch))
+            check_outputs(bound.network, _inputs(bound._trial), bound._trial.n_rows, self.head)
+            bound = replace(bound, batch=bound.prepared(self.batch))
+        if not bound.priors and not bound.selection.trained:
             raise InputError("net has no parameter to fit: all are frozen, or it has none.")
-        _ = self.sites
+        if self.head.n_leading is not None and bound._output_layer is None:
+            raise InputError("faithful=True needs a net that ends in one nn.Linear: try beta=0.5.")
+        _ = bound.sites
+        return bound
+
+    def prepared(self, batch: Batch) -> Batch:
+        """A graph is kept whole, and a frozen body is run once and not once for each draw."""
+        if self.coupled and not isinstance(batch.x, Tensor):
+            return batch._replace(x=torch.arange(len(run(self.network, batch.x))), shared=batch.x)
+        if not self.widths:
+            run(self.network, batch.x if self.coupled else batch.take(slice(TRIAL_ROWS)).x)
+        if self._only_layer is None:
+            return batch
+        features: list[Tensor] = []
+
+        def keep(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            features.extend([x] * (layer.name == self._only_layer))
+            return layer.apply(x, weight, bias)
+
+        for start in range(0, batch.n_rows, _ROWS_AT_ONCE):
+            with self.anatomy.stepping_in(keep, None):
+                run(self.network, batch.take(slice(start, start + _ROWS_AT_ONCE)).x)
+        return batch._replace(x={"x": batch.x, _FEATURES: torch.cat(features)})
 
     # Declarations.
 
     @property
     def identifiable(self) -> bool:
-        return len(self.widths) == 2
+        return len(self.widths) == 2 and not self.head.has_symmetries
 
     @property
     def pretrained(self) -> bool:
-        """Whether `start` is already the mode, so that there is no need to search for one."""
         return self.source.pretrained
 
-    @cached_property
-    def independent_rows(self) -> bool:  # type: ignore[override]
-        return bool(self.widths) or rows_are_independent(self.network, self.batch, _PROBE_ROWS)
+    @property
+    def independent_rows(self) -> bool:
+        return not self.coupled
 
     def layers(self) -> tuple[Layer, ...]:
-        """The linear and convolutional layers, in the order that they run."""
         return self.anatomy.layers
 
     def dropouts(self) -> tuple[DropoutLayer, ...]:
-        """The calls of the net's own dropout modules."""
         return self.anatomy.dropouts
 
     # The net and its parameters.
@@ -135,59 +171,53 @@ class BoundBNN(Packaged):
             return Network(self._mlp().requires_grad_(False).eval())
 
     @cached_property
-    def _probe(self) -> Any:
-        return (self.batch.take(slice(_PROBE_ROWS)) if self.independent_rows else self.batch).x
+    def _trial(self) -> Batch:
+        return self.batch if self.coupled else self.batch.take(slice(TRIAL_ROWS))
+
+    @cached_property
+    def selection(self) -> Selection:
+        return Selection(self.source, self.network, _inputs(self._trial))
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        direct = [n for n, prior in self.priors.items() if prior.is_direct(self.weights[n])]
-        return Anatomy(self.network, self._probe, {*direct, *self.trained})
+        direct = [name for name, (weight, prior) in self.priors.items() if prior.is_direct(weight)]
+        return Anatomy(self.network, _inputs(self._trial), {*direct, *self.selection.trained})
 
     @cached_property
-    def _layer_names(self) -> list[str]:
-        """Linear and convolutional layers as they run, or else the modules with parameters."""
-        ran = [layer.name for layer in Anatomy(self.network, self._probe, ()).layers]
-        return ran or [slot.rpartition(".")[0] for slot in self.network.slots]
+    def _output_layer(self) -> Layer | None:
+        return output_layer(self.network, self.anatomy, _inputs(self._trial))
 
     @cached_property
-    def weights(self) -> dict[str, Weight]:
-        return weights_of(self.network.module, next(iter(self._layer_names), None))
-
-    @cached_property
-    def _trainable(self) -> list[str]:
-        """Parameters with `requires_grad`. Where none has it, that says nothing about any."""
-        given = {} if self.widths else dict(self.source.net.named_parameters())
-        return [name for name, p in given.items() if p.requires_grad] or list(self.weights)
-
-    def _named(self, patterns: Any, argument: str) -> list[str]:
-        if patterns != "last":
-            listed = patterns if isinstance(patterns, list | tuple | set) else [patterns]
-            return matching(self.weights, listed, argument)
-        slots = self.network.slots.items()
-        return [name for slot, name in slots if slot.rpartition(".")[0] == self._layer_names[-1]]
-
-    @cached_property
-    def _kept(self) -> list[str]:
-        frozen = self.source.frozen
-        return [] if frozen is None or isinstance(frozen, bool) else self._named(frozen, "frozen")
+    def _only_layer(self) -> Any:
+        """The name of the output layer, where a user's net is frozen but for that."""
+        fitted = {*self.priors, *self.selection.trained}
+        if self.widths or self.coupled or fitted >= set(self.selection.weights):
+            return None
+        last = self._output_layer
+        return (
+            last.name if last and fitted <= {f"{last.name}.weight", f"{last.name}.bias"} else None
+        )
 
     @cached_property
     def _default_prior(self) -> Any:
         return Given(default_prior) if self.widths else Normal()
 
     @cached_property
-    def priors(self) -> dict[str, Prior]:
-        """The prior of each stochastic parameter."""
-        if self.source.stochastic is None:
-            names = [name for name in self._trainable if name not in self._kept]
-        else:
-            names = self._named(self.source.stochastic, "stochastic")
-        chosen = {name: self.weights[name] for name in names}
-        return assign(self.source.prior, chosen, self._default_prior)
+    def priors(self) -> dict[str, tuple[Weight, Prior]]:
+        """Each stochastic parameter and multiplier, with its prior."""
+        weights = self.selection.stochastic
+        every = weights | {w.name: w for w in self.selection.activations.values()}
+        defaults = {name: self._default_prior if name in weights else Normal() for name in every}
+        chosen = defaults | assign(self.source.prior, every)
+        return {name: (weight, chosen[name]) for name, weight in every.items()}
 
-    @cached_property
-    def trained(self) -> list[str]:
-        """The parameters that are point sites."""
-        if self.source.frozen is True or (self.source.frozen is None and self.pretrained):
-            return []
-        return [n for n in self._trainable if n not in self.priors and n not in self._kept]
+
+def _has_features(batch: Batch) -> bool:
+    return isinstance(batch.x, dict) and _FEATURES in batch.x
+
+
+def _inputs(batch: Batch) -> Any:
+    """What the net is called with."""
+    if batch.shared is not None:
+        return batch.shared
+    return batch.x["x"] if _has_features(batch) else batch.x

@@ -1,63 +1,91 @@
-"""What a few trial runs tell about a net."""
+"""What a few trial runs tell about a user's net."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyrouq.bnn.layers import Anatomy
 from pyrouq.bnn.network import Network
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError
 from pyrouq.heads import Head
+from pyrouq.protocols.layers import Layer
 from pyrouq.runtime.isolation import isolated
 from pyrouq.runtime.torch_internals import tensors_in
 
-
-def _run(network: Network, x: Any, seed: int = 0) -> Tensor:
-    with isolated(seed), torch.no_grad():
-        return network({}, x)
+TRIAL_ROWS = 8
 
 
-def rows_are_independent(network: Network, batch: Batch, rows: int) -> bool:
-    """Whether a row's outputs stay the same when other rows are taken away or put before it."""
-    some = torch.arange(min(rows, batch.n_rows))
-    others = some.flip(0)[: max(len(some) // 2, 2)]
+def run(
+    network: Network, x: Any, weights: Mapping[str, Tensor] | None = None, seed: int = 0
+) -> Tensor:
+    """The net's outputs, or an `InputError` that shows what it was given."""
     try:
-        first, second = (_run(network, batch.take(part).x) for part in (some, others))
-    except (RuntimeError, IndexError, ValueError):
-        return False
-    if (len(first), len(second)) != (len(some), len(others)):
-        return False
-    return torch.allclose(first[others], second, rtol=1e-4, atol=1e-5 * float(first.std()) + 1e-7)
-
-
-def check_outputs(network: Network, batch: Batch, head: Head, rows: int) -> None:
-    """The net runs, gives the same answer twice, and gives what the head needs."""
-    if rows_are_independent(network, batch, rows):
-        batch = batch.take(slice(rows))
-    try:
-        outputs = _run(network, batch.x)
-    except (RuntimeError, IndexError, TypeError) as error:
-        given = ", ".join(f"{tuple(t.shape)} {t.dtype}" for t in tensors_in(batch.x))
+        with isolated(seed), torch.no_grad():
+            return network(weights or {}, x)
+    except (RuntimeError, IndexError, TypeError, KeyError) as error:
+        given = ", ".join(f"{tuple(t.shape)} {t.dtype}" for t in tensors_in(x))
         raise InputError(
             f"net fails on x, which reaches it as {given}: {error}. Check its input size; a "
             "table's text columns become one column for each level."
         ) from error
-    if len(outputs) != batch.n_rows:
+
+
+def rows_are_coupled(network: Network, batch: Batch) -> bool:
+    """Whether a row's outputs change when other rows are taken away or put before it."""
+    if any(t.shape[:1] != (batch.n_rows,) or t.is_sparse for t in tensors_in(batch.x)):
+        return True
+    # A layer that starts at zero would hide what flows through it.
+    with isolated(0):
+        named = network.module.named_parameters()
+        weights = {name: 0.1 * torch.randn_like(p) for name, p in named if not p.any()}
+    some = torch.arange(min(TRIAL_ROWS, batch.n_rows))
+    others = some.flip(0)[: max(len(some) // 2, 2)]
+    try:
+        first, second = (run(network, batch.take(part).x, weights) for part in (some, others))
+    except ValueError:
+        return True
+    if (len(first), len(second)) != (len(some), len(others)):
+        return True
+    return not torch.allclose(first[others], second, 1e-4, 1e-5 * float(first.abs().max()))
+
+
+def check_outputs(network: Network, x: Any, n_rows: int, head: Head) -> None:
+    """The net runs, gives the same answer twice, and gives what the head needs."""
+    outputs = run(network, x)
+    if len(outputs) != n_rows:
         raise InputError(
-            f"net returns {len(outputs)} rows for {batch.n_rows} of y. It must return one for "
-            "each, along the first axis."
+            f"net returns {len(outputs)} rows for {n_rows} of y. It must return one for each, "
+            "along the first axis."
         )
     if not outputs.isfinite().all():
         raise InputError("net returns NaN or infinity on the first rows of x: check its weights.")
-    if not torch.equal(outputs, _run(network, batch.x, seed=1)):
+    if not torch.equal(outputs, run(network, x, seed=1)):
         raise InputError(
             "net is random even in eval mode, so no posterior on its weights fixes its outputs. "
             "Pass training=self.training to functional dropout, or use nn.Dropout."
         )
-    # The head may look at how the outputs were made, which one small parameter is enough to show.
-    last = dict(list(network.module.named_parameters())[-1:])
+    # The head may look at how the outputs were made, which one parameter is enough to show.
+    last = list(network.module.named_parameters())[-1:]
     with torch.enable_grad():
-        head.check_outputs(
-            network({n: p.detach().requires_grad_() for n, p in last.items()}, batch.x)
-        )
+        head.check_outputs(network({name: p.detach().requires_grad_() for name, p in last}, x))
+
+
+def output_layer(network: Network, anatomy: Anatomy, x: Any) -> Layer | None:
+    """The linear layer whose output is the net's, with nothing done to it after."""
+    last = anatomy.layers[-1] if anatomy.layers else None
+    if last is None or last.kind != "linear" or last.shared or len(last.input_shape) != 1:
+        return None
+    made = []
+
+    def note(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        output = layer.apply(input, weight, bias)
+        # Values of both signs and all sizes, which no activation or clamp would leave alone.
+        made.append(1e3 * torch.randn_like(output) if layer.name == last.name else output)
+        return made[-1].clone()
+
+    with anatomy.stepping_in(note, None):
+        outputs = run(network, x)
+    return last if torch.equal(outputs, made[-1]) else None

@@ -1,7 +1,7 @@
 """Finds a net's linear, convolutional and dropout layers, and lets methods step in at them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -77,6 +77,51 @@ class Anatomy:
                 vars(self.modules[name])["forward"] = forward
                 stack.callback(vars(self.modules[name]).pop, "forward")
             yield
+
+
+def final_layers(network: Network, x: Any) -> list[str]:
+    """The layers that feed no other: one, or one for each branch of a net with several heads."""
+    inputs, leaves = [], {}
+
+    def cut(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        inputs.append(input)
+        leaves[layer.name] = layer.apply(input, weight, bias).detach().requires_grad_()
+        return leaves[layer.name].clone()
+
+    with Anatomy(network, x, ()).stepping_in(cut, None), torch.enable_grad():
+        network({}, x)
+        fed = [input.sum() for input in inputs if input.requires_grad]
+        if not fed:
+            return list(leaves)
+        slopes = torch.autograd.grad(fed, list(leaves.values()), allow_unused=True)
+    return [name for name, slope in zip(leaves, slopes, strict=True) if slope is None]
+
+
+def run_layer(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The wrapper that changes nothing."""
+    return layer.apply(x, weight, bias)
+
+
+def with_multipliers(inner: LayerWrapper, multipliers: Mapping[str, Tensor]) -> LayerWrapper:
+    """Multiplies the inputs of the layers that `multipliers` names."""
+
+    def wrapper(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return inner(layer, x * multipliers.get(layer.name, 1), weight, bias)
+
+    return wrapper
+
+
+def with_stopped_gradient(inner: LayerWrapper, last: str, leading: int) -> LayerWrapper:
+    """Only the `leading` outputs of the layer `last` send gradients to the layers before it."""
+
+    def wrapper(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        outputs = inner(layer, x, weight, bias)
+        if layer.name != last:
+            return outputs
+        rest = inner(layer, x.detach(), weight, bias)[..., leading:]
+        return torch.cat([outputs[..., :leading], rest], -1)
+
+    return wrapper
 
 
 def _numbered(name: str, call: int) -> str:

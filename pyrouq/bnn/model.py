@@ -36,8 +36,9 @@ class BNN(Model):
         A Pyro distribution, one of `uq.priors`, a function ``(name, shape) -> distribution``
         that may itself call `pyro.sample`, or a dict from name pattern to any of those.
     stochastic
-        Patterns for the parameters that get a posterior, or "last" for the last layer. With
-        none, every parameter that has ``requires_grad``.
+        Patterns for the parameters that get a posterior. With none, all that have
+        ``requires_grad``. "last" is the last layer. "activations" is a random multiplier on each
+        hidden unit (Trinh et al. 2022).
     frozen
         Whether the other parameters keep their values (True) or are trained as point estimates
         (False), or patterns for those that keep them. By default, a pretrained net's are kept.
@@ -128,6 +129,4 @@ class BNN(Model):
             name: t.detach().to("cpu", dtype if t.is_floating_point() else None, copy=True)
             for name, t in own.items()
         }
-        bound = BoundBNN(**fields, widths=widths, state=state)
-        bound.check()
-        return bound
+        return BoundBNN(**fields, widths=widths, state=state).checked()

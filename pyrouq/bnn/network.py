@@ -42,6 +42,18 @@ def copy_with(net: nn.Module, state: Mapping[str, Tensor]) -> nn.Module:
     return copy.deepcopy(net, memo).eval()
 
 
+def reinitialised(net: nn.Module) -> nn.Module:
+    """A copy with fresh random weights: by each layer's own rule, or else by a random nudge."""
+    fresh = copy.deepcopy(net)
+    for module in fresh.modules():
+        if reset := getattr(module, "reset_parameters", None):
+            reset()
+        else:
+            for own in module.parameters(recurse=False):
+                own += 0.5 * own.std(correction=0) * torch.randn_like(own)
+    return fresh
+
+
 class Network:
     """Runs `module` with given weights, and leaves it as it was."""
 
@@ -65,6 +77,12 @@ class Network:
                 self.module, values, args, kwargs, tie_weights=False
             )
         return _as_matrix(outputs)
+
+    def call_part(self, layer: str, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        """The outputs of one linear layer alone."""
+        module = self.module.get_submodule(layer)
+        weight, bias = (weights.get(f"{layer}.{a}", getattr(module, a)) for a in ("weight", "bias"))
+        return nn.functional.linear(x, weight, bias)
 
 
 def _arguments(forward: Callable[..., Any], x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -64,6 +64,7 @@ class Evidential(Head):
 
     scaling = "affine"
     takes = ("offset",)
+    has_symmetries = True
 
     def __post_init__(self) -> None:
         _check_regularizer(self)

@@ -51,6 +51,9 @@ class Head(ABC, Storable):
     takes: ClassVar[tuple[str, ...]] = ()
     """Which of "y_sd" and "offset" the head honours. The others are refused."""
 
+    has_symmetries: ClassVar[bool] = False
+    """True where different outputs give one distribution, as a mixture's labels do."""
+
     @property
     @abstractmethod
     def n_outputs(self) -> int:

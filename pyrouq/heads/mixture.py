@@ -34,6 +34,7 @@ class Mixture(Head):
 
     scaling = "affine"
     takes = ("y_sd", "offset")
+    has_symmetries = True
 
     def __post_init__(self) -> None:
         require_counts(self, "components", least=2)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.quasirandom import SobolEngine
 
 
 def normal_nodes(n: int, dims: int) -> Tensor:
@@ -10,7 +11,10 @@ def normal_nodes(n: int, dims: int) -> Tensor:
     Their covariance is exactly I, or its diagonal is where there are too few points for that.
     """
     half = (n + 1) // 2
-    uniform = torch.quasirandom.SobolEngine(dims, True, seed=0).draw(half, dtype=torch.float64)
+    if dims <= SobolEngine.MAXDIM:
+        uniform = SobolEngine(dims, True, seed=0).draw(half, dtype=torch.float64)
+    else:
+        uniform = torch.rand(half, dims, generator=torch.Generator().manual_seed(0)).double()
     nodes = torch.special.ndtri(uniform.clamp(1e-6, 1 - 1e-6))
     if half >= dims:
         left, _, right = torch.linalg.svd(nodes, full_matrices=False)

@@ -51,14 +51,14 @@ def check_prior(prior: Any, nested: bool = False) -> None:
         )
 
 
-def assign(prior: Any, weights: Mapping[str, Weight], default: Prior) -> dict[str, Prior]:
-    """The prior of each weight. In a dict, the first pattern that matches decides."""
+def assign(prior: Any, weights: Mapping[str, Weight]) -> dict[str, Prior]:
+    """The prior of each weight that has one. In a dict, the first pattern that matches decides."""
     patterns = prior if isinstance(prior, Mapping) else {} if prior is None else {"*": prior}
     chosen: dict[str, Prior] = {}
     for pattern, part in patterns.items():
         for name in matching(weights, [pattern], "prior"):
             chosen.setdefault(name, part if isinstance(part, Prior) else Given(part))
-    return {name: chosen.get(name, default) for name in weights}
+    return chosen
 
 
 class SharedSites(Messenger):
