@@ -5,5 +5,6 @@ from pyrouq.inference.mclmc import MCLMC
 from pyrouq.inference.method import Method
 from pyrouq.inference.nuts import NUTS
 from pyrouq.inference.sghmc import SGHMC
+from pyrouq.inference.svi import SVI
 
-__all__ = ["MAP", "MCLMC", "NUTS", "SGHMC", "Method"]
+__all__ = ["MAP", "MCLMC", "NUTS", "SGHMC", "SVI", "Method"]

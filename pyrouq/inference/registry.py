@@ -5,6 +5,7 @@ from pyrouq.inference.mclmc import MCLMC
 from pyrouq.inference.method import Method
 from pyrouq.inference.nuts import NUTS
 from pyrouq.inference.sghmc import SGHMC
+from pyrouq.inference.svi import SVI
 
 NAMED: dict[str, Method] = {
     "nuts": NUTS(),
@@ -12,4 +13,6 @@ NAMED: dict[str, Method] = {
     "sghmc": SGHMC(),
     "sgld": SGHMC(momentum=0.0),
     "map": MAP(),
+    "svi": SVI(),
+    "flow": SVI("flow"),
 }

@@ -1,0 +1,93 @@
+"""Normalizing flows made of coupling layers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import pyro
+import torch
+from torch import Tensor
+
+from pyrouq.inference.guides import spline
+from pyrouq.inference.guides.family import (
+    Family,
+    Start,
+    loc_and_log_scale,
+    standard_log_prob,
+    zeros,
+)
+from pyrouq.inference.guides.joint import Sample
+from pyrouq.runtime.settings import require_counts, require_one_of
+
+_SMALL = 20
+
+
+@dataclass(frozen=True)
+class Flow(Family):
+    """z = μ + σ f(ε), where each layer of f bends one half of the vector, given the other half.
+
+    f starts as the identity, and its size grows only in proportion to the number of sites.
+
+    Parameters
+    ----------
+    kind
+        "affine" layers shift and stretch (Dinh et al. 2017). "spline" layers first pass each entry
+        through a monotone spline, which can split a mode in two (Durkan et al. 2019). By default,
+        splines for up to 20 latent values.
+    layers, hidden
+        How many layers, and the width of the net in each.
+
+    Examples
+    --------
+    >>> Flow().n_parameters(5000) < 10**6
+    True
+    """
+
+    kind: Literal["affine", "spline"] | None = None
+    layers: int = 2
+    hidden: int = 16
+
+    name = "flow"
+    multimodal = True
+
+    def __post_init__(self) -> None:
+        require_one_of(self, "kind", [None, "affine", "spline"])
+        require_counts(self, "layers", least=2)
+        require_counts(self, "hidden")
+
+    def push(self, noise: Tensor, start: Start) -> Sample:
+        # It begins wide enough to reach every centre.
+        centre = start.centres.mean(0)
+        between = ((start.centres - centre) ** 2).mean(0)
+        unit, sd = ((part**2 + between).sqrt() for part in (start.unit, start.sd))
+        loc, log_scale = loc_and_log_scale(centre, unit, sd)
+        dim = len(loc)
+        halves = list(noise.split((dim + 1) // 2))
+        log_q = standard_log_prob(noise) - log_scale.sum()
+        for layer in range(self.layers):
+            moved = (layer + 1) % len(halves)
+            given = halves[1 - moved] if dim > 1 else torch.ones_like(noise)
+            halves[moved], log_slope = self._couple(f"layer{layer}", halves[moved], given, dim)
+            log_q = log_q - log_slope
+        return Sample(loc + log_scale.exp() * torch.cat(halves), log_q)
+
+    def _couple(self, name: str, x: Tensor, given: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        count, width = self._per_entry(dim), self.hidden
+        first = pyro.param(f"guide.{name}.first", lambda: x.new_empty(width, len(given)).normal_())
+        bias = pyro.param(f"guide.{name}.bias", lambda: x.new_empty(width).normal_())
+        hidden = torch.tanh((first * given).sum(1) / len(given) ** 0.5 + bias)
+        last = zeros(f"{name}.last", x, width, count * len(x))
+        raw = (hidden[:, None] * last).sum(0) / width**0.5 + zeros(f"{name}.offset", last[0])
+        raw = raw.view(count, len(x))
+        log_slope = stretch = 3 * torch.tanh(raw[1] / 6)
+        if count > 2:
+            x, bend = spline.rational_quadratic(x, raw[2:] / 2)
+            log_slope = stretch + bend
+        return raw[0] + stretch.exp() * x, log_slope.sum()
+
+    def _per_entry(self, dim: int) -> int:
+        kind = self.kind or ("spline" if dim <= _SMALL else "affine")
+        return 2 + spline.N_PARAMETERS * (kind == "spline")
+
+    def n_parameters(self, dim: int) -> int:
+        half, width = (dim + 1) // 2, self.hidden
+        return 2 * dim + self.layers * (width + half * (width + (width + 1) * self._per_entry(dim)))

@@ -1,0 +1,82 @@
+"""Training on some of the rows and scoring on the others, with no need to compile again."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrouq.data.batch import Batch
+from pyrouq.density import Density
+from pyrouq.density.terms import row_log_prob
+from pyrouq.protocols import BoundModel, Draw
+from pyrouq.runtime import handlers
+from pyrouq.runtime.vectorize import map_draws
+
+LEAST_ROWS = 25
+"""With fewer, a fifth of them says too little to choose a setting by."""
+
+_MOST_HELD_OUT = 2_000
+
+Around = Callable[[Draw], AbstractContextManager[Any]]
+
+
+def reweighable(density: Density) -> Density:
+    """The same density with row weights of its own, which `reweighed` may change."""
+    model, batch = copy.copy(density.model), density.model.batch
+    weights = torch.ones(batch.n_rows) if batch.weights is None else batch.weights
+    object.__setattr__(model, "batch", batch._replace(weights=weights.to(model.dtype, copy=True)))
+    return Density(model, density.compile, density.fixed, density.kernels)
+
+
+@contextmanager
+def reweighed(model: BoundModel, factor: Tensor | float) -> Iterator[None]:
+    """Gradients that are bound inside the block see each row's weight times `factor`."""
+    weights = model.batch.weights
+    assert weights is not None
+    before = weights.clone()
+    weights.mul_(factor)
+    try:
+        yield
+    finally:
+        weights.copy_(before)
+
+
+def hold_out(model: BoundModel) -> tuple[Tensor, Batch]:
+    """A factor for `reweighed` that hides a random fifth of the rows, and those rows."""
+    n = model.batch.n_rows
+    rows = torch.randperm(n)[: min(n // 5, _MOST_HELD_OUT)]
+    return torch.ones(n).index_fill(0, rows, 0.0), model.batch.take(rows)
+
+
+def row_scores(model: BoundModel, draws: Draw, rows: Batch, around: Around | None = None) -> Tensor:
+    """``(row,)``: the log of the mean likelihood over ``(draw, ...)``, times the row's weight."""
+    scores = row_terms(model, draws, rows, around)
+    scores = scores.logsumexp(0) - torch.tensor(len(scores)).log()
+    return scores if rows.weights is None else scores * rows.weights / rows.weights.mean()
+
+
+def row_terms(model: BoundModel, draws: Draw, rows: Batch, around: Around | None = None) -> Tensor:
+    """``(draw, row)``: what training adds up for each row, which for most heads is a likelihood."""
+
+    def one(draw: Draw) -> Tensor:
+        with nullcontext() if around is None else around(draw):
+            sites = model.trace(model.pinned(draw), draw, rows).nodes.values()
+            terms = [s for s in sites if handlers.is_observed(s) and model.is_row_term(s)]
+            return torch.stack([row_log_prob(site) for site in terms]).sum(0)
+
+    with torch.no_grad():
+        return map_draws(one, draws).double().nan_to_num(-1e10, neginf=-1e10)
+
+
+def as_draws(density: Density, z: Tensor) -> dict[str, Tensor]:
+    """``(draw, dim)`` as values for both latent and point sites."""
+    return density.constrain(z) | density.points(z)
+
+
+def clearly_better(first: Tensor, second: Tensor, errors: float = 1.0) -> bool:
+    """Whether one set of row scores beats another by this many standard errors."""
+    gain = first - second
+    return bool(gain.mean() > errors * gain.std() / len(gain) ** 0.5)

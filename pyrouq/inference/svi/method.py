@@ -1,0 +1,292 @@
+"""The settings of SVI, and how they meet a model."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyrouq.data.batch import Batch
+from pyrouq.density import Density
+from pyrouq.density.elbo import Elbo, Guided
+from pyrouq.errors import InputError, UnsupportedError, notice
+from pyrouq.inference import guides
+from pyrouq.inference.guides.family import Family, Start
+from pyrouq.inference.guides.layerwise import Flipout, LocalReparameterization
+from pyrouq.inference.heldout import LEAST_ROWS, hold_out, reweighable, reweighed
+from pyrouq.inference.method import Method, Run
+from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
+from pyrouq.inference.optimize import default_batch_size
+from pyrouq.inference.svi import tempering
+from pyrouq.inference.svi.problem import Problem
+from pyrouq.inference.svi.start import Beginning, begin, begin_net
+from pyrouq.inference.svi.training import Schedule, Trained
+from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.runtime.isolation import isolated
+from pyrouq.runtime.points import Points
+from pyrouq.runtime.settings import require_counts, require_one_of, require_positive
+from pyrouq.runtime.vectorize import map_draws
+
+_ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
+_NET_BATCH = 128
+
+
+@dataclass(frozen=True)
+class SVI(Method):
+    """Stochastic variational inference (Hoffman et al. 2013): the guide nearest the posterior.
+
+    It maximises E log p(y | z) − temperature × KL(q ‖ prior), and trains point sites with it.
+
+    Parameters
+    ----------
+    guide
+        "meanfield", "lowrank", "fullrank", "mixture", "flow", one of `uq.guides`, or a function
+        from the model to any Pyro guide, such as `AutoNormal`. By default, the model's own guide
+        where it has one, and otherwise "meanfield".
+    steps
+        By default, until the loss stops falling.
+    batch_size, learning_rate, particles
+        Rows in a step, Adam's rate, and draws from the guide in a step.
+    temperature
+        1 is the ELBO, and the default for all but nets with one of our guides. There the ELBO
+        often prefers to ignore the data, so it is chosen on held-out rows, and is in ``fit.info``.
+    warmup
+        The steps over which the weight of the KL term rises from 0.
+    estimator
+        For a net with a mean-field guide: "local" reparameterisation or "flipout" in place of
+        "plain" draws of the weights.
+    draws
+        How many to keep from the fitted guide: 1,000, or fewer for very many weights.
+
+    Examples
+    --------
+    >>> import pyro, pyro.distributions as dist, pyrouq as uq
+    >>> def model():
+    ...     pyro.sample("level", dist.Normal(3.0, 2.0))
+    >>> fit = uq.fit(model, method=uq.SVI(steps=90), seed=0)
+    >>> round(fit.posterior["level"].mean().item()), round(fit.posterior["level"].std().item())
+    (3, 2)
+    """
+
+    guide: str | Family | Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    particles: int | None = None
+    temperature: float | None = None
+    warmup: int = 0
+    estimator: Literal["plain", "local", "flipout"] = "plain"
+    draws: int | None = None
+
+    name = "svi"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.guide, type) and issubclass(self.guide, Family):
+            object.__setattr__(self, "guide", self.guide())
+        if not callable(self.guide):
+            require_one_of(self, "guide", [None, *guides.NAMED])
+        require_counts(self, "steps", "batch_size", "particles", "draws")
+        require_counts(self, "warmup", least=0)
+        require_positive(self, "learning_rate", "temperature")
+        require_one_of(self, "estimator", _ESTIMATORS)
+        if self.steps is not None and self.warmup > self.steps // 2:
+            raise InputError(f"SVI(warmup={self.warmup}) must be at most half of steps.")
+
+    @property
+    def oracle(self) -> str:
+        return "meanfield" if self.guide in (None, "meanfield", guides.MeanField()) else "posterior"
+
+    def check(self, model: BoundModel) -> None:
+        family = self._family(model)
+        if family is not None:
+            super().check(model)
+            if not model.sites:
+                raise UnsupportedError(
+                    "The model has no latent site for a guide. Give its parameters priors with "
+                    "pyro.sample, or use method='map'."
+                )
+            family.require_room(Density(model).n_latent)
+        layered = family == guides.MeanField() and any(layer.weight for layer in model.layers())
+        if self.estimator != "plain" and not layered:
+            raise UnsupportedError(
+                f"estimator={self.estimator!r} needs guide='meanfield' and a uq.BNN with linear or "
+                "convolutional layers whose weights are latent sites. Use estimator='plain'."
+            )
+
+    def run(self, density: Density, run: Run) -> Posterior:
+        defaults = density.model.svi_defaults().items()
+        settings = replace(self, **{k: v for k, v in defaults if getattr(self, k) is None})
+        return settings._fit(density, run)
+
+    def fitted_guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any]:
+        with isolated(0, model.dtype), poutine.block():
+            elbo = Elbo(model, guided=self._guided(model, _start_in(posterior)))
+            parameters = elbo.parameters
+
+        def guide(batch: Batch) -> Any:
+            with parameters.using(posterior.arrays | posterior.points):
+                return elbo.guided.guide(*elbo.guided.arguments(batch))
+
+        return guide
+
+    def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward | None:
+        family, start = self._family(model), _start_in(posterior)
+        if family is None or start is None:
+            return None
+        size, held = family.n_noise(len(start.unit)), Density(model).holding(posterior.points)
+        parameters = Points(lambda: family.push(start.unit.new_zeros(size), start))
+
+        def draw(noise: Tensor) -> dict[str, Tensor]:
+            with parameters.using(posterior.arrays), torch.no_grad():
+                z = map_draws(lambda row: family.push(row, start).z, noise.to(model.dtype))
+            return held.constrain(z)
+
+        return Pushforward(size, draw)
+
+    def _family(self, model: BoundModel) -> Family | None:
+        """None where the guide is the user's or the model's."""
+        if self.guide is None:
+            return guides.MeanField() if model.guide() is None else None
+        if isinstance(self.guide, str):
+            return guides.NAMED[self.guide]
+        return self.guide if isinstance(self.guide, Family) else None
+
+    def _guided(self, model: BoundModel, start: Start | None) -> Guided:
+        if family := self._family(model):
+            return Guided(family(model.program, start))
+        if not callable(self.guide):
+            return Guided(model.guide())  # type: ignore[arg-type]
+        return Guided(_users_guide(self.guide, model), model.guide_arguments)
+
+    def _fit(self, density: Density, run: Run) -> Posterior:
+        model, family = density.model, self._family(density.model)
+        net = not model.identifiable and model.guide() is None
+        rows = model.batch.n_rows
+        batch_size = self.batch_size or (_NET_BATCH if net else default_batch_size(rows))
+        schedule = self._schedule(model, net)
+        # A net is judged against a MAP fit on rows that the MAP fit has not seen.
+        judged = net and model.independent_rows and rows >= LEAST_ROWS and not model.pretrained
+        if judged := judged and not any(site.discrete for site in model.sites.values()):
+            density = reweighable(density)
+            hidden, held_out = hold_out(model := density.model)
+        beginning = None
+        with reweighed(model, hidden) if judged else nullcontext():
+            if net and (family or judged):
+                beginning = begin_net(density, family.n_centres if family else 1, run)
+            elif family:
+                beginning = begin(density, run, batch_size)
+        problem = self._problem(density, beginning if family else None, schedule, batch_size, run)
+        steps = 0
+        if judged:
+            assert beginning is not None
+            rival = tempering.map_scores(density, beginning, held_out)
+            if family and self.temperature is None:
+                found = tempering.choose_temperature(problem, schedule, hidden, held_out, rival)
+                schedule, steps = replace(schedule, temperature=found[0]), found[1]
+                notice(
+                    f"SVI weights the KL term by {found[0]:g}, chosen on held-out rows. Pass "
+                    "uq.SVI(temperature=1) for the plain ELBO."
+                )
+        trained = problem.train(schedule)
+        problems = _doubts(trained, family, beginning)
+        if judged:
+            problems += tempering.behind_map(problem, trained.z, held_out, rival)
+        evaluations = (steps + trained.steps) * schedule.particles
+        info = {
+            "gradient_evaluations": evaluations + (beginning.evaluations if beginning else 0),
+            "guide": family.name if family else "custom" if self.guide else "model",
+            "temperature": schedule.temperature,
+            "steps": trained.steps,
+            "elbo": -float(np.nanmean(trained.losses[-4:])),
+        }
+        start = beginning.start if family and beginning else None
+        return replace(self._posterior(problem, trained, start), info=info, problems=(*problems,))
+
+    def _schedule(self, model: BoundModel, net: bool) -> Schedule:
+        plain = model.identifiable and model.guide() is None
+        return Schedule(
+            self.steps,
+            limit=max(15_000 if net else 30_000, 3 * self.warmup),
+            rate=self.learning_rate or (0.05 if plain else 0.01),
+            tolerance=0.01 if plain else 0.01 * max(model.batch.n_rows, 1),
+            particles=self.particles or (4 if plain else 1),
+            warmup=self.warmup,
+            temperature=self.temperature or 1.0,
+        )
+
+    def _problem(
+        self,
+        density: Density,
+        beginning: Beginning | None,
+        schedule: Schedule,
+        batch_size: int | None,
+        run: Run,
+    ) -> Problem:
+        model = density.model
+        guided = self._guided(model, beginning.start if beginning else None)
+        around: Any = _ESTIMATORS[self.estimator]
+        elbo = Elbo(model, density.compile, kernels=density.kernels, guided=guided, around=around)
+        elbo.check()
+        first = elbo.parameters.initial() | (beginning.points if beginning else {})
+        gradient = elbo.compiled((schedule.steps or 3000) * schedule.particles, batch_size)
+        return Problem(elbo, gradient, elbo.layout.join(first, model.dtype), run)
+
+    def _posterior(self, problem: Problem, trained: Trained, start: Start | None) -> Posterior:
+        model, points = problem.elbo.model, problem.points(trained.z)
+        values = problem.elbo.layout.split(trained.z)
+        arrays = {name: value for name, value in values.items() if name not in points}
+        if start is not None:
+            arrays |= {f"start.{name}": value for name, value in start._asdict().items()}
+        posterior = Posterior("approximation", {}, None, points, {}, arrays, trained.losses)
+        count = draw_count(self.draws, sum(math.prod(s.shape) for s in model.sites.values()))
+        if push := self.pushforward(model, posterior):
+            draws = push.draw(balanced_normal(count, push.size))
+        else:
+            draws = problem.elbo.sample(values, count)
+        return replace(posterior, draws={name: value[None] for name, value in draws.items()})
+
+
+def _start_in(posterior: Posterior) -> Start | None:
+    parts = [posterior.arrays.get(f"start.{name}") for name in Start._fields]
+    return None if parts[0] is None else Start(*parts)  # type: ignore[arg-type]
+
+
+def _users_guide(factory: Callable[..., Any], model: BoundModel) -> Callable[..., Any]:
+    advice = (
+        "SVI(guide=...) takes a function from the model to a guide, such as AutoNormal. For a "
+        "guide that is already written, pass guide=lambda model: my_guide."
+    )
+    if isinstance(factory, torch.nn.Module):
+        raise InputError(advice)
+    try:
+        with poutine.trace() as seen:
+            guide = factory(model.guide_model())
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"{advice} Called with the model, it raised: {error}") from error
+    if not callable(guide) or seen.trace.stochastic_nodes:
+        raise InputError(advice)
+    return guide
+
+
+def _doubts(trained: Trained, family: Family | None, beginning: Beginning | None) -> list[str]:
+    doubts = []
+    if not trained.converged:
+        doubts.append(
+            f"The ELBO was not seen to level off in {trained.steps:,} steps. Raise SVI(steps=...)."
+        )
+    if trained.skipped > 0.01:
+        doubts.append(
+            f"The model gives no density to {trained.skipped:.0%} of the guide's draws. State the "
+            "bound as the support of a site's prior, or use method='nuts'."
+        )
+    if family and beginning and beginning.modes > 1 and not family.multimodal:
+        doubts.append(
+            f"The posterior has at least {beginning.modes} modes, and a Gaussian guide covers one. "
+            "Use guide='mixture' or 'flow', or order the sites that can swap places."
+        )
+    return doubts

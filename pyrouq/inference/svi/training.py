@@ -1,0 +1,145 @@
+"""Climbing a noisy objective until it stops rising."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.density import GradientKernel, compile_kernel
+from pyrouq.errors import FitError
+from pyrouq.inference.method import Run
+from pyrouq.inference.optimize import AdamState, adam_step
+
+_WINDOW = 50  # Steps between looks at the loss.
+_LEAST_WINDOWS = 4  # In each of the two stretches that are compared.
+
+
+class Sums(NamedTuple):
+    """Running totals, over the steps whose estimate was finite."""
+
+    steps: Tensor
+    value: Tensor
+    z: Tensor
+
+
+class Ascent:
+    """Adam on the mean of several estimates of a gradient. Both are compiled where that pays."""
+
+    def __init__(
+        self, gradient: GradientKernel, z: Tensor, particles: int = 1, seed: int = 0
+    ) -> None:
+        scalar = z.new_zeros(())
+        self.state = AdamState(
+            z.clone(), z.clone(), 0 * z, 0 * z, scalar, scalar.clone(), scalar.double().clone()
+        )
+        self.sums = Sums(scalar.clone(), scalar.double().clone(), 0 * z)
+        at = gradient.bind(self.state.z.expand(particles, -1), seed=seed)
+        fields = [*self.state, *self.sums]
+        compile = False if gradient.density.compile is False else "auto"
+        example = [at.value, at.grad + torch.cos(z), *fields]
+        kernel = compile_kernel(_update, example, calls=gradient.calls, compile=compile)  # type: ignore[arg-type]
+        self._evaluate, self._move = at.evaluate, kernel.bind([at.value, at.grad, *fields], fields)
+
+    def advance(self, steps: int, rate: float) -> None:
+        """Take steps, and leave their totals in `sums`."""
+        self.state.rate.fill_(rate)
+        for total in self.sums:
+            total.zero_()
+        for _ in range(steps):
+            self._evaluate()
+            self._move()
+
+
+def _update(values: Tensor, grads: Tensor, *fields: Tensor) -> Sequence[Tensor]:
+    state, sums = AdamState(*fields[:-3]), Sums(*fields[-3:])
+    value, grad = values.mean(), grads.mean(0)
+    sound = (value + grad.sum()).isfinite()
+    totals = sums.steps + sound, sums.value + value.where(sound, 0.0), sums.z + state.z * sound
+    return (*adam_step(state, value, grad, grad), *totals)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A constant rate, and then a fall to zero that takes half as long again.
+
+    Attributes
+    ----------
+    steps
+        With None, the first part lasts until the loss stops falling, or `limit` is in sight.
+    tolerance
+        A fall of fewer nats than this does not count.
+    warmup
+        The steps over which the weight of the KL term rises from zero to `temperature`.
+    """
+
+    steps: int | None
+    limit: int
+    rate: float
+    tolerance: float
+    particles: int = 1
+    warmup: int = 0
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`z` is averaged over the last steps. `skipped` is the share of those that were not finite."""
+
+    z: Tensor
+    losses: np.ndarray
+    steps: int
+    converged: bool
+    skipped: float
+
+
+def train(
+    gradient: GradientKernel, z: Tensor, kl_weight: Tensor, schedule: Schedule, run: Run
+) -> Trained:
+    """Maximise the bound behind `gradient`, from `z`."""
+    ascent = Ascent(gradient, z, schedule.particles, run.seed)
+    total = schedule.steps or schedule.limit
+    window = max(1, min(_WINDOW, total // 12))
+    losses: list[float] = []
+    done, converged = 0, False
+
+    def advance(count: int, rate: float) -> None:
+        nonlocal done
+        kl_weight.fill_(schedule.temperature * min(1, (done + count) / (schedule.warmup + 1)))
+        ascent.advance(count, rate * min(1, (done + count) / (2 * window)))
+        losses.append(float(-ascent.sums.value / ascent.sums.steps))
+        done += count
+        bar.update(count)
+        if len(losses) >= 3 and not np.isfinite(losses[-3:]).any():
+            raise FitError(
+                "The ELBO is not finite. Lower SVI(learning_rate=...), and check that the guide "
+                "gives only values that the model allows."
+            )
+
+    with run.progress.bar("SVI", schedule.steps) as bar:
+        while done + window <= 2 * total // 3 and not (converged and schedule.steps is None):
+            advance(window, schedule.rate)
+            converged = _level(losses[-(-schedule.warmup // window) :], schedule.tolerance)
+        first, last = done, schedule.steps or done + max(done // 2, 12 * window)
+        sum_z, kept, tried = torch.zeros_like(z, dtype=torch.float64), 0.0, 0
+        while done < last:
+            left = (last - done) / (last - first)
+            advance(count := min(window, last - done), schedule.rate * left**2)
+            if left <= 0.6 or done == last:
+                sum_z += ascent.sums.z
+                kept, tried = kept + float(ascent.sums.steps), tried + count
+    if not kept:
+        raise FitError("The ELBO was not finite in the last steps. Lower SVI(learning_rate=...).")
+    return Trained((sum_z / kept).to(z.dtype), np.array(losses), done, converged, 1 - kept / tried)
+
+
+def _level(losses: Sequence[float], tolerance: float) -> bool:
+    """Whether the last quarter is no lower than the one before, so that a slow fall shows too."""
+    size = max(_LEAST_WINDOWS, len(losses) // 4)
+    if len(losses) < 2 * size:
+        return False
+    before, after = np.array(losses[-2 * size :]).reshape(2, size)
+    noise = np.median(np.abs(np.diff(after))) * (2 / size) ** 0.5
+    return bool(np.median(before) - np.median(after) < tolerance + noise)
