@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -84,7 +83,7 @@ class BoundGP(Packaged):
         """With `y`, this is the training program, which is no product of predictive densities."""
         if y is None or outputs is not None:
             return super().call_with(outputs, points, x, y)
-        with default_dtype(self.dtype), self.points.using(points) if points else nullcontext():
+        with default_dtype(self.dtype), self.holding(points):
             self.program(self.for_training(self.encode(x, y)))
         return self.target.read(y)
 
@@ -122,6 +121,7 @@ class BoundGP(Packaged):
         residuals = replace(Residuals.of(batch.shared), samples=max(1, RESIDUAL_DRAWS // n_draws))
         # However few the rows, each draw holds a square matrix of its own.
         rows = max(rows or batch.n_rows, self.n_values)
+        rows = rows**2 // self.n_values if residuals.joint else rows
         return super().predictive(outputs, draws, batch._replace(shared=residuals), rows)
 
     def jointly(self, batch: Batch) -> Batch:

@@ -22,11 +22,11 @@ from pyrouq.gp.hyperparameters import Space
 from pyrouq.gp.kernels.kernel import Covariance
 from pyrouq.gp.likelihood import Conjugate, Noise
 from pyrouq.gp.remainder import Remainder, Residuals
-from pyrouq.protocols import Draw, Outputs
-from pyrouq.runtime.vectorize import draws_at_once, map_draws
+from pyrouq.protocols import Component, Draw, Outputs
 
 _JITTER = 1e-11
 _LEAST_WEIGHT = 1e-8
+_FLOATS_IN_A_CHUNK = 2**22
 _MOST_ROWS = {"nuts": 250, "laplace": 500}
 
 
@@ -58,7 +58,7 @@ class Evidence:
         jitter = _JITTER * prior.covariance.diagonal(self.x)[:, None]
         self.added = self.noise / self.weights + jitter
         gram = prior.covariance.between(self.x, self.x)
-        self.eye = torch.eye(len(gram), dtype=gram.dtype)
+        self.eye = gram.new_ones(len(gram)).diag_embed()
         self.roots = [torch.linalg.cholesky(gram + self.eye * added) for added in self.added.T]
 
     def whiten(self, target: int, columns: Tensor) -> Tensor:
@@ -73,15 +73,14 @@ class Evidence:
         return -0.5 * ((self.weights - 1) * log_noise + self.weights.log()).sum()
 
     def leave_one_out(self) -> Tensor:
-        """``(row,)``: log p(yᵢ | the other rows), for a single copy of row i."""
-        terms = []
-        for target, (noise, added) in enumerate(zip(self.noise.T, self.added.T, strict=True)):
+        """Outputs for a single copy of each row, given all the other rows."""
+        errors, variances = [], []
+        for target in range(len(self.roots)):
             inverse = self.whiten(target, self.eye)
-            var = 1 / inverse.square().sum(0)
-            error = var * (inverse.T @ self.whitened_errors(target))[:, 0]
-            sd = ((var - added).clamp_min(0) + noise).sqrt()
-            terms.append(dist.Normal(torch.zeros_like(sd), sd).log_prob(error))
-        return torch.stack(terms).sum(0)
+            variances.append(1 / inverse.square().sum(0)[:, None])
+            errors.append(variances[-1] * (inverse.T @ self.whitened_errors(target)))
+        mean, var = self.y - torch.cat(errors, -1), torch.cat(variances, -1) - self.added
+        return Conjugate.pack(mean, var, self.noise)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +103,8 @@ class ExactGP(BoundGP):
     def program(self, batch: Batch) -> None:
         evidence = Evidence(self._sample_prior(), batch)
         if self.objective == "loo":
-            pyro.factor("y", evidence.weights[:, 0] @ evidence.leave_one_out())
+            left_out = self.component(evidence.leave_one_out(), batch).distribution()
+            pyro.factor("y", (evidence.weights[:, 0] * left_out.log_prob(batch.y)).sum())
             return
         roots = torch.stack(evidence.roots) if len(evidence.roots) > 1 else evidence.roots[0]
         mean, y = (t.T.reshape(roots.shape[:-1]) for t in (evidence.mean, evidence.y))
@@ -136,15 +136,19 @@ class ExactGP(BoundGP):
     def remainder(self, batch: Batch) -> Remainder:
         return self._conditional(batch)[1][0]
 
-    def log_likelihood(self, outputs: Outputs, draws: Draw, batch: Batch) -> Tensor:
-        """log p(yᵢ | y₋ᵢ, θ), which is what PSIS-LOO needs where rows are not independent."""
+    def left_out(self, draws: Draw) -> Component:
+        """p(yᵢ | y₋ᵢ, θ) for each draw and training row, in the target's units."""
 
-        def one(draw: Draw) -> Tensor:
+        def outputs(draw: Draw, batch: Batch) -> Tensor:
             with poutine.block(), self.points.using(draw), self.pinned(draw):
                 return Evidence(self._sample_prior(), batch).leave_one_out()
 
-        values = map_draws(one, draws, draws_at_once(batch.n_rows**2))
-        return values - sum(map(math.log, self.target.scale))
+        return self.predictive(outputs, draws, self.batch)
+
+    def log_likelihood(self, outputs: Outputs, draws: Draw, batch: Batch) -> Tensor:
+        """Of each row given the others, which is what PSIS-LOO needs where rows are coupled."""
+        assert self.observed is not None
+        return self.left_out(draws).log_prob(self.observed)
 
     def before_data(self) -> "ExactGP":
         """The same model, with outputs that are not conditioned on the training rows."""
@@ -153,6 +157,10 @@ class ExactGP(BoundGP):
     @property
     def n_values(self) -> int:
         return self.batch.n_rows
+
+    def rows_at_once(self, n_draws: int) -> int | None:
+        """Enough to repay factorising the training rows again for each chunk."""
+        return max(self.n_values, _FLOATS_IN_A_CHUNK // max(n_draws, self.n_values))
 
     @cached_property
     def example(self) -> Batch:  # type: ignore[override]

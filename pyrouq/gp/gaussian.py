@@ -53,7 +53,7 @@ class Gaussian(NamedTuple):
         scale = self.log_scale.exp()
         if self.lower is None:
             return basis @ self.loc.T, basis.square() @ scale.square().T
-        roots = scale[..., None] * (self.lower + torch.eye(scale.shape[1], dtype=scale.dtype))
+        roots = scale[..., None] * self.lower + scale.diag_embed()
         variances = [(basis @ root).square().sum(-1) for root in roots]
         return basis @ self.loc.T, torch.stack(variances, -1)
 

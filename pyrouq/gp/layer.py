@@ -12,7 +12,7 @@ from pyro import poutine
 from torch import Tensor
 
 from pyrouq.gp.gaussian import Gaussian
-from pyrouq.gp.hyperparameters import Space
+from pyrouq.gp.hyperparameters import Space, log_normal
 from pyrouq.gp.kernels.kernel import Covariance
 from pyrouq.gp.remainder import Remainder
 from pyrouq.gp.support import Basis, Grid, InducingPoints
@@ -60,6 +60,10 @@ class Layer(Storable):
         zeros = torch.zeros(self.n_outputs, self.support.size, dtype=torch.float64)
         return dist.Normal(zeros, 1.0).to_event(2)
 
+    @cached_property
+    def _amplitude_prior(self) -> Any:
+        return log_normal(torch.zeros(self.n_outputs), 1.5).to_event(1)
+
     def sample(self, kernel: Callable[[], Covariance], integrate: bool) -> "LayerDraw":
         """Sample the layer's sites. With `integrate`, work from its guide's Gaussian, if any.
 
@@ -73,7 +77,14 @@ class Layer(Storable):
             # Swaps the draw's log prior for its mean under the guide.
             swap = 0.5 * (values.square().sum() - guide.mean_square())
             pyro.factor(f"{self.site}_expected_prior", swap)
-        return LayerDraw(self, covariance, self.support.basis(self.site, covariance), values, guide)
+        basis = self.support.basis(self.site, covariance)
+        return LayerDraw(self, covariance, basis, values, self._amplitude(), guide)
+
+    def _amplitude(self) -> Tensor | float:
+        """Lets some hidden outputs bend while the rest stay linear, for no further algebra."""
+        if self.skip is None or self.n_outputs == 1:
+            return 1.0
+        return pyro.sample(f"{self.prefix}amplitude", self._amplitude_prior)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +95,7 @@ class LayerDraw:
     covariance: Covariance
     basis: Basis
     values: Tensor
+    amplitude: Tensor | float
     guide: Gaussian | None
 
     def __call__(self, x: Tensor) -> Marginals:
@@ -96,5 +108,10 @@ class LayerDraw:
             var = var + spread
         else:
             mean = self.guide.row_draws(basis)
-        mean = mean if skip is None else mean + x @ skip
-        return Marginals(mean, var, self.covariance.nugget(x)[:, None], remainder)
+        nugget = self.covariance.nugget(x)[:, None]
+        if skip is None:
+            return Marginals(mean, var, nugget, remainder)
+        squared = self.amplitude**2
+        return Marginals(
+            x @ skip + self.amplitude * mean, squared * var, squared * nugget, remainder
+        )

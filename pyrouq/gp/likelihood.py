@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyrouq import heads
 from pyrouq.data.batch import Batch
-from pyrouq.gp.averaged import Averaged
+from pyrouq.gp.integrated import Integrated
 from pyrouq.gp.quadrature import rule
 from pyrouq.gp.remainder import log_variance, variance_of
 from pyrouq.protocols import Component, FromDistribution
@@ -94,7 +94,7 @@ class Quadrature:
         """``(..., row)``: the head's training terms, averaged over the nodes."""
         raw, sd = self._split(outputs)
         nodes = self.nodes.reshape(len(self.nodes), *(1,) * (raw.ndim - 1), -1)
-        points = Averaged.moved(raw, sd * nodes)
+        points = Integrated.moved(raw, sd * nodes)
         copies = points.shape[:-2].numel()
         repeated = map_tensors(
             lambda t: t.expand(copies, *t.shape).flatten(0, 1), batch._replace(x=None, shared=None)
@@ -106,4 +106,4 @@ class Quadrature:
         return (self.weights @ terms.reshape(len(nodes), -1)).reshape(raw.shape[:-1])
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
-        return Averaged(lambda raw: self.head.component(raw, batch), *self._split(outputs))
+        return Integrated(lambda raw: self.head.component(raw, batch), *self._split(outputs))

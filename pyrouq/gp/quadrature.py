@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
+from pyrouq.heads.nodes import normal_nodes
+
 _HERMITE_ORDER = {1: 20, 2: 7}
 
 
@@ -19,10 +21,8 @@ def rule(dimension: int) -> tuple[Tensor, Tensor]:
         nodes, weights = np.polynomial.hermite_e.hermegauss(order)
         index = list(itertools.product(range(order), repeat=dimension))
         return torch.tensor(nodes[index]), torch.tensor((weights / weights.sum())[index].prod(-1))
-    half = normal_quantiles(sobol(max(16, 2 * dimension), dimension))
-    root = torch.linalg.cholesky(half.T @ half / len(half))
-    half = torch.linalg.solve_triangular(root, half.T, upper=False).T
-    return torch.cat([half, -half]), half.new_full((2 * len(half),), 0.5 / len(half))
+    points = normal_nodes(max(32, 4 * dimension), dimension)
+    return points, points.new_full((len(points),), 1 / len(points))
 
 
 def sobol(n: int, dimension: int) -> Tensor:

@@ -25,6 +25,7 @@ from pyrouq.gp.layer import Layer, LayerDraw, Marginals
 from pyrouq.gp.likelihood import Conjugate, is_conjugate
 from pyrouq.gp.quadrature import normal_quantiles, sobol
 from pyrouq.gp.remainder import Remainder, Residuals
+from pyrouq.prediction import rows_per_chunk
 from pyrouq.protocols import ROW, Draw
 from pyrouq.runtime.isolation import isolated, validation
 
@@ -66,6 +67,9 @@ class SparseGP(BoundGP):
             x=(batch.x, torch.randn(shape, generator=generator, dtype=self.dtype))
         )
 
+    def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
+        return {"x": (self.batch.x[0], True)} if self._widths else super().constant_data()
+
     def _has_draws(self, batch: Batch) -> bool:
         return bool(self._widths) and isinstance(batch.x, tuple)
 
@@ -74,7 +78,7 @@ class SparseGP(BoundGP):
         width = self._sobol.shape[1]
         if batch.fresh_noise:
             return torch.randn(1, batch.n_rows, width, dtype=self.dtype)
-        if self._has_draws(batch):
+        if self._has_draws(batch) and batch.shared is None:
             # With both signs, the model cannot use a row's fixed draw as one more input.
             return torch.stack([batch.x[1], -batch.x[1]])
         # The same for all rows, so that a subset predicts as the whole does.
@@ -98,7 +102,7 @@ class SparseGP(BoundGP):
         if Residuals.of(batch.shared).joint:
             for layer in layers:
                 at = layer(x)
-                x = at.mean + at.remainder.draw(layer.layer.n_outputs)
+                x = at.mean + layer.amplitude * at.remainder.draw(layer.layer.n_outputs)
             return (x + trend)[None], torch.zeros_like(x)[None], at.nugget[None]
         if len(layers) == 1:
             mean, var, nugget = _at(layers[0], x[None])
@@ -135,12 +139,29 @@ class SparseGP(BoundGP):
     def n_values(self) -> int:
         return max(layer.support.size for layer in self.stack)
 
+    def rows_at_once(self, n_draws: int) -> int | None:
+        """Few draws each take many nodes, so they need small chunks too."""
+        return max(self.n_values, rows_per_chunk(max(n_draws, RESIDUAL_DRAWS)))
+
     @property
     def identifiable(self) -> bool:
         return False
 
     def preferred_method(self) -> str | None:
         return "svi"
+
+    def svi_defaults(self) -> dict[str, Any]:
+        """A net or a hidden layer takes longer to settle than one GP's hyperparameters do."""
+        deep = len(self.stack) > 1 or "net" in self.modules
+        steps = (3000 if deep else 1500) * (1 if self.batch.n_rows <= 10_000 else 2)
+        rate = 0.01 if self.modules else 0.04
+        return {
+            "steps": steps,
+            "batch_size": 240,
+            "learning_rate": rate,
+            "particles": 1,
+            "temperature": 1.0,
+        }
 
     def guide(self) -> Callable[[Batch], Any]:
         with isolated(0, self.dtype):

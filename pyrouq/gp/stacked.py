@@ -19,7 +19,7 @@ from pyrouq.protocols import Model
 from pyrouq.runtime.settings import require_counts
 
 _WIDEST_DEFAULT = 30
-_HIDDEN_VARIANCE = 0.1
+_HIDDEN_VARIANCE = 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +38,12 @@ class StackedGP(Model):
         The outputs of each hidden layer: one number, or one for each. The default is the number of
         inputs, up to 30. A narrower layer starts from the principal components of its inputs.
     inducing
-        The number of inducing points in each layer, or rows like those of x.
+        The number of inducing points in each layer, or rows like those of x. The default is 32 for
+        each input, up to 100.
     kernel
         One kernel for all layers, or one for each. Each layer has its own hyperparameters, which
-        its outputs share. Only the first layer's lengths are in the units of x: the others' inputs
-        are of order 1.
+        its outputs share but for an ``amplitude`` each. Only the first layer's lengths are in the
+        units of x: the others' inputs are of order 1.
     mean
         A function of the inputs that is added to the last layer. See `GP`.
     head, standardize
@@ -59,7 +60,7 @@ class StackedGP(Model):
     layers: int = 2
     _: KW_ONLY
     width: int | Sequence[int] | None = None
-    inducing: Any = 100
+    inducing: Any = None
     kernel: Any = None
     mean: Any = None
     head: Head | None = None
@@ -67,8 +68,8 @@ class StackedGP(Model):
 
     def __post_init__(self) -> None:
         require_counts(self, "layers")
-        if self.layers is None or self.inducing is None:
-            raise InputError("StackedGP needs layers and inducing. For an exact GP, use uq.GP().")
+        if self.layers is None:
+            raise InputError("StackedGP(layers=None): give a whole number of at least 1.")
         binding.check_common(self)
         binding.check_inducing(self.inducing)
         kernels = self._one_each("kernel", self.layers)
@@ -94,7 +95,8 @@ class StackedGP(Model):
         """A new bound model for these data."""
         fields = binding.common_fields(self, x, y, per_row)
         space, h = binding.input_space(fields), fields["batch"].x
-        support = binding.inducing_points(fields, self.inducing)
+        inducing = min(100, 32 * h.shape[1]) if self.inducing is None else self.inducing
+        support = binding.inducing_points(fields, inducing)
         widths: Any = self.width or [min(h.shape[1], _WIDEST_DEFAULT)] * (self.layers - 1)
         stack = []
         for i, width in enumerate(widths):

@@ -118,7 +118,7 @@ def _root(matrix: Tensor, diagonal: Tensor) -> Tensor:
 
 
 def _eye(like: Tensor) -> Tensor:
-    return torch.eye(len(like), dtype=like.dtype)
+    return like.new_ones(len(like)).diag_embed()
 
 
 def _farthest_first(points: Tensor) -> Tensor:

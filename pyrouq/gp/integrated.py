@@ -19,7 +19,7 @@ def nodes_per_draw(n_draws: int) -> int:
     return 2 * max(_LEAST_PAIRS, _PAIRS_OVER_ALL_DRAWS // n_draws)
 
 
-class Averaged(Component):
+class Integrated(Component):
     """A head's component averaged over f ~ Normal(raw, sd), whose spread counts as epistemic.
 
     Each draw has its own nodes, so the mixture over all draws is far finer than any one's. They
@@ -42,7 +42,7 @@ class Averaged(Component):
         self.shape = (2 * pairs, *draws)
         self.inner = component(self.moved(raw, sd * nodes).flatten(0, -3))
         self.reason, self.caveat = self.inner.reason, self.inner.caveat
-        self.discrete = self.inner.discrete
+        self.discrete, self.quantile_range = self.inner.discrete, self.inner.quantile_range
 
     @staticmethod
     def moved(raw: Tensor, shift: Tensor) -> Tensor:
@@ -97,12 +97,12 @@ class Averaged(Component):
 
 
 class _Distribution(TorchDistribution):
-    """`Averaged` as a Pyro distribution."""
+    """`Integrated` as a Pyro distribution."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, averaged: Averaged) -> None:
-        self.averaged, self.like = averaged, averaged.component(averaged.raw).distribution()
+    def __init__(self, integrated: Integrated) -> None:
+        self.integrated, self.like = integrated, integrated.component(integrated.raw).distribution()
         super().__init__(self.like.batch_shape, self.like.event_shape, validate_args=False)
 
     @property
@@ -110,7 +110,7 @@ class _Distribution(TorchDistribution):
         return self.like.support
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        return self.averaged.at_random(tuple(sample_shape)).distribution().sample()
+        return self.integrated.at_random(tuple(sample_shape)).distribution().sample()
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.averaged.log_prob(value)
+        return self.integrated.log_prob(value)
