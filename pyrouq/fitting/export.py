@@ -151,7 +151,7 @@ class _Exporter:
     @cached_property
     def _prior_draws(self) -> Draws | None:
         """None where a prior is improper."""
-        bound = self.fit.bound
+        bound = self.fit.bound.before_data()
 
         def one(_: Tensor) -> dict[str, Tensor]:
             nodes = bound.trace(handlers.Choose(lambda site: None), {}, bound.example).nodes
@@ -163,7 +163,7 @@ class _Exporter:
         except (NotImplementedError, torch.linalg.LinAlgError):
             return None
         return (
-            replace(self.draws, values=values, outputs=bound.outputs, chains=1) if values else None
+            replace(self.draws, bound=bound, values=values, outputs=bound.outputs, chains=1) if values else None
         )
 
     def prior(self) -> xr.Dataset | None:

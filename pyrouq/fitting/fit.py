@@ -14,8 +14,9 @@ from pyrouq.fitting.labels import check_labels
 from pyrouq.fitting.result import Fit
 from pyrouq.handwritten import bind_function
 from pyrouq.inference.auto import resolve
+from pyrouq.inference.map import MAP
 from pyrouq.inference.method import Method, Run
-from pyrouq.protocols import BoundModel, Model
+from pyrouq.protocols import BoundModel, Model, Posterior
 from pyrouq.runtime.isolation import isolated, resolve_seed, validation
 from pyrouq.runtime.progress import Progress
 
@@ -132,20 +133,17 @@ def fit_bound(
         raise InputError(f"compile={compile!r}: give 'auto', True or False.")
     run = Run(seed, Progress(progress))
     with _notices(run.progress) as notices, isolated(seed, bound.dtype), poutine.block():
-        if not bound.sites and not bound.points:
+        if not (bound.sites or bound.points or bound.preferred_method()):
             raise InputError(
                 "The model has nothing to fit: no pyro.sample without obs=, and no pyro.param. "
                 "A plain torch net goes in uq.BNN(net)."
             )
         labels = check_labels(bound, dims, coords)
-        method = resolve(method, bound)
-        method.check(bound)
-        density = Density(bound, compile)
-        with torch.enable_grad():
-            if not any(site.discrete for site in bound.sites.values()):
-                density.validate(density.start(1)[0])
-            with validation(False):
-                posterior = method.run(density, run)
+        method, density = resolve(method, bound), Density(bound, compile)
+        if bound.sites or bound.points:
+            posterior = _infer(method, density, run)
+        else:  # Such as a GP with fixed hyperparameters, which conditions on its data by itself.
+            method, posterior = MAP(), Posterior("point", {})
     backends = _backends(density)
     info = {
         "method": method.name,
@@ -158,6 +156,15 @@ def fit_bound(
         "notices": notices,
     }
     return Fit(bound, method, posterior, info, *labels)
+
+
+def _infer(method: Method, density: Density, run: Run) -> Posterior:
+    method.check(density.model)
+    with torch.enable_grad():
+        if not any(site.discrete for site in density.model.sites.values()):
+            density.validate(density.start(1)[0])
+        with validation(False):
+            return method.run(density, run)
 
 
 def _backends(density: Density) -> set[str]:

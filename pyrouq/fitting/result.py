@@ -13,6 +13,7 @@ import xarray as xr
 
 from pyrouq.data.rows import row_index
 from pyrouq.errors import InputError
+from pyrouq.fitting import design
 from pyrouq.fitting.diagnosis import Diagnosis, diagnose
 from pyrouq.fitting.evaluation import Draws
 from pyrouq.fitting.export import export
@@ -121,6 +122,9 @@ class Fit(Storable):
             batch = self.bound.encode(x, **{k: v for k, v in per_row.items() if v is not None})
         index = row_index(x, batch.n_rows or len(self.bound.index))
         return source.for_new_rows().prediction(batch, index)
+
+    suggest = design.suggest
+    sample_functions = design.sample_functions
 
     def diagnose(self) -> Diagnosis:
         """Whether the fit can be trusted as a posterior, and if not, what to try.

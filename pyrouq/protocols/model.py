@@ -171,6 +171,10 @@ class BoundModel(ABC, Storable):
         """Whether `start` is already the mode, and must not be trained further."""
         return False
 
+    def before_data(self) -> "BoundModel":
+        """The model whose `outputs` have not seen y. An exact GP's are conditioned on it."""
+        return self
+
     def rows_at_once(self, n_draws: int) -> int | None:
         """The rows to predict in one chunk, where each chunk has a large cost of its own."""
         return None

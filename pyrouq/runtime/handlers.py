@@ -86,15 +86,16 @@ def _shared_across_rows(fn: Any) -> Tensor | None:
 
 
 @contextmanager
-def whole_plates() -> Iterator[None]:
+def whole_plates(sizes: Mapping[str, int] | None = None) -> Iterator[None]:
     """Turn off `subsample_size`, so that every plate gives all its indices, in order.
 
+    Plates named in `sizes` get those sizes, to make room for new groups.
     No handler can do this: a plate checks what it is handed against the size that it asked for.
     """
     original = SubsampleMessenger._subsample
 
     def whole(name: str, size: Any = None, _: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return original(name, size, None, *args, **kwargs)
+        return original(name, (sizes or {}).get(name, size), None, *args, **kwargs)
 
     SubsampleMessenger._subsample = staticmethod(whole)
     try:
