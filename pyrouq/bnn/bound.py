@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrouq.bnn.checks import TRIAL_ROWS, check_outputs, output_layer, rows_are_coupled, run
+from pyrouq.bnn.effects import group_effects, split_groups
 from pyrouq.bnn.layers import Anatomy, run_layer, with_multipliers, with_stopped_gradient
 from pyrouq.bnn.mlp import default_prior, mlp
 from pyrouq.bnn.network import Network, copy_with, reinitialised
@@ -21,6 +22,8 @@ from pyrouq.bnn.priors.prior import Prior
 from pyrouq.bnn.selection import Selection
 from pyrouq.bnn.weights import Weight
 from pyrouq.data.batch import Batch
+from pyrouq.data.groups import Groups
+from pyrouq.data.plain import parts_of
 from pyrouq.errors import InputError
 from pyrouq.packaged import Packaged
 from pyrouq.protocols.layers import DropoutLayer, Layer, dropout_wrapper, layer_wrapper, wrapping
@@ -51,17 +54,23 @@ class BoundBNN(Packaged):
         change when that net is trained further, and reloads with an untrained one.
     coupled
         Whether a row's outputs depend on other rows, as in a graph.
+    groups
+        The columns whose levels shift the outputs, and do not reach the net.
     """
 
     widths: tuple[int, ...]
     state: dict[str, Tensor] = field(default_factory=dict)
     coupled: bool = False
+    groups: Groups = field(default_factory=Groups)
 
     def forward(self, batch: Batch) -> Tensor:
         with SharedSites():
             values = {name: prior.sample(weight) for name, (weight, prior) in self.priors.items()}
         values |= {name: self._point(weight) for name, weight in self.selection.trained.items()}
-        return self.head.extend(self._run(values, batch))
+        outputs = self._run(values, batch)
+        if self.groups:
+            outputs = outputs + group_effects(self.groups, batch.groups, outputs.shape[-1])
+        return self.head.extend(outputs)
 
     def _run(self, values: Mapping[str, Tensor], batch: Batch) -> Tensor:
         layers, dropouts = layer_wrapper.get(), dropout_wrapper.get()
@@ -116,6 +125,10 @@ class BoundBNN(Packaged):
         _ = bound.sites
         return bound
 
+    def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
+        x, levels = split_groups(self.groups, x)
+        return super().encode(x, y, **per_row)._replace(groups=levels)
+
     def prepared(self, batch: Batch) -> Batch:
         """A graph is kept whole, and a frozen body is run once and not once for each draw."""
         if self.coupled and not isinstance(batch.x, Tensor):
@@ -154,6 +167,14 @@ class BoundBNN(Packaged):
 
     def dropouts(self) -> tuple[DropoutLayer, ...]:
         return self.anatomy.dropouts
+
+    def coords(self) -> dict[str, Any]:
+        return dict(self.groups.levels)
+
+    def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
+        parts = parts_of(_inputs(self.batch), "x").items()
+        dense = {k: t for k, t in parts if isinstance(t, Tensor) and t.layout == torch.strided}
+        return {k: (t, t.shape[:1] == (self.batch.n_rows,)) for k, t in dense.items()}
 
     # The net and its parameters.
 

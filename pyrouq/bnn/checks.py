@@ -23,7 +23,8 @@ def run(
 ) -> Tensor:
     """The net's outputs, or an `InputError` that shows what it was given."""
     try:
-        with isolated(seed), torch.no_grad():
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
             return network(weights or {}, x)
     except (RuntimeError, IndexError, TypeError, KeyError) as error:
         given = ", ".join(f"{tuple(t.shape)} {t.dtype}" for t in tensors_in(x))

@@ -13,6 +13,7 @@ class Batch(NamedTuple):
     Every tensor has rows as its first axis, except in `shared`, which holds the inputs that are
     not per row, and in the `x` of a model whose rows are coupled. `fresh_noise` is True
     where the method averages over calls, as SVI does, so that the program may draw random numbers.
+    `groups` holds each row's level of each grouping column.
     """
 
     x: Any = None
@@ -22,6 +23,7 @@ class Batch(NamedTuple):
     offset: Tensor | None = None
     shared: Any = None
     fresh_noise: bool = False
+    groups: Any = None
 
     @property
     def n_rows(self) -> int:

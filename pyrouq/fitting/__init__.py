@@ -2,6 +2,7 @@
 
 from pyrouq.fitting.diagnosis import Diagnosis
 from pyrouq.fitting.fit import bind, fit, fit_bound
+from pyrouq.fitting.prior import prior_predictive
 from pyrouq.fitting.result import Fit
 
-__all__ = ["Diagnosis", "Fit", "bind", "fit", "fit_bound"]
+__all__ = ["Diagnosis", "Fit", "bind", "fit", "fit_bound", "prior_predictive"]

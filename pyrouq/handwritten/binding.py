@@ -11,11 +11,13 @@ import torch
 from pyro import poutine
 from torch import distributions as td
 
+from pyrouq.data.groups import Groups
 from pyrouq.data.plain import parts_of
 from pyrouq.data.rows import row_index
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
 from pyrouq.handwritten.arguments import Arguments
+from pyrouq.handwritten.grouped import Grouped, coded
 from pyrouq.handwritten.model import Handwritten
 from pyrouq.handwritten.structure import Structure, find_structure
 from pyrouq.runtime import handlers
@@ -23,19 +25,25 @@ from pyrouq.runtime.isolation import isolated, validation
 
 
 def bind_function(
-    function: Callable[..., Any], x: Any, y: Any, target: str | None = None, **per_row: Any
+    function: Callable[..., Any],
+    x: Any,
+    y: Any,
+    target: str | None = None,
+    groups: Any = None,
+    **per_row: Any,
 ) -> Handwritten:
     """Run the function to learn its structure, in the precision that suits it.
 
     That is float64, unless the function is a net or holds float32 tensors of its own.
     """
-    arguments = Arguments.learn(x, y)
+    levels = Groups() if groups is None else Groups.learn(x, groups)
+    arguments = Arguments.learn(coded(levels, x) if levels else x, y)
     _check_signature(function, arguments.arity)
     bound: dict[torch.dtype, Handwritten] = {}
     errors: list[Exception] = []
     for dtype in (torch.float64, torch.float32):
         try:
-            bound[dtype] = _bind(function, arguments, x, y, target, dtype, per_row)
+            bound[dtype] = _bind(function, arguments, x, y, target, dtype, levels, per_row)
         except RuntimeError as error:
             errors.append(error)
         else:
@@ -70,10 +78,12 @@ def _bind(
     y: Any,
     target: str | None,
     dtype: torch.dtype,
+    groups: Groups,
     per_row: dict[str, Any],
 ) -> Handwritten:
-    empty = arguments.batch(x, y, dtype)
-    draft = Handwritten(function, empty, pd.RangeIndex(0), Target(), dtype, arguments, Structure())
+    empty = arguments.batch(coded(groups, x) if groups else x, y, dtype)
+    fields = function, empty, pd.RangeIndex(0), Target(), dtype, arguments, Structure()
+    draft = Grouped(*fields, groups).with_plates_found(x, y) if groups else Handwritten(*fields)
     batch = draft.encode(x, y, **per_row)
     with poutine.block(), isolated(0, dtype), validation(False), torch.no_grad():
         structure = find_structure(

@@ -37,6 +37,13 @@ class LabelHead(Head):
     def n_classes(self) -> int:
         return len(self.target.classes or ())
 
+    def stand_in(self, n: int) -> Any:
+        if self.classes is None:
+            raise InputError(
+                f"The {type(self).__name__} head needs y=, or classes=, for its labels."
+            )
+        return [self.classes[0]] * n
+
     def check_outputs(self, outputs: Tensor) -> None:
         if outputs.shape[-1] != self.n_outputs:
             one = outputs.shape[-1] == 1 and self.n_classes == 2
@@ -121,6 +128,9 @@ class Bernoulli(Categorical):
                 "head=uq.heads.Categorical()."
             )
         return bound
+
+    def stand_in(self, n: int) -> Any:
+        return [(self.classes or (False, True))[i % 2] for i in range(n)]
 
     @property
     def n_outputs(self) -> int:

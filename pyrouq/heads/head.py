@@ -134,6 +134,14 @@ class Head(ABC, Storable):
             )
         return fn
 
+    def stand_in(self, n: int) -> Any:
+        """`n` values of a target that this head takes, for a look at a prior with no y."""
+        try:
+            fn = self.example()
+        except InputError:
+            raise InputError(f"The {type(self).__name__} head needs y= to size itself.") from None
+        return fn.sample((n,))[:, 0]
+
     def check_outputs(self, outputs: Tensor) -> None:
         """Refuse a net's ``(row, k)`` outputs where they are not what the head needs."""
         if outputs.shape[-1] != self.n_outputs:

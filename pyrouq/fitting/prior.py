@@ -1,0 +1,123 @@
+"""What a model predicts before it has seen any data."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.data.frames import as_array, as_frame, is_table
+from pyrouq.data.plain import has_parts, parts_of
+from pyrouq.data.rows import row_index
+from pyrouq.errors import InputError, UnsupportedError
+from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.fit import bind
+from pyrouq.heads import Heteroscedastic
+from pyrouq.prediction import Prediction
+from pyrouq.protocols import BoundModel, Model
+from pyrouq.runtime import handlers
+from pyrouq.runtime.isolation import isolated, resolve_seed
+from pyrouq.runtime.vectorize import map_draws
+
+
+def prior_predictive(
+    model: Model | Callable[..., Any],
+    x: Any = None,
+    y: Any = None,
+    *,
+    draws: int = 500,
+    seed: int | None = None,
+    **options: Any,
+) -> Prediction:
+    """The distribution of y at each row of `x` under the prior, to look at before any fit.
+
+    Parameters
+    ----------
+    model, x
+        As for `uq.fit`. A packaged model standardises by this `x`, as a fit on it would.
+    y
+        Only sets the head, the classes and the scale, and for a packaged model may have another
+        length than `x`. With none, the target is one number on the standardised scale. A Pyro
+        function is called as ``model(x, None)``, and its last site is the target.
+    draws, seed
+        How many draws to take from the prior, and their seed.
+    **options
+        ``target``, ``groups``, ``y_sd`` and ``offset``, as for `uq.fit`.
+
+    Examples
+    --------
+    >>> import pyrouq as uq
+    >>> model = uq.BNN(prior=uq.priors.Normal(scale=3.0))
+    >>> uq.prior_predictive(model, [0.0, 0.5, 1.0], draws=20, seed=0).draws["mean"].shape
+    (20, 3)
+    """
+    if not isinstance(draws, Integral) or draws < 1:
+        raise InputError(f"draws={draws!r}: give a whole number of at least 1.")
+    seed = resolve_seed(seed)
+    with isolated(seed):
+        packaged = isinstance(model, Model)
+        bound = (_bind_packaged if packaged else _bind_function)(model, x, y, options).before_data()
+        bound.check_prediction()
+        per_row = {name: options[name] for name in ("y_sd", "offset") if name in options}
+        batch = bound.encode(x, **per_row) if packaged else bound.batch
+    sampled = prior_draws(bound, draws, seed)
+    return sampled.prediction(batch, row_index(x, batch.n_rows) if packaged else bound.index)
+
+
+def prior_draws(bound: BoundModel, n: int, seed: int) -> Draws:
+    """`n` draws of every latent site from its prior. Point sites keep their initial values."""
+
+    def one(_: Tensor) -> dict[str, Tensor]:
+        nodes = bound.trace(handlers.Choose(_by_inverse_cdf), {}, bound.example).nodes
+        return {name: nodes[name]["value"] for name in bound.sites}
+
+    empty = Draws(bound, bound.outputs, {"_none": torch.zeros(n)}, {}, None, 1, seed)
+    try:
+        with replace(empty, seed=seed // 2 + 1).running():
+            return replace(empty, values=map_draws(one, torch.zeros(n))) if bound.sites else empty
+    except NotImplementedError:
+        raise UnsupportedError(
+            "A prior is improper or cannot be sampled, so there is no prior predictive. Give that "
+            "site a proper prior, however wide."
+        ) from None
+
+
+def _by_inverse_cdf(site: handlers.Message) -> Tensor | None:
+    """Most `sample` methods fill a tensor in place, which `vmap` cannot do for many draws."""
+    try:
+        return handlers.unwrapped(site["fn"]).icdf(torch.rand(site["fn"].shape()).clamp_min(1e-7))
+    except NotImplementedError:
+        return None
+
+
+def _bind_packaged(model: Any, x: Any, y: Any, options: dict[str, Any]) -> BoundModel:
+    if x is None:
+        raise InputError("x is missing: give the rows at which to look at the prior.")
+    n = len(next(iter(parts_of(x, "x").values())))
+    if y is not None:
+        if len(y) != n and not has_parts(x) and not {"y_sd", "offset"} & options.keys():
+            rows = np.arange(len(y)) * n // len(y)
+            x = as_frame(x, "x").iloc[rows] if is_table(x) else as_array(x, "x")[rows]
+        return bind(model, x, y, **options)
+    head = model.head or Heteroscedastic()
+    bound: Any = bind(model, x, head.stand_in(n), **options)
+    if bound.target.classes:
+        return bound
+    # The stand-in must leave no trace, and a head that was never bound has the unit scale.
+    plain = model.head or type(bound.head)()
+    return replace(bound, head=plain, target=plain.target)
+
+
+def _bind_function(model: Any, x: Any, y: Any, options: dict[str, Any]) -> BoundModel:
+    if y is not None or x is None:
+        return bind(model, x, y, **options)
+    free = bind(lambda x: model(x, None), x, None, **{**options, "target": None})
+    if free.target_site is not None:  # It observes a part of x.
+        return bind(model, x, None, **options)
+    name = options.get("target") or next(reversed(free.sites), None)
+    if name not in free.sites:
+        raise InputError(f"target={name!r} is not among the model's sites, {list(free.sites)}.")
+    return bind(model, x, free.example_trace.nodes[name]["value"], **options)
