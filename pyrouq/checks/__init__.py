@@ -1,5 +1,37 @@
 """Can this uncertainty be trusted? Scores, calibration, experiments and comparison."""
 
+from pyrouq.checks.advice import advise
+from pyrouq.checks.calibration import coverage, pit, qq, reliability
+from pyrouq.checks.comparison import compare
+from pyrouq.checks.detection import error_detection, ood_detection, risk_coverage
+from pyrouq.checks.disentangling import disentanglement
+from pyrouq.checks.groups import by_group
+from pyrouq.checks.loo import loo_pit
+from pyrouq.checks.marginal import baseline
+from pyrouq.checks.priors import prior_sensitivity
+from pyrouq.checks.result import Check
 from pyrouq.checks.scores import Scores, score
+from pyrouq.checks.sensitivity import sobol
+from pyrouq.checks.simulation import sbc
 
-__all__ = ["Scores", "score"]
+__all__ = [
+    "Check",
+    "Scores",
+    "advise",
+    "baseline",
+    "by_group",
+    "compare",
+    "coverage",
+    "disentanglement",
+    "error_detection",
+    "loo_pit",
+    "ood_detection",
+    "pit",
+    "prior_sensitivity",
+    "qq",
+    "reliability",
+    "risk_coverage",
+    "sbc",
+    "score",
+    "sobol",
+]

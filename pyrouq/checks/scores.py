@@ -81,13 +81,14 @@ def row_terms(
     metrics: Collection[str] | None = None,
 ) -> dict[str, np.ndarray]:
     """Each score's term for each row."""
-    values = check_prediction(pred).chunks.read(y)
+    values = check_prediction(pred).chunks.read(y, votes=True)
     level = check_probability(level)
     check_count(bins, "bins")
     if pred.classes is None:
         rules, binned = _numeric_rules(level), {}
     else:
         rules, binned = _CLASS_RULES, _BINNED_RULES
+        values = _shares(values, len(pred.classes))
     wanted = _wanted(metrics, [*rules, *binned])
     if not metrics and pred.classes is None:
         wanted.remove("entropy")
@@ -155,11 +156,26 @@ def _numeric_rules(level: float) -> Mapping[str, Callable[[Mixture, Tensor], Ten
     }
 
 
+def _shares(y: Tensor, n_classes: int) -> Tensor:
+    """``(row, class)``: one-hot for a label. Votes are scored as one vote drawn from each row."""
+    votes = y if y.ndim > 1 else torch.nn.functional.one_hot(y, n_classes).double()
+    if not votes.any(-1).all():
+        raise InputError(
+            f"y has no votes at position {int(votes.sum(-1).argmin())}: drop that row."
+        )
+    return votes / votes.sum(-1, keepdim=True)
+
+
+def _class_nll(m: Mixture, y: Tensor) -> Tensor:
+    nll = -y.xlogy(m.probs).sum(-1)
+    # A probability that rounds to 0 may still have a finite log.
+    return nll if nll.isfinite().all() else nll.where(y.amax(-1) < 1, -m.log_prob(y.argmax(-1)))
+
+
 def _brier(m: Mixture, y: Tensor) -> Tensor:
     """Summed over classes, but for two classes the usual (p − y)², as in scikit-learn."""
-    n_classes = m.probs.shape[-1]
-    errors = ((m.probs - torch.nn.functional.one_hot(y, n_classes)) ** 2).sum(-1)
-    return errors / 2 if n_classes == 2 else errors
+    errors = ((m.probs - y) ** 2 + y * (1 - y)).sum(-1)
+    return errors / 2 if y.shape[-1] == 2 else errors
 
 
 def _probability_var(m: Mixture, y: Tensor) -> Tensor:
@@ -167,18 +183,22 @@ def _probability_var(m: Mixture, y: Tensor) -> Tensor:
     return m.average((m.component.probs() - m.probs) ** 2).mean(-1)
 
 
+def _right(p: Any, y: Any) -> Any:
+    return y[np.arange(len(y)), p.argmax(1)]
+
+
 _CLASS_RULES: Mapping[str, Callable[[Mixture, Tensor], Tensor]] = {
-    "nll": lambda m, y: -m.log_prob(y),
-    "accuracy": lambda m, y: m.probs.argmax(-1) == y,
+    "nll": _class_nll,
+    "accuracy": lambda m, y: _right(m.probs, y),
     "brier": _brier,
     "entropy": lambda m, y: split.class_entropy(m),
     "probability_var": _probability_var,
 }
 
 _BINNED_RULES: Mapping[str, Callable[[np.ndarray, np.ndarray, int], np.ndarray]] = {
-    "ece": lambda p, y, bins: gap_terms(p.max(1), p.argmax(1) == y, bins, "width"),
-    "ece_equal_mass": lambda p, y, bins: gap_terms(p.max(1), p.argmax(1) == y, bins, "mass"),
+    "ece": lambda p, y, bins: gap_terms(p.max(1), _right(p, y), bins, "width"),
+    "ece_equal_mass": lambda p, y, bins: gap_terms(p.max(1), _right(p, y), bins, "mass"),
     "ece_per_class": lambda p, y, bins: np.mean(
-        [gap_terms(p[:, k], y == k, bins, "width") for k in range(p.shape[1])], 0
+        [gap_terms(p[:, k], y[:, k], bins, "width") for k in range(p.shape[1])], 0
     ),
 }

@@ -7,6 +7,7 @@ from pyrouq.posthoc.features import layer_features
 from pyrouq.posthoc.recalibration import recalibrate
 from pyrouq.posthoc.reliability import internal_score, percentile
 from pyrouq.posthoc.trust import trust_score
+from pyrouq.posthoc.tuning import tune
 
 __all__ = [
     "augment",
@@ -17,4 +18,5 @@ __all__ = [
     "recalibrate",
     "transforms",
     "trust_score",
+    "tune",
 ]

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -69,16 +68,15 @@ def augment(
     first = copies[0]
     if any((len(p), p.n_draws) != (len(first), first.n_draws) for p in copies):
         raise InputError("The copies of x gave different numbers of rows or draws: keep every row.")
-    result = Prediction(
+    return Prediction(
         lambda rows: _Averaged([p.chunks.source(rows) for p in copies]),
         first.index,
         first.target,
         first.n_draws,
         first.chunks.weights.log(),
         first.coupled,
+        first.chunks.size,
     )
-    result.chunks = replace(result.chunks, size=first.chunks.size)
-    return result
 
 
 class _Averaged(Component):

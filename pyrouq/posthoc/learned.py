@@ -1,7 +1,7 @@
 """What recalibrators, conformal predictors and percentiles share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from os import PathLike
 
 from pyrouq.data.target import Target
@@ -43,13 +43,12 @@ def _describe(target: Target) -> str:
 
 def derived(pred: Prediction, change: Callable[[Mixture], Component], pooled: bool) -> Prediction:
     """A lazy prediction with each chunk changed. A `pooled` one has a single draw."""
-    result = Prediction(
+    return Prediction(
         lambda rows: change(pred.chunks.mixture(rows)),
         pred.index,
         pred.target,
         1 if pooled else pred.n_draws,
         None if pooled else pred.chunks.weights.log(),
         pred.coupled,
+        pred.chunks.size,
     )
-    result.chunks = replace(result.chunks, size=pred.chunks.size)
-    return result

@@ -42,7 +42,7 @@ class Scale(Learned):
                 "This target has a bounded range, which method='scale' moves along with the rest "
                 "of the distribution. method='isotonic' keeps it."
             )
-        z = pred.chunks.map(lambda m, y: (y - m.location[0]) / m.location[1], y)
+        z = pred.chunks.map(lambda m, y: (y - _moments(m)[0]) / _moments(m)[1], y)
         start = np.atleast_1d((z**2).mean(0).log().numpy() / 2)
         if not np.isfinite(start).all():
             raise InputError("pred has no spread to scale, or no error to learn from.")
@@ -62,7 +62,7 @@ class Scale(Learned):
         factor = Target.column_tensor(self.factor)
         return derived(
             self._check(pred),
-            lambda m: Rescaled(m.component, m.location[0] * (1 - factor), factor),
+            lambda m: Rescaled(m.component, _moments(m)[0] * (1 - factor), factor),
             pooled=False,
         )
 
@@ -155,6 +155,11 @@ class _Mapped(Component):
         raise UnsupportedError(NO_SPLIT)
 
     epistemic_var = aleatoric_var
+
+
+def _moments(m: Mixture) -> tuple[Tensor, Tensor]:
+    """The mean and sd, or else those of a Gaussian with the same quartiles."""
+    return attempt(lambda: (m.mean, m.sd)) or (m.robust_location[0], m.robust_location[1] / 1.349)
 
 
 def _refuse_counts(pred: Prediction) -> None:

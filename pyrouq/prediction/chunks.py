@@ -72,14 +72,20 @@ class Chunks:
         """As `collect`, for one result."""
         return self.collect(lambda *chunk: {"": compute(*chunk)}, *per_row)[""]
 
-    def read(self, y: Any) -> Tensor:
-        """One checked target for each row: float64 values, or class codes."""
+    def read(self, y: Any, votes: bool = False) -> Tensor:
+        """One checked target for each row: float64 values, class codes or, if allowed, `votes`."""
         y = self.aligned(y, "y")
         if isinstance(y, pd.DataFrame) and set(y.columns) == set(self.target.names):
             y = y[list(self.target.names)].copy()
         if np.ndim(y) > 2:
             raise InputError(f"y has shape {np.shape(y)}: give (row,) or (row, output).")
-        return self.target.read(y)
+        values = self.target.read(y)
+        if self.target.classes and values.ndim > 1 and not votes:
+            raise InputError(
+                "y holds votes for each class, and this needs one label a row: draw one vote at "
+                "random from each row."
+            )
+        return values
 
     def aligned(self, values: Any, name: str) -> Any:
         """`values`, with one entry for each row and in the rows' order."""

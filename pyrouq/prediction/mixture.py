@@ -78,6 +78,12 @@ class Mixture:
 
     def quantile(self, q: float) -> Tensor:
         """Exact where there is a cdf, and otherwise from samples."""
+        least, most = getattr(self.component, "quantile_range", (0, 1))
+        if not least - 1e-9 <= q <= most + 1e-9:
+            raise UnsupportedError(
+                f"This prediction has quantiles from {least:g} to {most:g} only, and not {q:g}. "
+                "Ask for a narrower interval, or fit the head with wider levels."
+            )
         if q not in self._quantiles:
             if len(self._quantiles) >= 16:
                 self._quantiles.clear()

@@ -45,6 +45,7 @@ class Prediction:
         n_draws: int,
         log_weights: Tensor | None = None,
         coupled: bool = False,
+        rows_at_once: int | None = None,
     ) -> None:
         if not len(index):
             raise InputError("There are no rows to predict: give at least one.")
@@ -53,7 +54,7 @@ class Prediction:
         if weights.shape != (n_draws,) or weights.isnan().any():
             raise InputError(f"Give one weight for each of the {n_draws} draws, not all zero.")
         self.index, self.target, self.n_draws, self.coupled = index, target, n_draws, coupled
-        size = len(index) if coupled else rows_per_chunk(n_draws)
+        size = len(index) if coupled else rows_at_once or rows_per_chunk(n_draws)
         self.chunks = Chunks(source, index, target, weights, size)
 
     @classmethod
@@ -251,7 +252,7 @@ class Prediction:
     def _values(self, y: Any) -> Tensor:
         if y is not None and np.ndim(y) == 0:
             y = np.full((len(self), len(self.target.names)), np.asarray(y).item())
-        return self.chunks.read(y)
+        return self.chunks.read(y, votes=True)
 
     def _dataset(self, values: dict[str, Tensor]) -> xr.Dataset:
         return xr.Dataset({name: self.chunks.labelled(v, name) for name, v in values.items()})

@@ -1,0 +1,143 @@
+"""Compare fits on the same rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pyrouq.checks.loo import check_fit, leave_one_out
+from pyrouq.checks.scores import row_terms, standard_error, summarise
+from pyrouq.errors import InputError, UnsupportedError, warn
+from pyrouq.fitting import Fit
+from pyrouq.prediction import Prediction
+
+_RANKED_BY = ("nll", "crps", "interval_score", "rmse", "brier")
+_SHOWN = (*_RANKED_BY, "coverage", "width", "accuracy", "ece")
+
+
+def compare(
+    fits: Mapping[Any, Fit | Prediction],
+    x: Any = None,
+    y: Any = None,
+    *,
+    by: str | None = None,
+    level: float = 0.9,
+    **per_row: Any,
+) -> pd.DataFrame:
+    """One table of scores, best first, with each fit's paired difference from the best.
+
+    ``diff`` is how much worse a fit is for each row, and ``diff_se`` its standard error, from the
+    same rows for both. A difference of under two standard errors decides nothing.
+
+    Parameters
+    ----------
+    fits
+        By name. With held-out rows, a `Prediction` for them serves as well.
+    x, y
+        Held-out rows. Without them, ``nll`` is from PSIS-LOO on the training rows (Vehtari et al.
+        2017), with a warning where Pareto k says not to trust it.
+    by
+        The loss to rank by: ``nll``, or else the first that every fit has.
+    **per_row
+        For ``fit.predict``, such as ``offset``.
+
+    Examples
+    --------
+    >>> y = np.random.default_rng(0).normal(size=100)
+    >>> sds = {"narrow": 0.5, "right": 1.0}
+    >>> list(compare({k: Prediction.from_gaussians(0 * y, sd) for k, sd in sds.items()}, y=y).index)
+    ['right', 'narrow']
+    """
+    if not isinstance(fits, Mapping) or not fits:
+        raise InputError("fits must be a dict by name, as in {'nuts': fit, 'svi': other}.")
+    if y is None and x is not None:
+        raise InputError("Give y along with x, or neither to compare by LOO.")
+    extra: dict[Any, dict[str, Any]] = {}
+    if y is None:
+        terms, extra = _by_loo(fits)
+    else:
+        terms = _held_out(fits, x, y, level, per_row)
+    first = next(iter(terms.values()))
+    shared = [k for k in first if all(k in t for t in terms.values())]
+    losses = [k for stem in _RANKED_BY for k in shared if k.startswith(stem)]
+    if not losses or by not in (None, *losses):
+        raise InputError(f"by={by!r}: the losses that all these fits have are {losses}.")
+    by = by or losses[0]
+    order = sorted(terms, key=lambda name: terms[name][by].mean())
+    best, records = terms[order[0]][by], []
+    for name in order:
+        value, se = summarise(by, terms[name][by])
+        paired = _linear(by, terms[name][by]) - _linear(by, best)
+        others = {
+            k: summarise(k, t)[0]
+            for k, t in terms[name].items()
+            if k != by and k.startswith(_SHOWN) and not k.startswith("ece_")
+        }
+        difference = {"diff": value - summarise(by, best)[0], "diff_se": standard_error(paired)}
+        records.append({by: value, f"{by}_se": se, **difference, **others, **extra.get(name, {})})
+    return pd.DataFrame(records, pd.Index(order, name="fit", tupleize_cols=False))
+
+
+def _linear(name: str, terms: np.ndarray) -> np.ndarray:
+    """Terms that vary as the score does: the delta method, for a root."""
+    return terms / (2 * terms.mean() ** 0.5 or 1) if name.startswith("rmse") else terms
+
+
+def _held_out(
+    fits: Mapping[Any, Any], x: Any, y: Any, level: float, per_row: dict[str, Any]
+) -> dict[Any, dict[str, np.ndarray]]:
+    predictions = {}
+    for name, fit in fits.items():
+        if not isinstance(fit, Prediction):
+            check_fit(fit, f"fits[{name!r}]")
+            if x is None:
+                raise InputError(f"fits[{name!r}] is a Fit: give the held-out x along with y.")
+            if was_trained_on(fit, y):
+                warn(
+                    f"These are the training rows of {name!r}, which favour whatever overfits. "
+                    "Give held-out rows, or none to compare by LOO."
+                )
+        predictions[name] = fit if isinstance(fit, Prediction) else fit.predict(x, **per_row)
+    if len({p.classes is None for p in predictions.values()}) > 1:
+        raise InputError("Some fits predict classes and others numbers: compare each kind apart.")
+    terms = {name: row_terms(pred, y, level) for name, pred in predictions.items()}
+    counts = {not p.classes and p.chunks.first.component.discrete for p in predictions.values()}
+    if len(counts) > 1:
+        warn("Some fits give probabilities of counts and others densities, so nll is left out.")
+        terms = {name: {k: v for k, v in t.items() if k != "nll"} for name, t in terms.items()}
+    return terms
+
+
+def was_trained_on(fit: Fit, y: Any) -> bool:
+    """Whether `y` is the fit's own training target."""
+    return _same(fit.bound.observed, fit.bound.target.read(y))
+
+
+def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+    if a is None or b is None or a.shape != b.shape:
+        return False
+    # A float32 model gives its targets back only to about seven digits of their spread.
+    return bool(((a - b).abs() <= 1e-5 * (b.max() - b.min())).all())
+
+
+def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    terms, extra = {}, {}
+    first, reference = next(iter(fits.items()))
+    for name, fit in fits.items():
+        observed = check_fit(fit, f"With no y, fits[{name!r}]").bound.observed
+        if observed is not None and not _same(observed, reference.bound.observed):
+            raise InputError(
+                f"{first!r} and {name!r} were fitted to different targets, so their LOO scores "
+                "cannot be compared. Give held-out rows."
+            )
+        try:
+            loo = leave_one_out(fit)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"fits[{name!r}]: {error}") from None
+        loo.doubt(repr(name))
+        terms[name] = {"nll": -loo.log_density}
+        extra[name] = {"max_pareto_k": loo.pareto_k.max(), "unreliable_rows": loo.unreliable}
+        extra[name]["approximate"] = fit.draws.kind == "approximation"
+    return terms, extra

@@ -1,0 +1,195 @@
+"""Is the split real? Change the data or the model, and see whether the right part moves."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pyrouq.checks.detection import auroc
+from pyrouq.checks.jobs import run_jobs, seeds_from
+from pyrouq.checks.result import Check
+from pyrouq.data.frames import as_array, as_frame, is_table
+from pyrouq.data.plain import has_parts
+from pyrouq.data.rows import training_rows
+from pyrouq.errors import InputError
+from pyrouq.fitting import Fit, bind, fit_bound
+from pyrouq.posthoc.reliability import uncertainty
+from pyrouq.prediction import Prediction
+from pyrouq.prediction.integrals import is_unbounded
+from pyrouq.runtime.isolation import isolated
+
+_SHUFFLED, _SHIFT, _MOST_HELD = 0.4, 4.0, 500
+
+
+class _Parts(NamedTuple):
+    """``(row, output)`` for the held-out rows."""
+
+    aleatoric: np.ndarray
+    epistemic: np.ndarray
+
+    @classmethod
+    def of(cls, pred: Prediction) -> "_Parts":
+        return cls(
+            *(uncertainty(pred, part).to_numpy().reshape(len(pred), -1) for part in cls._fields)
+        )
+
+
+def disentanglement(
+    model: Any,
+    x: Any,
+    y: Any,
+    *,
+    method: Any = "auto",
+    larger: Any = None,
+    shifted: Any = None,
+    seed: int | None = 0,
+    progress: bool = True,
+) -> Check:
+    """Test the split by experiment, on a held-out quarter of the rows. It costs up to four fits.
+
+    After Remarks 4, 5 and 7 of Del Corso et al. (2025):
+
+    - With a quarter of the data, the epistemic part should rise by over 25%, and by a larger
+      factor than the aleatoric part, which should stay within a factor of 2.
+    - With noise added to the labels, the aleatoric part should take at least a third of the rise
+      that the noise implies, and more of it than the epistemic part.
+    - On shifted inputs, the epistemic part should rise, and pick them out with an AUROC over 0.7.
+    - With more capacity, the epistemic part should not fall by over 25%.
+
+    Parameters
+    ----------
+    larger
+        The model with more capacity. By default, the default net at twice the width; other models
+        skip that experiment.
+    shifted
+        Unfamiliar rows. By default, the held-out ones with each numeric input moved by 4 sds.
+
+    Examples
+    --------
+    >>> disentanglement(uq.BNN(), x, y, method="laplace").table  # doctest: +SKIP
+    """
+    x, y, _ = training_rows(x, y)
+    splitting, fitting = seeds_from(seed, 2)
+    rng = np.random.default_rng(splitting)
+    order = rng.permutation(len(y))
+    if len(order) < 40 or has_parts(x):
+        raise InputError(f"x must be one table or array, of at least 40 rows. y has {len(y)}.")
+    held, train = np.split(order, [min(len(order) // 4, _MOST_HELD)])
+    x_train, y_train, x_held = _rows(x, train), _rows(y, train), _rows(x, held)
+    refit = partial(_fit, method, fitting)
+    (plain,) = run_jobs(refit, [(model, x_train, y_train)], "plain fit", progress)
+    pred = plain.predict(x_held)
+    base, few = _Parts.of(pred), _every_fourth(plain, len(train))
+    y_noisy, implied = _noisy(pred, base, y_train, rng)
+    jobs = {
+        "less data": (model, _rows(x_train, few), _rows(y_train, few)),
+        "label noise": (model, x_train, y_noisy),
+    }
+    if (larger := larger or _widened(model, plain)) is not None:
+        jobs["more capacity"] = (larger, x_train, y_train)
+    fits = run_jobs(partial(_fit, plain.method, fitting), list(jobs.values()), "refits", progress)
+    found = {name: _Parts.of(fit.predict(x_held)) for name, fit in zip(jobs, fits, strict=True)}
+    if (shifted := _shifted(x_held, rng) if shifted is None else shifted) is not None:
+        found["shifted inputs"] = _Parts.of(plain.predict(shifted))
+    return _verdict(base, found, implied)
+
+
+def _fit(method: Any, seed: int, job: tuple[Any, Any, Any]) -> Fit:
+    with isolated(seed):
+        return fit_bound(bind(*job), method, seed=seed)
+
+
+def _verdict(base: _Parts, found: dict[str, _Parts], implied: float) -> Check:
+    # Several targets have their own units, so each is measured against its own total.
+    unit = (base.aleatoric + base.epistemic).mean(0) if base.aleatoric.shape[1] > 1 else 1.0
+    noise, doubt = ((part / unit).mean() for part in base)
+    records, faults = {"plain fit": (noise, doubt, 1.0, 1.0, "")}, []
+    for name, parts in found.items():
+        aleatoric, epistemic = ((part / unit).mean() for part in parts)
+        a, e = aleatoric / noise, epistemic / doubt if doubt else 1.0
+        area = auroc((base.epistemic / unit).mean(1), (parts.epistemic / unit).mean(1))[0]
+        rise = aleatoric - noise
+        wanted = {
+            "less data": {
+                "the epistemic part should rise most": e > max(1.25, a),
+                "the aleatoric part should stay": 0.5 < a < 2,
+            },
+            "label noise": {
+                f"the aleatoric part should rise towards ×{1 + implied:.2g}": a - 1 > implied / 3,
+                "the noise should not count as epistemic": rise > epistemic - doubt,
+            },
+            "shifted inputs": {
+                f"the epistemic part should pick them out (AUROC {area:.2f})": e > 1 and area > 0.7
+            },
+            "more capacity": {"the epistemic part should not fall": e > 0.75},
+        }[name]
+        missed = [rule for rule, met in wanted.items() if not met]
+        # Shuffling labels that the inputs hardly predict adds no noise to speak of.
+        moot = name == "label noise" and implied < 0.15
+        outcome = "not judged" if moot else "failed" if missed else "passed"
+        if outcome == "failed":
+            faults.append(f"With {name}, {missed[0]}: aleatoric ×{a:.2g}, epistemic ×{e:.2g}.")
+        records[name] = (aleatoric, epistemic, a, e, outcome)
+    columns = ["aleatoric", "epistemic", "aleatoric_ratio", "epistemic_ratio", "outcome"]
+    table = pd.DataFrame.from_dict(records, "index", columns=columns)
+    judged = ", ".join(table.index[table.outcome == "passed"])
+    message = " ".join(faults) or f"Each part moves as it should with {judged}."
+    message = message if doubt else "The fit has no epistemic uncertainty at all. " + message
+    return Check("disentanglement", not faults, message, table)
+
+
+def _rows(values: Any, rows: np.ndarray) -> Any:
+    if isinstance(values, pd.Series):
+        return values.iloc[rows]
+    return as_frame(values, "x").iloc[rows] if is_table(values) else as_array(values, "x")[rows]
+
+
+def _every_fourth(fit: Fit, n: int) -> np.ndarray:
+    """Of rows that are already shuffled, within each class so that none is lost."""
+    codes = fit.bound.observed
+    if not fit.bound.target.classes or codes is None or codes.ndim > 1:
+        return np.arange(0, n, 4)
+    return np.flatnonzero(pd.Series(range(n)).groupby(codes.numpy()).cumcount() % 4 == 0)
+
+
+def _noisy(pred: Prediction, base: _Parts, y: Any, rng: np.random.Generator) -> tuple[Any, float]:
+    """Noisier labels, and the share by which that should raise the aleatoric part."""
+    noise, values = base.aleatoric.mean(0), pred.target.read(y).numpy()
+    if not pred.classes and is_unbounded(pred.chunks.first.component):
+        added = rng.normal(size=(len(y), len(noise))) * np.sqrt(2 * noise)
+        return y + added.reshape(np.shape(y)), 2.0
+    # Labels, counts and positive values stay in range if they only change places.
+    order, chosen = np.arange(len(y)), rng.permutation(len(y))[: int(_SHUFFLED * len(y))]
+    order[chosen] = np.roll(chosen, 1)
+    moved = _rows(y, order).set_axis(y.index) if hasattr(y, "iloc") else _rows(y, order)
+    if pred.classes:
+        p = pred.probs.to_numpy()
+        blurred = Prediction.from_probs((1 - _SHUFFLED) * p + _SHUFFLED * p.mean(0))
+        return moved, float((blurred.entropy().mean() - pred.entropy().mean()) / noise[0])
+    explained = (values.reshape(len(y), -1).var(0) / noise - 1).clip(0).mean()
+    return moved, float(_SHUFFLED * (2 - _SHUFFLED) * explained)
+
+
+def _shifted(x: Any, rng: np.random.Generator) -> Any:
+    """None where no input is a number that can be moved."""
+    if not is_table(x):
+        sign = rng.choice([-1, 1], x.shape)
+        return x + _SHIFT * x.std(0) * sign if x.dtype.kind == "f" else None
+    table = as_frame(x, "x").copy()
+    movable = [
+        name for name, column in table.select_dtypes("number").items() if column.nunique() > 2
+    ]
+    for name in movable:
+        table[name] = table[name] + _SHIFT * table[name].std() * rng.choice([-1, 1], len(table))
+    return (table.iloc[:, 0] if isinstance(x, pd.Series) else table) if movable else None
+
+
+def _widened(model: Any, fit: Fit) -> Any:
+    hidden = getattr(fit.bound, "widths", ())[1:-1]
+    return (
+        replace(model, hidden=[2 * w for w in hidden])
+        if hidden and hasattr(model, "hidden")
+        else None
+    )

@@ -1,0 +1,94 @@
+"""How much do the conclusions owe to the prior?"""
+
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from torch import Tensor
+
+from pyrouq.checks.loo import posterior_draws
+from pyrouq.checks.quantities import parameters, predictions
+from pyrouq.checks.result import Check
+from pyrouq.errors import InputError, UnsupportedError
+from pyrouq.fitting import Fit
+from pyrouq.fitting.arviz_compat import arviz, container
+from pyrouq.runtime import handlers
+
+
+def prior_sensitivity(
+    fit: Fit, *, priors: Collection[str] | None = None, threshold: float = 0.05
+) -> Check:
+    """Raise the prior, then the likelihood, to a power near 1, and see what moves, with no refit.
+
+    A quantity that is sensitive to both shows a conflict between prior and data. One that is
+    sensitive to the prior alone is not informed by the data. It uses ArviZ's measure of
+    Kallioinen et al. (2023), on parameters, or for a net on its predictions at some training rows.
+
+    Parameters
+    ----------
+    priors
+        The sites whose priors are scaled, by default all. In a hierarchical model, name only the
+        top level: scaling the rest would change the model's structure.
+
+    Examples
+    --------
+    >>> prior_sensitivity(fit, priors=["mu", "tau"]).table  # doctest: +SKIP
+    """
+    draws = posterior_draws(fit, "Power-scaling", "Refit with other priors, and use uq.compare")
+    log_priors = draws.log_prior()
+    names = [priors] if isinstance(priors, str) else list(priors or log_priors)
+    if unknown := [name for name in names if name not in log_priors]:
+        raise InputError(f"priors has {unknown[0]!r}: choose from {list(log_priors)}.")
+    found = parameters(draws, 200) if fit.bound.identifiable else predictions(draws, 20)
+    found = {name: values for name, values in found.items() if np.ptp(values) > 0}
+    if not found:
+        raise UnsupportedError("Nothing varies in this posterior, so nothing can be sensitive.")
+    if fit.bound.independent_rows and fit.bound.batch.weights is None:
+        likelihood = draws.log_likelihood().sum(-1)
+    else:
+        likelihood = draws.traced(_joint_likelihood)[""]
+    values = np.stack(list(found.values()), 1)
+    prior = sum(log_priors[name] for name in names)
+    table = pd.DataFrame(
+        {"prior": _sensitivity(values, prior), "likelihood": _sensitivity(values, likelihood)},
+        list(found),
+    )
+    weak = np.where(table.likelihood > threshold, "prior-data conflict", "the prior dominates")
+    table["diagnosis"] = np.where(table.prior > threshold, weak, "")
+    flagged, worst = int((table.diagnosis != "").sum()), table.iloc[table.prior.argmax()]
+    message = f"None of the {len(table)} quantities is sensitive to the prior."
+    if flagged:
+        message = (
+            f"{flagged} of {len(table)} quantities are sensitive to the prior, most of all "
+            f"{worst.name} ({worst.prior:.2f}; {worst.diagnosis}). Make sure that the prior says "
+            "what you believe."
+        )
+    if fit.draws.kind == "approximation":
+        message += " The draws are from an approximation, so this is only a rough guide."
+    return Check("prior_sensitivity", not flagged, message, table, None, {"threshold": threshold})
+
+
+def _joint_likelihood(trace: Any) -> dict[str, Tensor]:
+    sites = filter(handlers.is_observed, trace.nodes.values())
+    return {"": sum(handlers.site_log_prob(site).sum() for site in sites)}  # type: ignore[dict-item]
+
+
+def _sensitivity(values: np.ndarray, log_density: Tensor | int) -> np.ndarray:
+    """Of each column of ``(draw, quantity)``, to scaling this part of the density."""
+    scaled = np.asarray(log_density, dtype=np.float64).reshape(1, -1)
+    if np.ptp(scaled) < 1e-9:
+        return np.zeros(values.shape[1])
+    coords = {"chain": [0], "draw": np.arange(len(values))}
+    data = container(
+        {
+            "posterior": xr.Dataset({"v": (("chain", "draw", "quantity"), values[None])}, coords),
+            "log_prior": xr.Dataset({"v": (("chain", "draw"), scaled)}, coords),
+        }
+    )
+    az = arviz()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return np.asarray((az.psens if hasattr(az, "psens") else az.psense)(data)["v"])

@@ -1,0 +1,46 @@
+"""Plots. Each takes ``ax=``, returns the axes, and never shows it or changes global style."""
+
+from pyrouq.plots.curves import (
+    calibration,
+    coverage,
+    error_detection,
+    loo_pit,
+    ood_detection,
+    pit,
+    qq,
+    reliability,
+    risk_coverage,
+)
+from pyrouq.plots.experiments import (
+    baseline,
+    by_group,
+    disentanglement,
+    prior_sensitivity,
+    sbc,
+    sobol,
+)
+from pyrouq.plots.fits import losses, prior_posterior
+from pyrouq.plots.predictive import bands, split, uncertainty_map
+
+__all__ = [
+    "bands",
+    "baseline",
+    "by_group",
+    "calibration",
+    "coverage",
+    "disentanglement",
+    "error_detection",
+    "loo_pit",
+    "losses",
+    "ood_detection",
+    "pit",
+    "prior_posterior",
+    "prior_sensitivity",
+    "qq",
+    "reliability",
+    "risk_coverage",
+    "sbc",
+    "sobol",
+    "split",
+    "uncertainty_map",
+]

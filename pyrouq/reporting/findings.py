@@ -1,0 +1,173 @@
+"""Run the checks, and say what they add up to."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from pyrouq import checks, plots
+from pyrouq.checks import Check
+from pyrouq.checks.marginal import against_marginal
+from pyrouq.checks.result import ALPHA
+from pyrouq.data.frames import as_frame, is_table
+from pyrouq.data.plain import has_parts
+from pyrouq.errors import UnsupportedError
+from pyrouq.fitting import Fit
+from pyrouq.prediction import Prediction
+
+Status = Literal["good", "caution", "bad", "note"]
+
+FEW_ROWS = 30
+# With many rows every model fails a test. An error under this is real, but seldom matters.
+_SLIGHT = 0.03
+_MOST_COLUMNS = 50
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that the report found, with its picture, its table and what to try."""
+
+    topic: str
+    status: Status
+    message: str
+    cure: str = ""
+    draw: Callable[..., Any] | None = field(default=None, repr=False, compare=False)
+    table: pd.DataFrame | None = field(default=None, repr=False, compare=False)
+
+
+def convergence(fit: Fit) -> Iterator[Finding]:
+    diagnosis = fit.diagnose()
+    for problem in diagnosis.problems:
+        yield Finding("Convergence", "bad", problem, "Mend the fit first: see Convergence, above.")
+    table = pd.DataFrame({"value": diagnosis.table}, dtype=object)
+    draw = None if fit.losses is None else partial(plots.losses, fit)
+    if diagnosis.ok:
+        yield Finding("Convergence", "good", "No problem was found in the fit.", "", draw, table)
+    else:
+        yield Finding("Convergence", "note", "The figures behind this:", "", draw, table)
+    for note in diagnosis.notes:
+        yield Finding("Convergence", "note", note)
+
+
+def calibration(pred: Prediction, y: Any, output: str | None) -> Iterator[Finding]:
+    if pred.classes:
+        cure = "Mend the probabilities on held-out rows, with uq.recalibrate(pred, y)."
+        yield _from(checks.reliability(pred, y), "Calibration", cure, output)
+        return
+    cure = "For intervals with guaranteed coverage, use uq.conformalize(pred, y) on held-out rows."
+    shape = "Try a head of another shape, such as uq.heads.StudentT() or uq.heads.Mixture()."
+    if pred.chunks.first.component.discrete:
+        shape = "Try a head with its own dispersion, such as uq.heads.NegativeBinomial()."
+    yield _from(checks.coverage(pred, y, output=output), "Calibration", cure, output)
+    yield _from(checks.pit(pred, y, output=output), "Calibration", cure, output)
+    yield _from(checks.qq(pred, y, output=output), "Calibration", shape, output, "caution")
+
+
+def by_region(pred: Prediction, x: Any, y: Any, output: str | None) -> Iterator[Finding]:
+    """By each input that can be grouped, and by the prediction itself."""
+    table = pd.DataFrame(index=range(len(pred)))
+    if is_table(x) or (not has_parts(x) and np.ndim(x) in (1, 2)):
+        table = as_frame(x, "x").reset_index(drop=True).iloc[:, :_MOST_COLUMNS]
+        table = table.rename(columns=lambda name: f"x{name}" if isinstance(name, int) else name)
+    if pred.classes:
+        table["the predicted class"] = pred.label.to_numpy()
+    else:
+        median = pred.quantile(0.5)
+        table["the prediction"] = (
+            median if output is None else median.sel(output=output)
+        ).to_numpy()
+    check = checks.by_group(pred, y, table.set_axis(pred.index), output=output)
+    cure = (
+        "Where calibration differs between groups, try a more flexible model or head, such as "
+        "uq.heads.Heteroscedastic(), or uq.conformalize(pred, y, groups=...)."
+    )
+    yield _from(check, "Calibration", cure, output, "caution")
+
+
+def sharpness(fit: Fit, pred: Prediction, y: Any, output: str | None) -> Iterator[Finding]:
+    known = fit.bound.observed
+    if known is None or not len(known) or (pred.classes and known.ndim > 1):
+        known = pred.chunks.read(y)
+    check = against_marginal(pred, y, known.numpy(), output, ALPHA)
+    cure = "To beat the baseline, look for more telling inputs, more rows or a more flexible model."
+    yield _from(check, "Sharpness", cure, output, table=check.table)
+
+
+def split(pred: Prediction, output: str | None) -> Iterator[Finding]:
+    parts = pred.decompose()
+    chosen = parts if output is None else parts.sel(output=output)
+    _, epistemic, total = (part.to_numpy() for part in chosen.values())
+    share = float(np.median(epistemic / np.where(total > 0, total, 1)))
+    message = (
+        f"In a typical row, {share:.0%} of the {'entropy' if pred.classes else 'variance'} is "
+        f"epistemic, which more data would reduce, and {1 - share:.0%} is aleatoric: noise that "
+        "these inputs do not explain. No held-out score can confirm a split; "
+        "uq.checks.disentanglement tests it by experiment."
+    )
+    cure = "Most of the uncertainty is epistemic, so more rows should help." * (share > 0.5)
+    status: Status = "note"
+    if not epistemic.any():
+        status, cure = "caution", "For an epistemic part, fit with method='laplace' or 'nuts'."
+        message = "This fit has no epistemic part, so it cannot tell when a row is unfamiliar."
+    draw = partial(plots.split, pred, output=output)
+    yield Finding("The split", status, _about(output) + message, cure, draw)
+    if caveat := parts.attrs.get("caveat"):
+        yield Finding("The split", "caution", f"The split is a heuristic: {caveat}")
+
+
+def or_why_not(topic: str, findings: Iterator[Finding]) -> Iterator[Finding]:
+    """The findings, as far as the head supports them."""
+    try:
+        yield from findings
+    except UnsupportedError as error:
+        yield Finding(topic, "note", f"Not checked. {error}")
+
+
+def verdict(findings: list[Finding], n_rows: int, in_sample: bool) -> tuple[Status, str]:
+    """One sentence for the whole."""
+
+    def any_is(topic: str, status: Status) -> bool:
+        return any((f.topic, f.status) == (topic, status) for f in findings)
+
+    if any_is("Convergence", "bad"):
+        return "bad", "Do not rely on this fit yet: it fails its convergence checks."
+    if in_sample:
+        return "caution", "No verdict: these are the training rows, which flatter any model."
+    useless, useful = any_is("Sharpness", "bad"), any_is("Sharpness", "good")
+    baseline = "a baseline that ignores the inputs"
+    if any_is("Calibration", "bad"):
+        worth = f", and is no better than {baseline}" * useless
+        return "bad", f"Do not take this uncertainty at face value: it is miscalibrated{worth}."
+    if n_rows < FEW_ROWS:
+        return "caution", f"No verdict: {n_rows} held-out rows are too few to judge calibration."
+    doubts = any_is("Calibration", "caution")
+    if not doubts and not any_is("Calibration", "good"):
+        return "caution", "No verdict: this head's calibration could not be checked."
+    if useless:
+        return "caution", f"The model is calibrated, but no better than {baseline}."
+    worth = f", and better than {baseline}" * useful
+    if doubts:
+        return "caution", f"The model is roughly calibrated{worth}, but see the cautions below."
+    return "good", f"On held-out rows the model is calibrated{worth}."
+
+
+def _from(
+    check: Check,
+    topic: str,
+    cure: str,
+    output: str | None,
+    at_worst: Status = "bad",
+    table: pd.DataFrame | None = None,
+) -> Finding:
+    status: Status = "caution" if check.details.get("gap", 1) < _SLIGHT else at_worst
+    message, draw = _about(output) + check.message, partial(getattr(plots, check.name), check)
+    return Finding(
+        topic, "good" if check.ok else status, message, cure * (not check.ok), draw, table
+    )
+
+
+def _about(output: str | None) -> str:
+    return "" if output is None else f"{output}: "

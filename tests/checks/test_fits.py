@@ -1,0 +1,139 @@
+from dataclasses import replace
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from scipy import stats
+
+import pyrouq as uq
+from benchmarks.check_power import ClosedForm, fit, linear, linear_data
+from pyrouq import checks
+from pyrouq.fitting.arviz_compat import arviz
+
+
+@pytest.fixture(scope="module")
+def data():
+    return linear_data(np.random.default_rng(0), 40)
+
+
+@pytest.fixture(scope="module")
+def exact(data):
+    return fit(*data, ClosedForm(draws=4000))
+
+
+def left_out(x, y):
+    """The Student-t predictive distribution of each row, given the others."""
+    laws = []
+    for i in range(len(y)):
+        a, b = np.delete(x, i, 0), np.delete(y, i)
+        precision = a.T @ a + np.eye(2) / 25
+        mean = np.linalg.solve(precision, a.T @ b)
+        shape, rate = 3 + len(b) / 2, 2 + (b @ b - mean @ precision @ mean) / 2
+        var = rate / shape * (1 + x[i] @ np.linalg.solve(precision, x[i]))
+        laws.append((2 * shape, x[i] @ mean, var**0.5))
+    return stats.t(*np.transpose(laws))
+
+
+def test_loo_matches_refitting(data, exact):
+    x, y = data
+    np.testing.assert_allclose(
+        checks.loo_pit(exact).details["values"], left_out(x, y).cdf(y), atol=0.008
+    )
+    table = uq.compare({"exact": exact, "rough": fit(x * [1, 0], y)})
+    assert table.nll["exact"] == pytest.approx(-left_out(x, y).logpdf(y).mean(), abs=0.003)
+    assert list(table.index) == ["exact", "rough"] and table.unreliable_rows["exact"] == 0
+
+
+def test_loo_warns_of_a_high_pareto_k(data):
+    x, y = data[0].copy(), data[1]
+    x[0] = [300, 0]
+    with pytest.warns(uq.UQWarning, match="Pareto k is too high"):
+        uq.compare({"levered": fit(x, y)})
+
+
+def test_loo_refuses_a_point_and_other_data(data, exact):
+    with pytest.raises(uq.UnsupportedError, match=r"fits\['map'\].*held-out"):
+        uq.compare({"map": fit(*data, uq.MAP(steps=5))})
+    with pytest.raises(uq.InputError, match="different targets"):
+        uq.compare({"a": exact, "b": fit(data[0], data[1] + 1)})
+
+
+def test_held_out_differences_are_paired(data, exact):
+    x, y = linear_data(np.random.default_rng(1), 100)
+    other = uq.Prediction.from_gaussians(x @ [1, 0.5], 1.0)
+    table = uq.compare({"other": other, "exact": exact}, x, y)
+    gaps = (exact.predict(x).log_prob(y) - other.log_prob(y)).values
+    assert tuple(table.loc["other", ["diff", "diff_se"]]) == pytest.approx(
+        (gaps.mean(), stats.sem(gaps))
+    )
+    with pytest.warns(uq.UQWarning, match="training rows"):
+        uq.compare({"exact": exact}, *data, by="crps")
+
+
+def test_prior_sensitivity_is_arviz_s_on_the_export(exact):
+    az = arviz()
+    theirs = (az.psens if hasattr(az, "psens") else az.psense)(exact.to_arviz())
+    np.testing.assert_allclose(checks.prior_sensitivity(exact).table.prior[1:], theirs["w"], 1e-4)
+
+
+def test_sobol_has_the_posterior_spread_of_a_linear_model(data, exact):
+    x = data[0]
+    shares = exact.posterior.w.values[0] ** 2 * x.var(0)
+    expected = np.quantile(shares[:, 0] / shares.sum(1), [0.05, 0.95])
+    row = checks.sobol(exact, x, draws=1000).table.loc["x0"]
+    np.testing.assert_allclose([row.total_lower, row.total_upper], expected, atol=0.02)
+
+
+def test_only_the_likelihood_exposes_a_method_that_returns_the_prior(data):
+    state = torch.get_rng_state()
+    check = checks.sbc(linear, *data, method=ClosedForm("prior", 50), replicates=30)
+    assert list(check.table.index[check.table.fault != ""]) == ["log_likelihood"]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_sbc_refuses_what_it_cannot_simulate(data):
+    def improper(x, y=None):
+        mu = pyro.sample("mu", dist.ImproperUniform(dist.constraints.real, (), ()))
+        with pyro.plate("row", len(x)):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+    with pytest.raises(uq.UnsupportedError, match="improper"):
+        checks.sbc(improper, *data)
+    with pytest.raises(uq.UnsupportedError, match="observe y as it is given"):
+        checks.sbc(lambda x, y: linear(x, None if y is None else 2 * y), *data)
+    with pytest.raises(uq.UnsupportedError, match="single point"):
+        checks.sbc(linear, *data, method=uq.MAP(steps=5))
+
+
+@pytest.mark.slow
+def test_sbc_passes_nuts_and_catches_mean_field_svi():
+    x, y = linear_data(np.random.default_rng(0), 20, 0.98)
+    assert checks.sbc(linear, x, y, method=uq.NUTS(1, 300, 200), replicates=40)
+    check = checks.sbc(linear, x, y, method="svi", replicates=40)
+    assert check.table.fault["w[0]"] == "too narrow"
+
+
+def test_less_data_raises_a_linear_model_s_epistemic_part_fourfold():
+    x, y = linear_data(np.random.default_rng(0), 2000)
+    table = checks.disentanglement(linear, x, y, method=ClosedForm(draws=1000), larger=linear).table
+    assert table.epistemic_ratio["less data"] == pytest.approx(4, rel=0.3)
+    assert table.aleatoric_ratio["label noise"] == pytest.approx(3, rel=0.15)
+    assert (table.outcome[1:] == "passed").all() and len(table) == 5
+
+
+def test_a_point_fit_fails_disentanglement(data):
+    check = checks.disentanglement(linear, *data, method=uq.MAP(steps=50))
+    assert not check.ok and "no epistemic uncertainty" in check.message
+
+
+def test_tuning_a_real_fit_picks_the_calibrated_value(data, exact):
+    def with_noise(factor):
+        draws = {**exact.draws.draws, "var": exact.draws.draws["var"] * factor}
+        return replace(exact, draws=replace(exact.draws, draws=draws))
+
+    held = linear_data(np.random.default_rng(1), 300)
+    assert uq.posthoc.tune(with_noise, [0.1, 1, 10], *held).value == 1
+    with pytest.warns(uq.UQWarning, match="No value is calibrated"):
+        uq.posthoc.tune(with_noise, [0.01, 0.1], *held)
