@@ -8,6 +8,7 @@ from pyrouq.heads.head import Head
 from pyrouq.heads.logits import GaussianLogits
 from pyrouq.heads.mixture import Mixture
 from pyrouq.heads.multivariate import MultivariateGaussian
+from pyrouq.heads.penalty import Penalized
 from pyrouq.heads.proportions import Proportions
 from pyrouq.heads.quantile import Quantile
 from pyrouq.heads.soft import SoftLabels
@@ -26,6 +27,7 @@ __all__ = [
     "Mixture",
     "MultivariateGaussian",
     "NegativeBinomial",
+    "Penalized",
     "Poisson",
     "Proportions",
     "Quantile",
