@@ -100,7 +100,7 @@ class Elbo(Density):
             return map_draws(one, torch.zeros(draws))
 
     def compiled(self, calls: int, batch_size: int | None) -> GradientKernel:
-        """The estimate and its gradient on minibatches, checked against Pyro with the same noise."""
+        """The estimate and its gradient on minibatches, checked against Pyro on the same noise."""
         model = self.model
         separable = model.independent_rows and model.batch.n_rows > 0
         rows = min(batch_size or 2**62, model.batch.n_rows) if separable else model.batch.n_rows
@@ -129,7 +129,7 @@ class Elbo(Density):
         for name in self.model.sites.keys() - drawn.keys():
             raise InputError(
                 f"The guide does not sample the latent site {name!r}, which would be left at its "
-                f"prior. It samples: {', '.join(drawn) or 'nothing'}. Add the site, or mend its name."
+                f"prior. It samples: {', '.join(drawn) or 'nothing'}. Add it, or mend its name."
             )
         for name, site in drawn.items():
             if name in self.model.sites:
@@ -167,7 +167,7 @@ class Elbo(Density):
     def _score_terms(
         self, guide: Any, model: Any, log_q: dict[str, Tensor], scored: list[str], batch: Batch
     ) -> Tensor:
-        """Zero, with the score-function gradient: ∇ log q × (its own plate's terms − their mean)."""
+        """Zero, with the score-function gradient: ∇ log q × (its plate's terms − their mean)."""
         costs = MultiFrameTensor()
         for name, value in log_q.items():
             costs.add((guide.nodes[name]["cond_indep_stack"], -self.kl_weight * value.detach()))

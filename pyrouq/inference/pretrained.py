@@ -1,5 +1,7 @@
 """The mode of a net that is already trained."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -11,11 +13,18 @@ from pyrouq.protocols import BoundModel
 _ROWS_AT_ONCE = 256
 
 
-def net_modes(density: Density, count: int, run: Run) -> tuple[Tensor, int]:
+def is_net(model: BoundModel) -> bool:
+    """Whether it has many modes and no guide of its own. A stack of GPs has one."""
+    return not model.identifiable and model.guide() is None
+
+
+def net_modes(
+    density: Density, count: int, run: Run, steps: int | None = None
+) -> tuple[Tensor, int]:
     """``(count, dim)``, and the gradients that it took. A pretrained net is not trained again."""
     if density.model.pretrained:
         return given_mode(density).repeat(count, 1), 0
-    modes = find_modes(density, count, run)
+    modes = find_modes(density, count, run, steps=steps)
     return modes.z, modes.evaluations
 
 
@@ -46,10 +55,10 @@ def given_mode(density: Density) -> Tensor:
     return z.index_put((missing,), free.detach())
 
 
-def entries(density: Density, names: object) -> Tensor:
+def entries(density: Density, names: Collection[str | None]) -> Tensor:
     """The positions in z of the sites whose names are in `names`."""
     sizes = zip(density.layout.shapes, density.layout.sizes, strict=True)
-    chosen = [torch.full((size,), name in names) for name, size in sizes]  # type: ignore[operator]
+    chosen = [torch.full((size,), name in names) for name, size in sizes]
     return torch.cat(chosen).nonzero()[:, 0]
 
 

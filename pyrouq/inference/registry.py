@@ -1,5 +1,6 @@
 """Every method under its lower-case name, which stands for its defaults."""
 
+from pyrouq.inference.laplace import Laplace
 from pyrouq.inference.map import MAP
 from pyrouq.inference.mclmc import MCLMC
 from pyrouq.inference.method import Method
@@ -15,4 +16,5 @@ NAMED: dict[str, Method] = {
     "map": MAP(),
     "svi": SVI(),
     "flow": SVI("flow"),
+    "laplace": Laplace(),
 }

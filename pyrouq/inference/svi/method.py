@@ -22,6 +22,7 @@ from pyrouq.inference.heldout import LEAST_ROWS, hold_out, reweighable, reweighe
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
 from pyrouq.inference.optimize import default_batch_size
+from pyrouq.inference.pretrained import is_net
 from pyrouq.inference.svi import tempering
 from pyrouq.inference.svi.problem import Problem
 from pyrouq.inference.svi.start import Beginning, begin, begin_net
@@ -59,7 +60,7 @@ class SVI(Method):
         The steps over which the weight of the KL term rises from 0.
     estimator
         For a net with a mean-field guide: "local" reparameterisation or "flipout" in place of
-        "plain" draws of the weights.
+        "plain" draws of the weights. By default "local" for a net of linear layers on flat rows.
     draws
         How many to keep from the fitted guide: 1,000, or fewer for very many weights.
 
@@ -80,7 +81,7 @@ class SVI(Method):
     particles: int | None = None
     temperature: float | None = None
     warmup: int = 0
-    estimator: Literal["plain", "local", "flipout"] = "plain"
+    estimator: Literal["plain", "local", "flipout"] | None = None
     draws: int | None = None
 
     name = "svi"
@@ -93,7 +94,7 @@ class SVI(Method):
         require_counts(self, "steps", "batch_size", "particles", "draws")
         require_counts(self, "warmup", least=0)
         require_positive(self, "learning_rate", "temperature")
-        require_one_of(self, "estimator", _ESTIMATORS)
+        require_one_of(self, "estimator", [None, *_ESTIMATORS])
         if self.steps is not None and self.warmup > self.steps // 2:
             raise InputError(f"SVI(warmup={self.warmup}) must be at most half of steps.")
 
@@ -112,7 +113,7 @@ class SVI(Method):
                 )
             family.require_room(Density(model).n_latent)
         layered = family == guides.MeanField() and any(layer.weight for layer in model.layers())
-        if self.estimator != "plain" and not layered:
+        if self.estimator not in (None, "plain") and not layered:
             raise UnsupportedError(
                 f"estimator={self.estimator!r} needs guide='meanfield' and a uq.BNN with linear or "
                 "convolutional layers whose weights are latent sites. Use estimator='plain'."
@@ -156,6 +157,11 @@ class SVI(Method):
             return guides.NAMED[self.guide]
         return self.guide if isinstance(self.guide, Family) else None
 
+    def _estimator(self, model: BoundModel) -> str:
+        flat = [layer.kind == "linear" and len(layer.input_shape) == 1 for layer in model.layers()]
+        exact = flat and all(flat) and self._family(model) == guides.MeanField()
+        return self.estimator or ("local" if exact and not model.identifiable else "plain")
+
     def _guided(self, model: BoundModel, start: Start | None) -> Guided:
         if family := self._family(model):
             return Guided(family(model.program, start))
@@ -165,7 +171,7 @@ class SVI(Method):
 
     def _fit(self, density: Density, run: Run) -> Posterior:
         model, family = density.model, self._family(density.model)
-        net = not model.identifiable and model.guide() is None
+        net = is_net(model)
         rows = model.batch.n_rows
         batch_size = self.batch_size or (_NET_BATCH if net else default_batch_size(rows))
         schedule = self._schedule(model, net)
@@ -200,6 +206,7 @@ class SVI(Method):
         info = {
             "gradient_evaluations": evaluations + (beginning.evaluations if beginning else 0),
             "guide": family.name if family else "custom" if self.guide else "model",
+            "estimator": self._estimator(model),
             "temperature": schedule.temperature,
             "steps": trained.steps,
             "elbo": -float(np.nanmean(trained.losses[-4:])),
@@ -211,9 +218,10 @@ class SVI(Method):
         plain = model.identifiable and model.guide() is None
         return Schedule(
             self.steps,
-            limit=max(15_000 if net else 30_000, 3 * self.warmup),
+            limit=max(30_000, 3 * self.warmup),
             rate=self.learning_rate or (0.05 if plain else 0.01),
-            tolerance=0.01 if plain else 0.01 * max(model.batch.n_rows, 1),
+            tolerance=0.01 if plain else (0.03 if net else 0.01) * max(model.batch.n_rows, 1),
+            window=50 if plain else 150,
             particles=self.particles or (4 if plain else 1),
             warmup=self.warmup,
             temperature=self.temperature or 1.0,
@@ -229,7 +237,7 @@ class SVI(Method):
     ) -> Problem:
         model = density.model
         guided = self._guided(model, beginning.start if beginning else None)
-        around: Any = _ESTIMATORS[self.estimator]
+        around: Any = _ESTIMATORS[self._estimator(model)]
         elbo = Elbo(model, density.compile, kernels=density.kernels, guided=guided, around=around)
         elbo.check()
         first = elbo.parameters.initial() | (beginning.points if beginning else {})

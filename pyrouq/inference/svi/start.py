@@ -11,7 +11,8 @@ from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import adam, lbfgs
 from pyrouq.inference.pretrained import net_modes
 
-_NET_SD, _BLIND_SD = 0.01, 0.1
+_NET_SD, _BLIND_SD = 0.03, 0.1
+_NET_STEPS = 400  # Longer, and a heteroscedastic net has given up on its hardest rows for good.
 _MOST_MEASURED, _MOST_ROWS = 2_000, 200_000
 _TRIES = 8
 _MINOR = 3.0  # A mode with this much less log mass than the best is passed over.
@@ -26,9 +27,12 @@ class Beginning(NamedTuple):
 
 def begin_net(density: Density, centres: int, run: Run) -> Beginning:
     """Narrow, around MAP fits: from the prior, a net's guide seldom finds the data."""
-    z, evaluations = net_modes(density, centres, run)
+    z, evaluations = net_modes(density, centres, run, _NET_STEPS)
     unit = z.new_ones(density.n_latent)
-    start = Start(z[:, : density.n_latent], unit, _NET_SD * unit)
+    sd = _NET_SD * unit
+    if density.model.pretrained:  # Its weights may be far smaller than that.
+        sd = _NET_SD * unit * z[0, : len(unit)].abs().median().clamp(1e-3, 1)
+    start = Start(z[:, : density.n_latent], unit, sd)
     return Beginning(start, density.points(z[0]), evaluations)
 
 

@@ -14,7 +14,9 @@ from pyrouq.inference.svi.training import Schedule
 
 _TEMPERATURES = (1.0, 0.3, 0.1, 0.03, 0.01)
 _TRIAL_STEPS, _DRAWS = 3000, 100
-_FAR_BEHIND = 0.3  # Nats a row.
+# In nats a row. Too cold a guide fails on rare rows, which a few held-out ones may not include,
+# so a small gain does not justify it.
+_MARGIN = 0.25
 
 
 def choose_temperature(
@@ -22,7 +24,7 @@ def choose_temperature(
 ) -> tuple[float, int]:
     """The warmest that no colder one clearly beats on held-out rows, and the steps that it took.
 
-    `rival` has the MAP fit's scores on those rows. While a trial is behind that, the search goes on.
+    `rival` has the MAP fit's scores on those rows. The search goes on while it is behind.
     """
     model, scores, steps = problem.elbo.model, {}, 0
     trial = replace(schedule, steps=min(schedule.steps or _TRIAL_STEPS, _TRIAL_STEPS))
@@ -32,15 +34,16 @@ def choose_temperature(
             steps += trained.steps
             scores[temperature] = row_scores(model, problem.draws(trained.z, _DRAWS), held_out)
             best = max(scores.values(), key=Tensor.mean)
-            if best is not scores[temperature] and not clearly_better(rival, best):
+            worse = best is not scores[temperature]
+            if worse and not clearly_better(rival, best):
                 break
-    return next(t for t, own in scores.items() if not clearly_better(best, own)), steps
+    return next(t for t, own in scores.items() if not clearly_better(best - _MARGIN, own)), steps
 
 
 def behind_map(problem: Problem, z: Tensor, held_out: Batch, rival: Tensor) -> list[str]:
     """A doubt, if the guide does worse on rows that it saw than a MAP fit that did not see them."""
     own = row_scores(problem.elbo.model, problem.draws(z, _DRAWS), held_out)
-    if not clearly_better(rival - _FAR_BEHIND, own):
+    if not clearly_better(rival - _MARGIN, own):
         return []
     return [
         f"The fit is well behind a MAP fit, by {float((rival - own).mean()):.1f} nats a row: the "

@@ -13,7 +13,6 @@ from pyrouq.errors import FitError
 from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import AdamState, adam_step
 
-_WINDOW = 50  # Steps between looks at the loss.
 _LEAST_WINDOWS = 4  # In each of the two stretches that are compared.
 
 
@@ -71,6 +70,8 @@ class Schedule:
         With None, the first part lasts until the loss stops falling, or `limit` is in sight.
     tolerance
         A fall of fewer nats than this does not count.
+    window
+        The steps between looks at the loss.
     warmup
         The steps over which the weight of the KL term rises from zero to `temperature`.
     """
@@ -79,6 +80,7 @@ class Schedule:
     limit: int
     rate: float
     tolerance: float
+    window: int = 50
     particles: int = 1
     warmup: int = 0
     temperature: float = 1.0
@@ -101,7 +103,7 @@ def train(
     """Maximise the bound behind `gradient`, from `z`."""
     ascent = Ascent(gradient, z, schedule.particles, run.seed)
     total = schedule.steps or schedule.limit
-    window = max(1, min(_WINDOW, total // 12))
+    window = max(1, min(schedule.window, total // 24))
     losses: list[float] = []
     done, converged = 0, False
 

@@ -1,0 +1,256 @@
+"""The settings of the Laplace approximation, and how they meet a model."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.data.batch import Batch
+from pyrouq.density import Density, compile_gradient
+from pyrouq.errors import FitError, InputError, UnsupportedError, notice
+from pyrouq.inference.guides.joint import JointGuide, Sample
+from pyrouq.inference.laplace import exact
+from pyrouq.inference.laplace.evidence import Evidence
+from pyrouq.inference.laplace.gaussian import Gaussian
+from pyrouq.inference.laplace.linearized import Linearized
+from pyrouq.inference.laplace.prior import Sharpened
+from pyrouq.inference.method import Method, Run
+from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
+from pyrouq.inference.optimize import adam, default_batch_size, find_modes
+from pyrouq.inference.pretrained import given_mode, is_net
+from pyrouq.inference.sampler import fit_points
+from pyrouq.protocols import BoundModel, Outputs, Posterior
+from pyrouq.runtime.settings import require_counts, require_one_of
+
+MAX_DENSE = 10_000
+"""Latent values in a dense covariance: 0.8 GB a copy in float64, and about 3 GB at the peak."""
+
+_DENSE_BY_DEFAULT = 3_000
+_ROUNDS, _FIRST_FACTOR = 6, 4.0
+
+
+@dataclass(frozen=True)
+class _Found:
+    gaussian: Gaussian
+    log_density: float
+    points: dict[str, Tensor]
+    losses: np.ndarray | None
+    info: dict[str, Any]
+    problems: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Laplace(Method):
+    """A Gaussian at the mode in unconstrained space, with the curvature there (MacKay 1992).
+
+    Which weights of a net it covers is the model's choice: ``BNN(stochastic="last")``, or names. A
+    net with ``pretrained=True`` is not trained, and keeps its outputs as the mean of the draws'.
+    The log marginal likelihood is in ``fit.info``.
+
+    Parameters
+    ----------
+    curvature
+        "exact" is the Hessian, and the default for all but nets. The others are Gauss-Newton, with
+        the head's Fisher information: "full" (the default up to 3,000 weights), "kronecker" (one
+        block for each layer, the default beyond) and "diagonal". The first two take at most 10,000.
+    linearize
+        Predict with the model's tangent at the mode: by default, with Gauss-Newton curvature.
+        Without it, weights drawn from that curvature fit the data badly.
+    tune
+        Scale the precision of the normal priors, and set a shared noise level, by the marginal
+        likelihood. A net that is not pretrained is trained again as they change. By default, for nets.
+    steps, batch_size
+        Of the search for the mode.
+    draws
+        How many to keep: 1,000, or fewer for very many weights.
+
+    Examples
+    --------
+    >>> import pyro, pyro.distributions as dist, pyrouq as uq
+    >>> def model():
+    ...     pyro.sample("level", dist.Normal(3.0, 2.0))
+    >>> level = uq.fit(model, method="laplace", seed=0).posterior["level"]
+    >>> round(level.mean().item(), 3), round(level.std().item(), 3)
+    (3.0, 2.0)
+    """
+
+    curvature: Literal["exact", "full", "kronecker", "diagonal"] | None = None
+    linearize: bool | None = None
+    tune: bool | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    draws: int | None = None
+
+    name = "laplace"
+
+    def __post_init__(self) -> None:
+        require_one_of(self, "curvature", [None, "exact", "full", "kronecker", "diagonal"])
+        require_one_of(self, "linearize", [None, True, False])
+        require_one_of(self, "tune", [None, True, False])
+        require_counts(self, "steps", "batch_size", "draws")
+
+    @property
+    def oracle(self) -> str:
+        return "meanfield" if self.curvature == "diagonal" else "posterior"
+
+    def check(self, model: BoundModel) -> None:
+        super().check(model)
+        if not model.sites:
+            raise UnsupportedError(
+                "The model has no latent site for Laplace to cover. Give its parameters priors "
+                "with pyro.sample, or use method='map'."
+            )
+        form, size = self._form(model), Density(model).n_latent
+        if form in ("exact", "full") and size > MAX_DENSE:
+            raise InputError(
+                f"Laplace(curvature={form!r}) on {size:,} latent values needs a matrix of "
+                f"{8e-9 * size**2:.1f} GB, and the limit is {MAX_DENSE:,} values. Use 'kronecker' "
+                "or 'diagonal', or BNN(stochastic='last')."
+            )
+        if form == "kronecker" and not model.layers():
+            raise UnsupportedError(
+                "Kronecker factors need a uq.BNN with linear or convolutional layers. Use "
+                "curvature='full' or 'diagonal'."
+            )
+        if (form != "exact" or self.linearize) and model.observed is None:
+            raise UnsupportedError(
+                "Gauss-Newton curvature and linearising need one observed site with a term for "
+                "each row. Use Laplace(curvature='exact'), or name the site with target=."
+            )
+        if self.tune and (form == "exact" or model.not_a_likelihood):
+            raise UnsupportedError(
+                "Laplace(tune=True) needs Gauss-Newton curvature, such as curvature='full', and a "
+                "head that is a likelihood."
+            )
+
+    def run(self, density: Density, run: Run) -> Posterior:
+        model, form = density.model, self._form(density.model)
+        found = self._exact(density, run) if form == "exact" else self._gauss_newton(density, run)
+        gaussian = found.gaussian
+        info = found.info | {"curvature": form, "linearized": self._linearizes(model)}
+        if not model.not_a_likelihood:
+            log_q = float(gaussian.log_prob(torch.zeros_like(gaussian.mode)))
+            info["log_marginal_likelihood"] = found.log_density - log_q - _log_units(model)
+        posterior = Posterior(
+            "approximation", {}, None, found.points, {}, gaussian.arrays(), found.losses, info
+        )
+        size = len(gaussian.mode)
+        noise = balanced_normal(draw_count(self.draws, size), size)
+        draws = self.pushforward(model, posterior).draw(noise)
+        draws = {name: value[None] for name, value in draws.items()}
+        return replace(posterior, draws=draws, problems=tuple(found.problems))
+
+    def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
+        if not self._linearizes(model):
+            return None
+        return Linearized(Density(model).holding(posterior.points), posterior.arrays["mode"])
+
+    def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward:
+        gaussian = Gaussian.from_arrays(posterior.arrays)
+        density = Density(model).holding(posterior.points)
+        exact = self._form(model) == "exact"
+        constrain = density.constrain if exact else Linearized(density, gaussian.mode).constrain
+        return Pushforward(
+            len(gaussian.mode), lambda noise: constrain(gaussian.push(noise.to(gaussian.mode)))
+        )
+
+    def fitted_guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any]:
+        gaussian = Gaussian.from_arrays(posterior.arrays)
+
+        def sample(_: Batch) -> Sample:
+            noise = torch.randn_like(gaussian.mode)
+            return Sample(gaussian.push(noise[None])[0], gaussian.log_prob(noise).to(noise))
+
+        return JointGuide(model.program, sample)
+
+    def _form(self, model: BoundModel) -> str:
+        if self.curvature or model.identifiable:
+            return self.curvature or "exact"
+        size = sum(math.prod(site.shape) for site in model.sites.values())
+        if any(layer.weight in model.sites for layer in model.layers()):
+            return "full" if size <= _DENSE_BY_DEFAULT else "kronecker"
+        return "full" if size <= MAX_DENSE else "diagonal"
+
+    def _linearizes(self, model: BoundModel) -> bool:
+        return self._form(model) != "exact" if self.linearize is None else self.linearize
+
+    def _exact(self, density: Density, run: Run) -> _Found:
+        held, evaluations, losses = density, 0, None
+        if density.model.pretrained:
+            mode = given_mode(density)
+            held, mode = density.holding(density.points(mode)), mode[: density.n_latent]
+        else:
+            if density.model.points:
+                points, evaluations = fit_points(density, run)
+                held = density.holding(points)
+            modes = find_modes(held, 3, run, steps=self.steps, batch_size=self.batch_size)
+            best = int(modes.losses[-1].argmin())
+            mode, losses = modes.z[best], modes.losses[:, best]
+            evaluations += modes.evaluations
+        gaussian, value = exact.at_mode(held, mode)
+        problems = []
+        if not (gap := exact.divergence(held, gaussian)) < 1 + len(mode) / 20:
+            problems.append(
+                f"The posterior is far from Gaussian (a divergence of at least {gap:.1f} nats), so "
+                "the spreads may be wrong. Use method='nuts' or 'flow'."
+            )
+        density.kernels.update(held.kernels)
+        info = {"gradient_evaluations": evaluations}
+        return _Found(gaussian, value, dict(held.fixed), losses, info, problems)
+
+    def _gauss_newton(self, plain: Density, run: Run) -> _Found:
+        model, form = plain.model, self._form(plain.model)
+        tune = is_net(model) and not model.not_a_likelihood if self.tune is None else self.tune
+        density = Sharpened(model, plain.compile, kernels=plain.kernels)
+
+        def evidence_at(z: Tensor) -> Evidence:
+            if not z.isfinite().all():
+                raise FitError("The search for the mode left the finite numbers. Scale the data.")
+            held = replace(density, fixed=density.points(z), kernels={})
+            return Evidence(Linearized(held, z[: density.n_latent].clone()), form)
+
+        evaluations, losses = 0, None
+        if model.pretrained:
+            z = given_mode(density)
+        else:
+            density.factor.fill_(_FIRST_FACTOR if tune and is_net(model) else 1.0)
+            modes = find_modes(density, 1, run, steps=self.steps, batch_size=self.batch_size)
+            z, losses, evaluations = modes.z[0], modes.losses[:, 0], modes.evaluations
+        evidence, shift = evidence_at(z), 0.0
+        for rounds_left in reversed(range(_ROUNDS if tune else 0)):
+            factor, shift = evidence.best()
+            change = abs(math.log(factor / float(density.factor)))
+            density.factor.fill_(factor)
+            if model.pretrained or change < 0.1 or not rounds_left:
+                break
+            steps = evaluations if rounds_left == _ROUNDS - 1 else steps  # noqa: F821
+            batch_size = self.batch_size or default_batch_size(model.batch.n_rows)
+            modes = adam(compile_gradient(density, steps, batch_size), z[None], run, steps)
+            z, evaluations = modes.z[0], evaluations + modes.evaluations
+            evidence = evidence_at(z)
+        info: dict[str, Any] = {"gradient_evaluations": evaluations}
+        if tune:
+            info["prior_precision_factor"] = factor
+            notice(
+                f"Laplace multiplied the precision of the normal priors by {factor:.3g}, for the "
+                "most marginal likelihood. Pass uq.Laplace(tune=False) to keep the prior as given."
+            )
+        problems = []
+        if reason := model.not_a_likelihood:
+            problems.append(
+                f"The model is no likelihood ({reason}), so the width of this Gaussian is a "
+                "heuristic. Check it on held-out rows, or use method='ensemble'."
+            )
+        gaussian, value = evidence.gaussian(shift)
+        return _Found(gaussian, value, density.points(z), losses, info, problems)
+
+
+def _log_units(model: BoundModel) -> float:
+    """How much higher the rows' log density is on the model's scale than in the target's units."""
+    weights = model.batch.weights
+    rows = model.batch.n_rows if weights is None else float(weights.sum())
+    return rows * sum(map(math.log, model.target.scale))
