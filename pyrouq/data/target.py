@@ -9,6 +9,23 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyrouq.data.columns import codes_of, levels_of
+from pyrouq.data.frames import (
+    as_frame,
+    column_names,
+    counted,
+    empty_cells,
+    has_names,
+    listing,
+    match_columns,
+    numeric_array,
+    row_at,
+    show,
+)
+from pyrouq.data.kinds import kind_of
+from pyrouq.data.limits import MAX_CLASSES
+from pyrouq.data.resolution import resolution
+from pyrouq.data.scaling import moments
 from pyrouq.errors import InputError
 from pyrouq.runtime.storable import Storable
 
@@ -42,34 +59,52 @@ class Target(Storable):
         """Learn from training values: "affine" centres and scales, "scale" only scales."""
         table = _columns(y)
         values = _numbers(table)
-        loc = values.mean(0) if scaling == "affine" else np.zeros(values.shape[1])
-        spread = np.sqrt(((values - loc) ** 2).mean(0))
-        scale = np.where((spread > 1e-14 * np.abs(loc)) & (scaling != "none"), spread, 1.0)
-        steps = tuple(_resolution(column) for column in values.T)
-        return cls(_names(table), None, tuple(loc.tolist()), tuple(scale.tolist()), steps)
+        loc, scale = moments(values, centre=scaling == "affine")
+        if scaling == "none":
+            scale = np.ones_like(scale)
+        steps = tuple(resolution(column) for column in values.T)
+        names = column_names(table, "y")
+        return cls(names, None, tuple(loc.tolist()), tuple(scale.tolist()), steps)
 
     @classmethod
     def of_classes(cls, y: Any, classes: Sequence[Any] | None = None) -> "Target":
         """Learn the labels from training values, unless `classes` fixes them and their order."""
         table = _columns(y)
+        if table.shape[1] != 1:
+            raise InputError(
+                f"y has {table.shape[1]} columns, but class labels need one. If it is one-hot, "
+                "pass y.argmax(1)."
+            )
+        labels = _filled(table.iloc[:, 0])
         if classes is None:
-            found = pd.Categorical(table.iloc[:, 0]).remove_unused_categories().categories
-            classes = found.tolist()
-        return cls(_names(table), tuple(classes))
+            return cls(column_names(table, "y"), _classes_in(labels))
+        fixed = levels_of(pd.Series(pd.Categorical(list(classes), pd.unique(pd.Series(classes)))))
+        if len(fixed) != len(classes) or len(fixed) < 2:
+            raise InputError(f"classes=[{listing(classes)}] needs two or more labels, none twice.")
+        return cls(column_names(table, "y"), fixed)
 
     def read(self, y: Any) -> Tensor:
-        """Check values, and give them as float64 in the user's units, or as class codes."""
+        """Check values, and give them as float64 in the user's units, or as class codes.
+
+        Several named columns are matched by name.
+        """
         table = _columns(y)
+        numbered = self.names == tuple(f"y{i}" for i in range(len(self.names)))
+        if table.shape[1] > 1 and has_names(table) and not numbered:
+            table = table.iloc[:, match_columns(self.names, column_names(table, "y"), "y")]
         if table.shape[1] != len(self.names):
-            raise InputError(f"y has {table.shape[1]} columns, but needs {len(self.names)}.")
+            raise InputError(
+                f"y has {counted(table.shape[1], 'column')}, but needs {len(self.names)}."
+            )
         if self.classes is None:
             return torch.tensor(_numbers(table)).squeeze(-1)
-        codes = pd.Index(self.classes).get_indexer(table.iloc[:, 0])
+        labels = _filled(table.iloc[:, 0])
+        codes = codes_of(labels, self.classes)
         if (codes < 0).any():
-            row = int(np.argmax(codes < 0))
+            at = int(np.argmax(codes < 0))
             raise InputError(
-                f"y has the label {table.iloc[row, 0]!r} in row {table.index[row]!r}, which is "
-                f"not among the classes {list(self.classes)}."
+                f"y has the label {show(labels.iloc[at])} in {row_at(labels.index, at)}, which is "
+                f"not among the classes {listing(self.classes, 20)}."
             )
         return torch.tensor(codes, dtype=torch.long)
 
@@ -87,34 +122,71 @@ class Target(Storable):
 
 
 def holds_labels(y: Any) -> bool:
-    """Whether `y` is text, category or bool."""
-    dtype = _columns(y).infer_objects().dtypes.iloc[0]
-    return pd.api.types.is_bool_dtype(dtype) or not pd.api.types.is_numeric_dtype(dtype)
+    """Whether `y` is text, category or bool. Numbers with a stray word among them are refused."""
+    return any(_are_labels(column[~empty_cells(column)]) for _, column in _columns(y).items())
 
 
 def holds_integers(y: Any) -> bool:
-    return pd.api.types.is_integer_dtype(_columns(y).infer_objects().dtypes.iloc[0])
+    """Whether `y` has an integer type, which may be a count, a class or a measurement."""
+    return all(pd.api.types.infer_dtype(column) == "integer" for _, column in _columns(y).items())
 
 
 def _columns(y: Any) -> pd.DataFrame:
-    return pd.DataFrame(y.detach().cpu().numpy() if isinstance(y, Tensor) else y)
+    table = as_frame(y, "y")
+    if not table.size:
+        raise InputError("y has no rows." if not len(table) else "y has no columns.")
+    return table
 
 
-def _names(table: pd.DataFrame) -> tuple[str, ...]:
-    if isinstance(table.columns, pd.RangeIndex):
-        return ("y",) if table.shape[1] == 1 else tuple(f"y{i}" for i in table.columns)
-    return tuple(map(str, table.columns))
+def _are_labels(values: pd.Series) -> bool:
+    if not len(values):
+        return False
+    kind = kind_of(values, "y")
+    if kind in ("date", "duration"):
+        raise InputError(
+            f"y holds {kind}s, such as {show(values.iloc[0])}. Convert them to numbers in a unit "
+            "of your choice, such as days, or to categories."
+        )
+    if kind == "number" and pd.api.types.infer_dtype(values) == "string":
+        if not values.str.fullmatch(r"\s*[+-]?\d+\s*").all() or values.nunique() > 20:
+            raise InputError(
+                f"y holds numbers as text, such as {show(values.iloc[0])}. Convert it with "
+                "pd.to_numeric, or with astype('category') if they are labels."
+            )
+        return True
+    return kind == "category"
+
+
+def _filled(labels: pd.Series) -> pd.Series:
+    if (empty := empty_cells(labels)).any():
+        raise InputError(
+            f"y is empty in {row_at(labels.index, int(empty.argmax()))}: drop that row."
+        )
+    return labels
+
+
+def _classes_in(labels: pd.Series) -> tuple[Any, ...]:
+    if labels.dtype.kind == "f" and (fraction := (labels % 1 != 0).to_numpy(bool)).any():
+        at = int(fraction.argmax())
+        raise InputError(
+            f"y is {labels.iloc[at]} in {row_at(labels.index, at)}, which is no class label. Use a "
+            "head for numbers, or astype('category') if these are labels."
+        )
+    classes = levels_of(labels)
+    if len(classes) < 2:
+        raise InputError(
+            f"y has only one class, {show(classes[0])}. Add rows of another, or name them all with "
+            "Categorical(classes=...)."
+        )
+    if len(classes) > MAX_CLASSES or len(classes) > max(50, 0.8 * len(labels)):
+        raise InputError(
+            f"y has {len(classes):,} classes in {len(labels):,} rows. The limit is {MAX_CLASSES:,}, "
+            "and most need several rows: each class is an output. Merge the rare ones, or use a "
+            "head for numbers."
+        )
+    return classes
 
 
 def _numbers(table: pd.DataFrame) -> np.ndarray:
-    values = table.to_numpy(dtype=np.float64)
-    if not np.isfinite(values).all():
-        row, column = np.argwhere(~np.isfinite(values))[0]
-        raise InputError(f"y is {values[row, column]} in row {table.index[row]!r}: drop that row.")
-    return values
-
-
-def _resolution(values: np.ndarray) -> float:
-    """The smallest gap between distinct values: the rounding step, or next to nothing."""
-    gaps = np.diff(np.unique(values))
-    return float(gaps.min()) if len(gaps) else 0.0
+    values = numeric_array(table.iloc[:, 0] if table.shape[1] == 1 else table, "y")
+    return values.astype(np.float64, order="C").reshape(table.shape)

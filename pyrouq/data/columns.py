@@ -1,0 +1,180 @@
+"""One column of a table as features."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyrouq.data.dates import parse_dates
+from pyrouq.data.frames import counted, empty_cells, fold, listing, row_at, show
+from pyrouq.data.kinds import Kind, kind_of, why_left_out
+from pyrouq.data.limits import MAX_CATEGORIES
+from pyrouq.errors import InputError, notice, warn
+from pyrouq.runtime.storable import Storable
+
+_EPOCH, _DAY = pd.Timestamp(0, unit="s"), pd.Timedelta(days=1).as_unit("s")
+
+
+@dataclass(frozen=True)
+class Column(Storable):
+    """How one column becomes features, before they are standardised.
+
+    Attributes
+    ----------
+    kind
+        A number is one feature, and so is a date or a duration, in days. A category has one 0/1
+        feature for each level; of two levels, only the second has one.
+    fill
+        The features of an empty cell: the training median, or each level's training share.
+    indicator
+        Whether training had empty cells, and so a last feature marks them.
+    """
+
+    name: str
+    kind: Kind
+    levels: tuple[Any, ...] = ()
+    fill: tuple[float, ...] = ()
+    indicator: bool = False
+
+    @classmethod
+    def learn(cls, name: str, cells: pd.Series) -> "Column | None":
+        """Learn from training cells. None, with a notice, for a column that is left out."""
+        what, empty = f"Column {name!r}", empty_cells(cells)
+        values = cells[~empty]
+        kind = kind_of(values, what) if len(values) else "number"
+        if reason := why_left_out(name, values, kind) if len(values) else "it is empty":
+            notice(f"{what} is left out: {reason}.")
+            return None
+        if kind == "category":
+            column = cls(name, kind, levels_of(values))
+            if len(column.levels) > MAX_CATEGORIES:
+                raise InputError(
+                    f"{what} has {len(column.levels):,} categories, and the limit is "
+                    f"{MAX_CATEGORIES:,}, since each is a feature. Merge the rare ones, drop the "
+                    "column, or pass integer codes to a net with an nn.Embedding."
+                )
+            shares = np.bincount(codes_of(values, column.levels)) / len(values)
+            fill = tuple(shares[column._first :].tolist())
+        else:
+            column = cls(name, kind)
+            fill = (float(np.median(column._numbers(values))),)
+        if empty.any():
+            used = "the training shares" if kind == "category" else "the training median"
+            notice(
+                f"{what} has {counted(empty.sum(), 'empty cell')}: filled with {used}, and marked "
+                "by an indicator."
+            )
+        return replace(column, fill=fill, indicator=bool(empty.any()))
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The names of this column's features."""
+        own = [f"{self.name}={level}" for level in self.levels[self._first :]] or [self.name]
+        return (*own, f"{self.name} is missing") if self.indicator else tuple(own)
+
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        """``(row, feature)`` in float64."""
+        empty = empty_cells(cells)
+        features = np.tile(np.asarray(self.fill), (len(cells), 1))
+        if not empty.all():
+            read = self._one_hot if self.kind == "category" else self._numbers
+            features[~empty] = read(cells[~empty]).reshape(-1, len(self.fill))
+        if self.indicator:
+            return np.column_stack([features, empty])
+        if empty.any():
+            warn(
+                f"Column {self.name!r} has {counted(empty.sum(), 'empty cell')}, first in "
+                f"{row_at(cells.index, int(empty.argmax()))}, and had none in training. Typical "
+                "training values stand in, so those rows' uncertainty is understated."
+            )
+        return features
+
+    def decode(self, features: np.ndarray) -> pd.Series:
+        """The cells that `encode` would turn into these features, or the nearest ones."""
+        own = features[:, : len(self.fill)]
+        if self.kind == "category":
+            codes = (own[:, 0] > 0.5).astype(int) if self._first else own.argmax(1)
+            cells = pd.Series([self.levels[code] for code in codes])
+        elif self.kind == "number":
+            cells = pd.Series(own[:, 0])
+        else:
+            spans = pd.Series(np.rint(own[:, 0] * 86_400_000).astype("timedelta64[ms]"))
+            cells = spans + _EPOCH if self.kind == "date" else spans
+        return cells.mask(features[:, -1] > 0.5) if self.indicator else cells
+
+    @property
+    def _first(self) -> int:
+        return int(len(self.levels) == 2)
+
+    def _one_hot(self, values: pd.Series) -> np.ndarray:
+        codes = codes_of(values, self.levels)
+        features = (codes[:, None] == np.arange(self._first, len(self.levels))).astype(np.float64)
+        if (unseen := codes < 0).any():
+            warn(
+                f"Column {self.name!r} has {listing(values[unseen].unique())}, first in "
+                f"{row_at(values.index, int(unseen.argmax()))}, which training never saw: it had "
+                f"{listing(self.levels)}. An average category stands in, so do not rely on "
+                f"{'that row' if unseen.sum() == 1 else f'those {unseen.sum():,} rows'}."
+            )
+            features[unseen] = self.fill
+        return features
+
+    def _numbers(self, values: pd.Series) -> np.ndarray:
+        what = f"Column {self.name!r}"
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            values = values.astype(values.dtype.categories.dtype)
+        found = pd.api.types.infer_dtype(values)
+        if self.kind == "date":
+            if found == "period":
+                values = pd.Series(pd.PeriodIndex(values).to_timestamp())
+            elif not found.startswith("date"):
+                values = parse_dates(values, what)
+            numbers = (pd.to_datetime(values, utc=True).dt.tz_localize(None) - _EPOCH) / _DAY
+        elif found.startswith("date") or found.startswith("timedelta") != (self.kind == "duration"):
+            numbers = pd.Series(np.nan, values.index)
+        elif self.kind == "duration":
+            numbers = pd.to_timedelta(values) / _DAY
+        else:
+            numbers = pd.to_numeric(values, errors="coerce")
+        array = numbers.to_numpy(np.float64, na_value=np.nan)
+        if not np.isfinite(array).all():
+            at = int(np.isfinite(array).argmin())
+            raise InputError(
+                f"{what} has {show(values.iloc[at])} in {row_at(values.index, at)}, but needs a "
+                f"finite {self.kind}. Correct it, or leave the cell empty."
+            )
+        return array
+
+
+def levels_of(values: pd.Series) -> tuple[Any, ...]:
+    """The distinct labels: in a categorical's own order, or else sorted."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        found = values.cat.remove_unused_categories().cat.categories.tolist()
+        return tuple(map(_label, found))
+    found = [_label(value) for value in values.drop_duplicates().tolist()]
+    try:
+        return tuple(sorted(found))
+    except TypeError:
+        return tuple(sorted(found, key=str))
+
+
+def codes_of(values: pd.Series, levels: tuple[Any, ...]) -> np.ndarray:
+    """Each value's position in `levels`, or -1. Failing an exact match, its spelling decides."""
+    exact = {level: code for code, level in enumerate(levels)}
+    loose: dict[str, int] = {}
+    for level, code in exact.items():
+        loose[_spelling(level)] = -1 if _spelling(level) in loose else code
+    positions, distinct = pd.factorize(values)
+    labels = map(_label, distinct.tolist())
+    codes = [exact.get(label, loose.get(_spelling(label), -1)) for label in labels]
+    return np.array([*codes, -1])[positions]
+
+
+def _label(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, str | int | float) else str(value)
+
+
+def _spelling(label: Any) -> str:
+    return fold(int(label) if isinstance(label, float) and label.is_integer() else label)

@@ -1,0 +1,134 @@
+"""Keeping the rows of x, y and the per-row arguments together."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pyrouq.data.batch import Batch
+from pyrouq.data.frames import (
+    as_array,
+    as_frame,
+    counted,
+    empty_cells,
+    is_table,
+    numeric_array,
+    row_at,
+)
+from pyrouq.data.plain import has_parts, map_parts, parts_of
+from pyrouq.data.scaling import to_tensor
+from pyrouq.errors import InputError, notice
+
+
+def row_index(x: Any, n_rows: int) -> pd.Index:
+    """A table's own index, or 0, 1, 2, ..."""
+    tables = (as_frame(part, "x") for part in parts_of(x, "x").values() if is_table(part))
+    return next((table.index for table in tables if len(table) == n_rows), pd.RangeIndex(n_rows))
+
+
+def training_rows(x: Any, y: Any, **per_row: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """Check that all have the same rows, and drop a table's rows that have no target."""
+    if x is None or y is None or isinstance(y, str):
+        raise InputError(
+            "This model needs predictors x and target values y, as in "
+            "uq.fit(model, table.drop(columns='price'), table['price'])."
+        )
+    target = as_frame(y, "y")
+    n_rows = len(target)
+    if isinstance(x, list) or (isinstance(x, tuple) and not any(map(_length, x))):
+        x = x if _ragged(x) else as_array(x, "x")
+    lengths = {name: _length(part) for name, part in parts_of(x, "x").items()}
+    # Some parts, such as a graph's edges, have a length of their own.
+    if n_rows not in lengths.values():
+        found = ", ".join(f"{name} has {counted(n or 0, 'row')}" for name, n in lengths.items())
+        raise InputError(f"{found or 'x is empty'} and y has {n_rows:,}: they need the same rows.")
+    if not n_rows:
+        raise InputError("x and y have no rows.")
+    given = {name: value for name, value in per_row.items() if _length(value) is not None}
+    for name, value in given.items():
+        if len(value) != n_rows:
+            raise InputError(f"{name} has {counted(len(value), 'row')} and y has {n_rows:,}.")
+    _require_one_order({**parts_of(x, "x"), "y": y, **given})
+    if not is_table(y):
+        return x, y, per_row
+    empty = np.any([empty_cells(column) for _, column in target.items()], axis=0)
+    if not empty.any():
+        return x, y, per_row
+    if empty.all():
+        raise InputError("y is empty in every row.")
+    if has_parts(x) and set(lengths.values()) - {n_rows, None}:
+        raise InputError(
+            f"y is empty in {row_at(target.index, int(empty.argmax()))}, and that row cannot be "
+            "dropped, since parts of x are not per row. Fill it, and give it a weight of 0."
+        )
+    notice(f"Dropped {counted(empty.sum(), 'row')} of {n_rows:,} with no target.")
+    kept = np.flatnonzero(~empty)
+    x = map_parts(lambda part, _: _take(part, kept), x, "x")
+    return x, _take(y, kept), {name: _take(value, kept) for name, value in per_row.items()}
+
+
+def with_per_row(batch: Batch, dtype: torch.dtype, **per_row: Any) -> Batch:
+    """Check `weights`, `y_sd` and `offset`, and add those given to the batch, unscaled.
+
+    Each is one number, or one for each row. `y_sd` and `offset` may have a column for each target.
+    """
+    given = {name: value for name, value in per_row.items() if value is not None}
+    if unknown := given.keys() - {"weights", "y_sd", "offset"}:
+        raise InputError(f"{min(unknown)}= is not one of weights=, y_sd= and offset=.")
+    return batch._replace(
+        **{name: to_tensor(_per_row(name, v, batch), dtype, name) for name, v in given.items()}
+    )
+
+
+def _per_row(name: str, value: Any, batch: Batch) -> np.ndarray:
+    array = numeric_array(value, name).astype(np.float64)
+    if array.ndim == 0:
+        array = np.full(batch.n_rows, array)
+    if array.shape[1:] == (1,):
+        array = array[:, 0]
+    like_y = array.ndim == 2 if batch.y is None else array.shape == batch.y.shape
+    if len(array) != batch.n_rows or not (array.ndim == 1 or (like_y and name != "weights")):
+        raise InputError(
+            f"{name} has shape {array.shape}, but needs one value for each of {batch.n_rows:,} rows."
+        )
+    if name != "offset" and (array < 0).any():
+        at = int(np.argwhere(array < 0)[0, 0])
+        where = row_at(row_index(value, len(array)), at)
+        raise InputError(f"{name} is {array[at]} in {where}, but cannot be negative.")
+    if name == "weights" and not array.any():
+        raise InputError("weights is zero in every row: at least one needs a positive weight.")
+    return array
+
+
+def _require_one_order(named: dict[str, Any]) -> None:
+    """Rows are paired by position, which is a mistake if their labels say otherwise."""
+    tables = [(n, v.index) for n, v in named.items() if isinstance(v, pd.DataFrame | pd.Series)]
+    for name, index in tables[1:]:
+        first, labels = tables[0]
+        if len(index) == len(labels) and not index.equals(labels) and set(index) == set(labels):
+            raise InputError(
+                f"{first} and {name} have the same row labels in different orders. Pass "
+                f"{name}.loc[{first}.index] to pair rows by label, or {name}.to_numpy() to pair "
+                "them by position."
+            )
+
+
+def _ragged(values: Any) -> bool:
+    return has_parts(values) and len({getattr(part, "shape", None) for part in values}) > 1
+
+
+def _length(value: Any) -> int | None:
+    if is_table(value):
+        return len(as_frame(value, "x"))
+    if hasattr(value, "shape"):
+        return value.shape[0] if len(value.shape) else None
+    return len(value) if hasattr(value, "__len__") and not isinstance(value, str) else None
+
+
+def _take(value: Any, rows: np.ndarray) -> Any:
+    if _length(value) is None:
+        return value
+    if is_table(value):
+        return (value if isinstance(value, pd.Series) else as_frame(value, "x")).iloc[rows]
+    return as_array(value, "x")[rows]
