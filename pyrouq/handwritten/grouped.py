@@ -42,12 +42,12 @@ class Grouped(Handwritten):
     groups: Groups = field(default_factory=Groups)
     of_rows: tuple[str, ...] = ()
 
-    def _call(self, *args: Any) -> Any:
+    def _call(self, *args: Any, sizes: dict[str, int] | None = None) -> Any:
         x = dict(args[0])
         new = x.pop(_NEW, {})
         sizes = {n: len(x[n]) if n in self.of_rows else x[f"n_{n}"] for n in self.groups.levels}
-        with handlers.whole_plates(sizes), _Levels(self, x, new):
-            return self.source(x, *args[1:])
+        with _Levels(self, x, new):
+            return super()._call(x, *args[1:], sizes=sizes)
 
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
         parts = coded(self.groups, x)

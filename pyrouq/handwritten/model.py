@@ -37,6 +37,19 @@ class _StopAt(handlers.Messenger):
             raise _Reached(msg["fn"])
 
 
+class _CoinsAsFloats(handlers.Messenger):
+    """Integers and bools reach the model as they are, and torch's Bernoulli takes only floats."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def _pyro_sample(self, msg: handlers.Message) -> None:
+        coin = isinstance(handlers.unwrapped(msg["fn"]), torch.distributions.Bernoulli)
+        if coin and isinstance(msg["value"], Tensor) and not msg["value"].is_floating_point():
+            msg["value"] = msg["value"].to(self.dtype)
+
+
 @dataclass(frozen=True, eq=False)
 class Handwritten(BoundModel):
     """The user's function, with its data in the user's units."""
@@ -47,8 +60,8 @@ class Handwritten(BoundModel):
     def program(self, batch: Batch) -> None:
         self._call(*self.arguments.unpack(batch))
 
-    def _call(self, *args: Any) -> Any:
-        with handlers.whole_plates():
+    def _call(self, *args: Any, sizes: dict[str, int] | None = None) -> Any:
+        with handlers.whole_plates(sizes), _CoinsAsFloats(self.dtype):
             return self.source(*args)
 
     def guide_model(self) -> Callable[..., Any]:
