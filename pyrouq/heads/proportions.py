@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import pyro
@@ -63,13 +64,17 @@ class Proportions(Head):
     def n_outputs(self) -> int:
         return self.n_targets + 1
 
+    @cached_property
+    def _least_spread(self) -> Tensor:
+        """A share's variance is at most 1 / 4c, which must not fall below the rounding error's."""
+        return 4 * self.floor.min() ** 2
+
     def distribution(self, outputs: Tensor) -> Any:
         # In float64, since the normaliser is a small difference of large log gammas.
         logits, raw = outputs[..., :-1].double(), outputs[..., -1:].double()
         if self.n_targets == 1:
             logits = torch.cat([logits, torch.zeros_like(logits)], -1)
-        # A share's variance is at most 1 / 4c, which must not fall below the rounding error's.
-        total = 1 / ((-raw.clamp(-6, 30) - math.log(10)).exp() + 4 * self.floor.min() ** 2)
+        total = 1 / ((-raw.clamp(-6, 30) - math.log(10)).exp() + self._least_spread)
         concentration = total * logits.softmax(-1) + 1e-6
         return (
             dist.Dirichlet(concentration)
