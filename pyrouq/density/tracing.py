@@ -1,6 +1,7 @@
 """From a Python function to a graph of tensor operations, and a cheap way to know it again."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -106,7 +107,9 @@ def may_lower(seen: Fingerprint) -> bool:
     """Whether the native generator is likely to cover these operations."""
     table = decompositions()
     names = [op_name(op).removesuffix("_") for op in seen.operations if op not in table]
-    return all(native.covers(name) or name in _NOISE or name in _DROPPED for name in names)
+    lacking = {n for n in names if not (native.covers(n) or n in _NOISE or n in _DROPPED)}
+    logging.getLogger("pyrouq").debug("Operations that cannot be lowered: %s", lacking or "none")
+    return not lacking
 
 
 def trace(fn: Function, args: Sequence[Tensor], seen: Fingerprint, simple: bool) -> fx.GraphModule:
@@ -131,7 +134,15 @@ def trace(fn: Function, args: Sequence[Tensor], seen: Fingerprint, simple: bool)
             module.graph.erase_node(node)
     module.graph.eliminate_dead_code()
     module.recompile()
+    if any(_depends_on_values(node.meta.get("val")) for node in module.graph.nodes):
+        raise RuntimeError("a Python number or a shape depends on a tensor's values")
     return module
+
+
+def _depends_on_values(example: Any) -> bool:
+    """Torch follows such a number with a symbol, which no backend here would keep."""
+    numbers = [example, *(size for tensor in tensors_in(example) for size in tensor.shape)]
+    return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in numbers)
 
 
 def _new_input(graph: fx.Graph, name: str) -> fx.Node:

@@ -110,7 +110,9 @@ class Draws:
                 part = batch if whole else batch.take(rows)
                 return self.bound.predictive(self.outputs, self.values, part, at_once)
 
-        return Prediction(source, index, self.bound.target, len(self), self.log_weights, whole)
+        return Prediction(
+            source, index, self.bound.target, len(self), self.log_weights, whole, at_once or None
+        )
 
     def per_row(self, batch: Batch, fn: Callable[[Component], Tensor]) -> Tensor:
         """``(chain, draw, row, ...)``: `fn` of each chunk's component."""

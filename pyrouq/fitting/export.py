@@ -16,9 +16,9 @@ from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting.arviz_compat import container
 from pyrouq.fitting.evaluation import Draws
 from pyrouq.fitting.labels import escape
+from pyrouq.fitting.prior_draws import prior_draws
 from pyrouq.protocols import Component
 from pyrouq.runtime import handlers
-from pyrouq.runtime.vectorize import map_draws
 
 if TYPE_CHECKING:
     from pyrouq.fitting.result import Fit
@@ -152,19 +152,11 @@ class _Exporter:
     def _prior_draws(self) -> Draws | None:
         """None where a prior is improper."""
         bound = self.fit.bound.before_data()
-
-        def one(_: Tensor) -> dict[str, Tensor]:
-            nodes = bound.trace(handlers.Choose(lambda site: None), {}, bound.example).nodes
-            return {name: nodes[name]["value"] for name in bound.sites}
-
         try:
-            with self.draws.running():
-                values = map_draws(one, torch.zeros(_PRIOR_DRAWS)) if bound.sites else {}
-        except (NotImplementedError, torch.linalg.LinAlgError):
+            draws = prior_draws(bound, _PRIOR_DRAWS, self.draws.seed) if bound.sites else None
+        except (UnsupportedError, torch.linalg.LinAlgError):
             return None
-        return (
-            replace(self.draws, bound=bound, values=values, outputs=bound.outputs, chains=1) if values else None
-        )
+        return draws and replace(draws, points=self.draws.points)
 
     def prior(self) -> xr.Dataset | None:
         return self._prior_draws and self.fit.labelled(self._prior_draws)

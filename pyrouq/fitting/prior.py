@@ -6,21 +6,17 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from pyrouq.data.frames import as_array, as_frame, is_table
 from pyrouq.data.plain import has_parts, parts_of
 from pyrouq.data.rows import row_index
-from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.fitting.evaluation import Draws
+from pyrouq.errors import InputError
 from pyrouq.fitting.fit import bind
+from pyrouq.fitting.prior_draws import prior_draws
 from pyrouq.heads import Heteroscedastic
 from pyrouq.prediction import Prediction
 from pyrouq.protocols import BoundModel, Model
-from pyrouq.runtime import handlers
 from pyrouq.runtime.isolation import isolated, resolve_seed
-from pyrouq.runtime.vectorize import map_draws
 
 
 def prior_predictive(
@@ -65,32 +61,6 @@ def prior_predictive(
         batch = bound.encode(x, **per_row) if packaged else bound.batch
     sampled = prior_draws(bound, draws, seed)
     return sampled.prediction(batch, row_index(x, batch.n_rows) if packaged else bound.index)
-
-
-def prior_draws(bound: BoundModel, n: int, seed: int) -> Draws:
-    """`n` draws of every latent site from its prior. Point sites keep their initial values."""
-
-    def one(_: Tensor) -> dict[str, Tensor]:
-        nodes = bound.trace(handlers.Choose(_by_inverse_cdf), {}, bound.example).nodes
-        return {name: nodes[name]["value"] for name in bound.sites}
-
-    empty = Draws(bound, bound.outputs, {"_none": torch.zeros(n)}, {}, None, 1, seed)
-    try:
-        with replace(empty, seed=seed // 2 + 1).running():
-            return replace(empty, values=map_draws(one, torch.zeros(n))) if bound.sites else empty
-    except NotImplementedError:
-        raise UnsupportedError(
-            "A prior is improper or cannot be sampled, so there is no prior predictive. Give that "
-            "site a proper prior, however wide."
-        ) from None
-
-
-def _by_inverse_cdf(site: handlers.Message) -> Tensor | None:
-    """Most `sample` methods fill a tensor in place, which `vmap` cannot do for many draws."""
-    try:
-        return handlers.unwrapped(site["fn"]).icdf(torch.rand(site["fn"].shape()).clamp_min(1e-7))
-    except NotImplementedError:
-        return None
 
 
 def _bind_packaged(model: Any, x: Any, y: Any, options: dict[str, Any]) -> BoundModel:

@@ -8,7 +8,6 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
-import pyro
 import xarray as xr
 
 from pyrouq.data.rows import row_index
@@ -21,6 +20,7 @@ from pyrouq.fitting.labels import Coords, Dims, Labeller
 from pyrouq.inference.method import Method
 from pyrouq.prediction import Prediction
 from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.runtime.handlers import private_store
 from pyrouq.runtime.isolation import default_dtype, isolated, resolve_seed
 from pyrouq.runtime.storable import Storable
 
@@ -85,13 +85,13 @@ class Fit(Storable):
     @cached_property
     def guide(self) -> Callable[..., Any] | None:
         """The fitted Pyro guide for `model`, or None for a sampler."""
-        fitted = self.method.guide(self.bound, self.draws)
+        fitted = self.method.fitted_guide(self.bound, self.draws)
         if fitted is None:
             return None
 
         def guide(x: Any = None, y: Any = None) -> Any:
             batch = self.bound.batch if x is None else self.bound.encode(x, y)
-            with default_dtype(self.bound.dtype), pyro.get_param_store().scope():
+            with default_dtype(self.bound.dtype), private_store():
                 with self.bound.holding(self.draws.points):
                     return fitted(batch)
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from pyro import poutine
 from pyro.infer.autoguide import AutoDelta, init_to_value
+from torch import Tensor
+from torch.autograd.functional import jacobian
 
 from pyrouq.data.batch import Batch
 from pyrouq.density import Density
@@ -70,9 +72,9 @@ class MAP(Method):
             problems.append(
                 "The optimiser had not converged when it stopped. Raise MAP(steps=...)."
             )
-        if density.model.identifiable and _ran_away(density, z):
+        if density.model.identifiable and (site := _ran_away(density, z)):
             problems.append(
-                "The density has no proper mode: it keeps rising towards the edge of a site's "
+                f"The density has no mode: it keeps rising as {site!r} nears the edge of its "
                 "support, as it does for a centred hierarchical scale. Use method='nuts'."
             )
         return Posterior(
@@ -84,7 +86,13 @@ class MAP(Method):
             problems=tuple(problems),
         )
 
-    def guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any] | None:
+    @property
+    def oracle(self) -> str:
+        return "mode"
+
+    def fitted_guide(
+        self, model: BoundModel, posterior: Posterior
+    ) -> Callable[[Batch], Any] | None:
         if not model.sites:
             return None
         values = {name: draws[0, 0] for name, draws in posterior.draws.items()}
@@ -94,10 +102,12 @@ class MAP(Method):
         return guide
 
 
-def _ran_away(density: Density, z: Any) -> bool:
-    """Whether a bounded site ended e⁻¹² or less from its bound."""
-    free, bounded = density.layout.split(z), density.constrain(z)
-    return any(
-        free[name].shape == value.shape and ((free[name] != value) & (free[name] < -12)).any()
-        for name, value in bounded.items()
+def _ran_away(density: Density, z: Tensor) -> str | None:
+    """A bounded site that ended e⁻¹² or less from its bound, with the density still rising."""
+    if not (z < -12).any():
+        return None
+    slope = density.layout.split(jacobian(lambda at: density.log_prob(at, jacobian=False), z))
+    free = density.layout.split(z)
+    return next(
+        (n for n in density.model.sites if ((free[n] < -12) & (slope[n] < -0.1)).any()), None
     )

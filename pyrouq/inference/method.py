@@ -37,6 +37,11 @@ class Method(ABC, Storable):
     def run(self, density: Density, run: Run) -> Posterior:
         """Fit ``density.model``."""
 
+    @property
+    def oracle(self) -> str:
+        """What it gives on a conjugate linear model: "posterior", "meanfield", "mode", ..."""
+        return "posterior"
+
     def check(self, model: BoundModel) -> None:
         """Refuse a model that this method cannot fit, before any work is done."""
         for name, site in model.sites.items():
@@ -51,6 +56,8 @@ class Method(ABC, Storable):
         """The function of one draw, where that is not simply ``model.outputs``."""
         return None
 
-    def guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any] | None:
+    def fitted_guide(
+        self, model: BoundModel, posterior: Posterior
+    ) -> Callable[[Batch], Any] | None:
         """The fitted guide for ``model.program``, rebuilt from the posterior's arrays."""
         return None

@@ -1,7 +1,8 @@
 """Finding modes: Adam from many starts at once, and L-BFGS to finish."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -80,34 +81,36 @@ def adam(
     return Modes(state.previous, np.array(losses).reshape(-1, len(z)), chains.evaluations)
 
 
-def lbfgs(gradient: GradientKernel, z: Tensor, steps: int = 1000, jacobian: bool = True) -> Modes:
-    """Climb from each row of `z` until the gradient vanishes. `losses` has the final ones only."""
+def minimise(
+    objective: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, steps: int
+) -> Any:
+    """SciPy's L-BFGS, on a loss and gradient that need not be finite everywhere."""
     from scipy.optimize import minimize
 
+    first: list[float] = []
+
+    def guarded(point: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, slope = objective(point)
+        if np.isfinite(loss) and np.isfinite(slope).all():
+            first[:] = first or [loss]
+            return loss, slope
+        # The line search cannot back away from infinity, but can from a value that is merely worse.
+        return sum(first) + 1e3, np.zeros_like(slope)
+
+    options = {"maxiter": steps, "maxfun": 2 * steps + 20, "ftol": 1e-14, "gtol": 1e-8}
+    return minimize(guarded, start, jac=True, method="L-BFGS-B", options=options | {"maxcor": 20})
+
+
+def lbfgs(gradient: GradientKernel, z: Tensor, steps: int = 1000, jacobian: bool = True) -> Modes:
+    """Climb from each row of `z` until the gradient vanishes. `losses` has the final ones only."""
     at = gradient.bind(z[:1].clone(), jacobian)
-    best: dict[str, float] = {}
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         at.z[0] = torch.from_numpy(point)
         at.evaluate()
-        loss, slope = -at.value.item(), -at.grad[0].double().numpy()
-        if np.isfinite(loss) and np.isfinite(slope).all():
-            best.setdefault("first", loss)
-            return loss, slope
-        # The line search cannot back away from infinity, but can from a value that is merely worse.
-        return best.get("first", 0.0) + 1e3, np.zeros_like(slope)
+        return -at.value.item(), -at.grad[0].double().numpy()
 
-    options = {
-        "maxiter": steps,
-        "maxfun": 2 * steps + 20,
-        "ftol": 1e-14,
-        "gtol": 1e-8,
-        "maxcor": 20,
-    }
-    results = []
-    for start in z.double().numpy():
-        best.clear()
-        results.append(minimize(objective, start, jac=True, method="L-BFGS-B", options=options))
+    results = [minimise(objective, start, steps) for start in z.double().numpy()]
     ends = torch.tensor(np.array([result.x for result in results]), dtype=z.dtype)
     losses = np.array([[result.fun for result in results]])
     converged = min(results, key=lambda result: result.fun).status != 1

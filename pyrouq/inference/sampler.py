@@ -11,10 +11,10 @@ from torch import Tensor
 from pyrouq.density import Density, compile_gradient
 from pyrouq.errors import FitError, UnsupportedError, warn
 from pyrouq.inference.method import Method, Run
-from pyrouq.inference.optimize import find_modes
+from pyrouq.inference.optimize import find_modes, minimise
 from pyrouq.protocols import BoundModel, Posterior
 
-_EM_STEPS, _EM_PARTICLES = 1500, 4
+_EM_PARTICLES = 32
 
 
 @dataclass(frozen=True)
@@ -91,22 +91,24 @@ def fit_points(density: Density, run: Run) -> tuple[dict[str, Tensor], int]:
     if not density.model.identifiable:
         modes = find_modes(density, 1, run)
         return density.points(modes.z[0]), modes.evaluations
-    gradient = compile_gradient(density, _EM_STEPS * _EM_PARTICLES)
+    # With the same standardised noise at every step, the bound is a smooth function to maximise.
+    half = torch.randn(_EM_PARTICLES // 2, density.dim, dtype=torch.float64)
+    noise = torch.cat([half, -half]) / half.square().mean(0).sqrt()
     latent = torch.arange(density.dim) < density.n_latent
-    loc = find_modes(density, 1, run, steps=20).z[0]
-    log_sd, average = torch.full_like(loc, -2.0), torch.zeros_like(loc)
-    optimizer = torch.optim.Adam([loc, log_sd], betas=(0.9, 0.99), maximize=True)
-    at = gradient.bind(loc.repeat(_EM_PARTICLES, 1))
-    for step in range(_EM_STEPS):
-        half = torch.randn(_EM_PARTICLES // 2, density.dim) * log_sd.exp() * latent
-        at.z.copy_(loc + (shift := torch.cat([half, -half])))
+    at = compile_gradient(density, 100 * _EM_PARTICLES).bind(density.start(1).repeat(len(noise), 1))
+
+    def negative_bound(packed: np.ndarray) -> tuple[float, np.ndarray]:
+        loc, log_sd = torch.from_numpy(packed).chunk(2)
+        shift = noise * log_sd.exp() * latent
+        at.z.copy_(loc + shift)
         at.evaluate()
-        slope = at.grad.nan_to_num(0.0, 0.0, 0.0)
-        loc.grad, log_sd.grad = slope.mean(0), ((slope * shift).mean(0) + 1) * latent
-        optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / _EM_STEPS) ** 2
-        optimizer.step()
-        average += (loc - average) / max(1, step - 2 * _EM_STEPS // 3)
-    return density.points(average), _EM_STEPS * _EM_PARTICLES
+        slope = torch.cat([at.grad.mean(0), ((at.grad * shift).mean(0) + 1) * latent])
+        return -(at.value.mean() + log_sd[latent].sum()).item(), -slope.numpy()
+
+    start = np.concatenate([at.z[0].double().numpy(), np.full(density.dim, -1.0)])
+    best = minimise(negative_bound, start, 1000)
+    loc = torch.from_numpy(best.x[: density.dim]).to(at.z.dtype)
+    return density.points(loc), best.nfev * _EM_PARTICLES
 
 
 def starting_points(density: Density, chains: int, run: Run) -> tuple[Tensor, int]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import pyro
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
@@ -102,3 +103,22 @@ def whole_plates(sizes: Mapping[str, int] | None = None) -> Iterator[None]:
         yield
     finally:
         SubsampleMessenger._subsample = staticmethod(original)
+
+
+Store = tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]
+
+
+@contextmanager
+def private_store(contents: Store | None = None) -> Iterator[Store]:
+    """Put other contents, or none, in Pyro's parameter store.
+
+    Its own ``scope`` strips an attribute from the parameters that it sets aside, and so breaks an
+    optimiser step that is under way outside.
+    """
+    store, names = pyro.get_param_store(), ("_params", "_param_to_name", "_constraints")
+    before, inside = {name: getattr(store, name) for name in names}, contents or ({}, {}, {})
+    vars(store).update(zip(names, inside, strict=True))
+    try:
+        yield inside
+    finally:
+        vars(store).update(before)

@@ -9,6 +9,7 @@ import pyro
 import torch
 
 from pyrouq.errors import InputError
+from pyrouq.runtime.handlers import private_store
 
 # Pyro's handler stack and parameter store, and torch's generator and default dtype, belong to the
 # process, so threads take turns.
@@ -29,7 +30,7 @@ def resolve_seed(seed: int | None) -> int:
 def isolated(seed: int | None = None, dtype: torch.dtype | None = None) -> Iterator[None]:
     """An empty parameter store and, where given, a private random stream and default dtype."""
     with _TURN, ExitStack() as stack:
-        stack.enter_context(pyro.get_param_store().scope())
+        stack.enter_context(private_store())
         if dtype is not None:
             stack.enter_context(default_dtype(dtype))
         if seed is not None:

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pyrouq.runtime.handlers import private_store
 from pyrouq.runtime.torch_internals import map_tensors
+
+_IS_TRAINABLE = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
 
 class Points:
@@ -26,7 +28,7 @@ class Points:
     """
 
     def __init__(self, program: Callable[[], Any]) -> None:
-        with pyro.get_param_store().scope() as self._store, torch.enable_grad():
+        with private_store() as self._store, torch.enable_grad():
             trace = poutine.trace(program, param_only=True).get_trace()
         self._leaves: dict[str, Tensor] = {}
         for name in trace.param_nodes:
@@ -45,7 +47,7 @@ class Points:
     def using(self, values: Mapping[str, Tensor]) -> Iterator[None]:
         """Run the program with the point sites that `values` names set to those values."""
         swaps = {id(leaf): values[name] for name, leaf in self._leaves.items() if name in values}
-        with pyro.get_param_store().scope(self._store), _Swap(swaps) if swaps else nullcontext():
+        with private_store(self._store), _Swap(swaps) if swaps else nullcontext():
             yield
 
 
@@ -57,6 +59,8 @@ class _Swap(TorchFunctionMode):
         self.swaps = swaps
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _IS_TRAINABLE:  # `pyro.module` skips a parameter that says no.
+            return func(*args)
         args, kwargs = map_tensors(lambda t: self.swaps.get(id(t), t), (args, kwargs or {}))
         return func(*args, **kwargs)
 

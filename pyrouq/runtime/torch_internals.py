@@ -60,7 +60,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """Torch's rules for writing its many operations with a few."""
     from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
-    names = ["_log_softmax", "_softmax", "elu", "gelu", "hardtanh", "linalg_vector_norm", "var"]
+    names = ["_log_softmax", "_softmax", "elu", "gelu", "hardtanh", "linalg_vector_norm"]
     more = get_decompositions([getattr(torch.ops.aten, name) for name in names])
     return {**_core_aten_decompositions_post_autograd(), **more}
 

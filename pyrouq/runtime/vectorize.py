@@ -1,5 +1,6 @@
 """Apply a function of one draw to many draws."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,8 @@ def map_draws(fn: Callable[[Any], Any], draws: Any, at_once: int | None = None) 
     n = len(tensors_in(draws)[0])
     if at_once is None:
         at_once = draws_at_once(largest_tensor(lambda: fn(map_tensors(lambda t: t[0], draws))))
-    with validation(False):
+    with validation(False), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")  # Torch loops for us.
         try:
             return torch.vmap(fn, randomness="different", chunk_size=at_once)(draws)
         except (RuntimeError, ValueError, TypeError, IndexError):

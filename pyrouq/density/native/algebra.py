@@ -7,7 +7,7 @@ import torch
 from pyrouq.density.native.code import Code
 from pyrouq.density.native.elementwise import apply
 from pyrouq.density.native.rules import Call, lowers
-from pyrouq.density.native.values import NotLowered, Value, cast, constant
+from pyrouq.density.native.values import NotLowered, Value, cast, constant, positions
 
 # Past this size a matrix leaves the cache, and torch's blocked routines are faster than ours.
 _LARGEST_MATRIX = 2**20
@@ -16,30 +16,29 @@ _REDUCTIONS = {
     "sum": (0, "{0} += {1};"),
     "any": (0, "{0} |= {1};"),
     "all": (1, "{0} &= {1};"),
-    "amax": (-math.inf, "{0} = maximum({0}, {1});"),
-    "amin": (math.inf, "{0} = minimum({0}, {1});"),
+    "amax": (None, "{0} = maximum({0}, {1});"),
+    "amin": (None, "{0} = minimum({0}, {1});"),
 }
 
 
-def _reduced(call: Call, kind: str) -> Value:
-    code, value = call.code, cast(call.first, call.dtype)
-    ndim, dims = len(value.shape), call["dim"]
+def _reduced(call: Call, kind: str, value: Value) -> Value:
+    """`value` reduced over the call's axes, which are kept, with size 1."""
+    code, ndim, dims = call.code, len(value.shape), call["dim"]
     dims = [dims] if isinstance(dims, int) else dims or range(ndim)
     axes = [d % ndim for d in dims if ndim and value.shape[d] != 1]
+    kept = [1 if d in axes else size for d, size in enumerate(value.shape)]
     if not axes:
-        return value.viewed(lambda w: w.view(call.shape))
-    if kind.startswith("am") and not call.dtype.is_floating_point:
-        raise NotLowered("the extremes of integers")
+        return value
     if kind == "sum" and not any(value.leaves()):
-        count = math.prod(value.shape[d] for d in axes)
-        first = value.viewed(lambda w: w.as_strided(call.shape, [0] * len(call.shape)))
-        return apply(call, "({0} * {1})", first, count)
+        count = constant(math.prod(value.shape[d] for d in axes), value.dtype)
+        first = value.viewed(lambda w: w.as_strided(kept, [0] * ndim))
+        return code.formula("({0} * {1})", value.dtype, first, count)
     value = code.in_memory(value)
     order = sorted(range(ndim), key=lambda d: -value.window.stride(d))
-    kept = [1 if d in axes else size for d, size in enumerate(value.shape)]
-    result = code.allocate(kept, call.dtype, order)
+    result = code.allocate(kept, value.dtype, order)
     start, statement = _REDUCTIONS[kind]
-    code.assign(result, constant(start, call.dtype))
+    first = value.viewed(lambda w: w[tuple(slice(size) for size in kept)])
+    code.assign(result, first if start is None else constant(start, value.dtype))
     run = 1
     for d in reversed(order):  # Reduced axes that are one stretch of memory are summed as vectors.
         if kind == "sum" and d in axes and value.window.stride(d) == run:
@@ -47,18 +46,49 @@ def _reduced(call: Call, kind: str) -> Value:
     if run > 1:
         statement = f"{{0}} += sum_run<{value.c_type}, {run}>(&{{1}});"
     code.for_each(statement, result.expanded(value.shape), value)
-    return result.viewed(lambda w: w.view(call.shape))
+    return result
+
+
+def _shaped(value: Value, example: torch.Tensor) -> Value:
+    return value.viewed(lambda w: w.view(example.shape))
 
 
 @lowers("sum any all amax amin")
 def _reduce(call: Call) -> Value:
-    return _reduced(call, call.op.overloadpacket.__name__)
+    reduced = _reduced(call, call.op.overloadpacket.__name__, cast(call.first, call.dtype))
+    return _shaped(reduced, call.example)
+
+
+@lowers("max min")
+def _extreme(call: Call) -> Value | list[Value]:
+    """Along an axis, it comes with the place of its first occurrence."""
+    value = call.code.settle(call.first)
+    best = _reduced(call, "a" + call.op.overloadpacket.__name__, value)
+    if call["dim"] is None:
+        return _shaped(best, call.example)
+    places, last = positions(value.shape, call["dim"]), value.shape[call["dim"]] - 1
+    found = call.code.formula(
+        f"select({{0}} == {{1}}, {{2}}, {last}LL)", torch.int64, value, best, places
+    )
+    return [_shaped(v, call.example[0]) for v in (best, _reduced(call, "amin", found))]
+
+
+def _average(call: Call, value: Value, correction: float = 0) -> Value:
+    count = math.prod(value.shape) / math.prod(call.shape) - correction
+    return apply(call, "({0} / {1})", _reduced(call, "sum", cast(value, call.dtype)), count)
 
 
 @lowers("mean")
 def _mean(call: Call) -> Value:
-    share = math.prod(call.shape) / math.prod(call.first.shape)
-    return apply(call, "({0} * {1})", _reduced(call, "sum"), share)
+    return _shaped(_average(call, call.first), call.example)
+
+
+@lowers("var")
+def _variance(call: Call) -> Value:
+    value = call.code.settle(call.first)
+    squares = apply(call, "square({0} - {1})", value, _average(call, value))
+    correction = 1 if call["correction"] is None else call["correction"]
+    return _shaped(_average(call, squares, correction), call.example)
 
 
 @lowers("cumsum cumprod")

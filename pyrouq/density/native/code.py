@@ -73,7 +73,12 @@ class Code:
         self.for_each("{0} = {1};", target, value.expanded(target.shape), independent=True)
 
     def for_each(
-        self, statement: str, *values: Value, independent: bool = False, ordered: bool = False, when: str = ""
+        self,
+        statement: str,
+        *values: Value,
+        independent: bool = False,
+        ordered: bool = False,
+        when: str = "",
     ) -> None:
         """Write `statement` in a loop over the elements of same-shaped values.
 

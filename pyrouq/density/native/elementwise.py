@@ -17,6 +17,7 @@ _ARITHMETIC = {name: name + "_({0})" for name in _LIBRARY.split()} | {
     "bitwise_or": "({0} | {1})",
     "ceil": "ceil_({0})",
     "digamma": "decltype(+{0})(digamma({0}))",
+    "special_erfcx": "decltype(+{0})(erfcx({0}))",
     "floor": "floor_({0})",
     "logical_and": "({0} & {1})",
     "logical_not": "int(!{0})",
@@ -164,6 +165,7 @@ def _filled(call: Call) -> Value:
 
 
 @lowers("zeros zeros_like new_zeros empty empty_like new_empty empty_strided empty_permuted")
+@lowers("new_empty_strided")
 def _zeros(call: Call) -> Value:
     return constant(0, call.dtype, call.shape)
 

@@ -172,3 +172,28 @@ def _index_put(call: Call) -> Value:
 @lowers("scatter_add")
 def _scatter_add(call: Call) -> Value:
     return _put(call, _along(call["index"], call["dim"]), call["src"], add=True)
+
+
+@lowers("scatter")
+def _scatter(call: Call) -> Value:
+    if call["reduce"] is not None:
+        raise NotLowered("a scatter that reduces")
+    values = cast(call.args[3], call.dtype)
+    return _put(call, _along(call["index"], call["dim"]), values, add=False)
+
+
+@lowers("as_strided as_strided_scatter")
+def _by_strides(call: Call) -> Value:
+    """The gradient of ``x[i] = y`` addresses memory directly, so lay it out as torch did."""
+    example = call.first_example
+    order = sorted(range(example.ndim), key=lambda d: -example.stride(d))
+    if example.storage_offset() or not example.permute(order).is_contiguous():
+        raise NotLowered("a strided view of a view")
+    whole = call.code.copy(call.first, order)
+    part = whole.viewed(
+        lambda w: w.as_strided(call["size"], call["stride"], call["storage_offset"])
+    )
+    if call["src"] is None:
+        return part
+    call.code.assign(part, call["src"])
+    return whole

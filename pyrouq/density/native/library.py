@@ -20,10 +20,19 @@ from torch import Tensor
 from pyrouq.density.native.values import NotLowered
 
 _HERE = Path(__file__).parent
-_FLAGS = (
-    "-std=gnu++17 -O2 -shared -fPIC -fvisibility=hidden -fopenmp-simd -ffp-contract=fast "
-    "-fno-math-errno -fno-trapping-math -fno-exceptions -w"
-).split()
+_FLAGS = [
+    "-std=gnu++17",
+    "-O2",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fopenmp-simd",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-exceptions",
+    "-w",
+]
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _FLAGS += ["-march=native", "-mprefer-vector-width=512"] if _X86 else []
 

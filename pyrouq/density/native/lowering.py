@@ -47,12 +47,15 @@ def lower(module: fx.GraphModule, inputs: Sequence[Tensor]) -> tuple[str, int]:
             for result in results:
                 target = argument(blank(result.shape), result.dtype)
                 for when, sign in (("if (add) ", "+="), ("if (!add) ", "=")):
-                    code.for_each(f"{{0}} {sign} {{1}};", target, result, independent=True, when=when)
+                    code.for_each(
+                        f"{{0}} {sign} {{1}};", target, result, independent=True, when=when
+                    )
             break
         elif node.target is operator.getitem:
             value = args[0][args[1]]
         elif (rule := RULES.get(op_name(node.target))) is not None:
-            value = rule(Call(code, node.target, tuple(args), dict(kwargs), node.meta["val"]))
+            first = getattr(node.args[0], "meta", {}).get("val") if node.args else None
+            value = rule(Call(code, node.target, (*args,), {**kwargs}, node.meta["val"], first))
         else:
             raise NotLowered(f"the operation {op_name(node.target)}")
         values[node] = tree_map(code.settle, value) if len(node.users) > 1 else value

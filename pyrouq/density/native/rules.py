@@ -20,6 +20,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     example: Any  # The result's shape and dtype.
+    first_example: Any  # Those of the first argument, with the strides that torch gave it.
 
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in torch's schema; None where this overload has no such one."""

@@ -89,6 +89,11 @@ static inline double digamma(double x) {  // recurrence up to 10, then the asymp
     return log_(x) - .5 / x - tail - below;
 }
 
+static inline double erfcx(double x) {  // exp(x^2) erfc(x), which would overflow as it is written
+    double t = .5 / (x * x), series = 1 - t * (1 - 3 * t * (1 - 5 * t * (1 - 7 * t * (1 - 9 * t))));
+    return x > 25 ? series / (x * 1.772453850905516) : exp_(x * x) * erfc_(x);
+}
+
 // ---- Vectors of W numbers, at any alignment.
 
 template <class T, int W> struct Vector {
