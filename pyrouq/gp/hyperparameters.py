@@ -1,5 +1,6 @@
 """Hyperparameters: each is a fixed value, a Pyro prior, or None for a default prior."""
 
+import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -82,7 +83,7 @@ class Hyperparameter:
         """`default` is a prior of the full shape. A setting has that shape, or is one for all."""
         value = default if setting is None else setting
         has_prior = isinstance(value, torch.distributions.Distribution)
-        value = value if has_prior else torch.as_tensor(value, dtype=torch.float64)
+        value = _in_double(value) if has_prior else torch.as_tensor(value, dtype=torch.float64)
         shape = value.batch_shape + value.event_shape if has_prior else value.shape
         if shape not in ((), (1,), default.batch_shape):
             raise InputError(
@@ -94,7 +95,18 @@ class Hyperparameter:
     def __call__(self) -> Tensor:
         if isinstance(self.value, Tensor):
             return self.value
-        return pyro.sample(self.name, self.value).double()
+        return pyro.sample(self.name, self.value)
+
+
+def _in_double(part: Any) -> Any:
+    """A copy of a prior with float64 parameters, since its site takes their precision."""
+    if isinstance(part, Tensor):
+        return part.double() if part.is_floating_point() else part
+    if not isinstance(part, torch.distributions.Distribution):
+        return part
+    twin = copy.copy(part)
+    vars(twin).update({name: _in_double(value) for name, value in vars(part).items()})
+    return twin
 
 
 def log_normal(log_median: Tensor | float, sd: float = 1.0) -> Any:

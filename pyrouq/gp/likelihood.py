@@ -17,7 +17,7 @@ from pyrouq import heads
 from pyrouq.data.batch import Batch
 from pyrouq.gp.integrated import Integrated
 from pyrouq.gp.quadrature import rule
-from pyrouq.gp.remainder import log_variance, variance_of
+from pyrouq.gp.remainder import spread
 from pyrouq.protocols import Component, FromDistribution
 from pyrouq.runtime import handlers
 from pyrouq.runtime.torch_internals import map_tensors
@@ -37,7 +37,7 @@ def likelihood_for(head: heads.Head) -> "Conjugate | Quadrature":
 
 @dataclass(frozen=True, eq=False)
 class Conjugate:
-    """Closed forms. Outputs are the mean, the log variance of f, and the log noise variance."""
+    """Closed forms. Outputs are the mean, the sd of f, and the log noise variance."""
 
     head: heads.Head
 
@@ -59,36 +59,36 @@ class Conjugate:
 
     @staticmethod
     def pack(mean: Tensor, var: Tensor, noise: Tensor) -> Tensor:
-        return torch.cat([mean, log_variance(var).expand_as(mean), noise.log().expand_as(mean)], -1)
+        return torch.cat([mean, spread(var).expand_as(mean), noise.log().expand_as(mean)], -1)
 
     def expected_log_prob(self, outputs: Tensor, batch: Batch) -> Tensor:
         """``(..., row)``: log Normal(y | mean, noise) − var / (2 noise)."""
         assert batch.y is not None
-        mean, log_var, log_noise = outputs.chunk(3, -1)
-        error = (batch.y.reshape(batch.n_rows, -1) - mean).square() + variance_of(log_var)
-        return -0.5 * (math.log(2 * math.pi) + log_noise + error / variance_of(log_noise)).sum(-1)
+        mean, sd, log_noise = outputs.chunk(3, -1)
+        error = (batch.y.reshape(batch.n_rows, -1) - mean).square() + sd.square()
+        return -0.5 * (math.log(2 * math.pi) + log_noise + error / _exp(log_noise)).sum(-1)
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
-        mean, log_var, log_noise = self.head.per_target(outputs)
-        var = variance_of(log_var)
-        fn = dist.Normal(mean, (var + variance_of(log_noise)).sqrt())
+        mean, sd, log_noise = self.head.per_target(outputs)
+        var = sd.square()
+        fn = dist.Normal(mean, (var + _exp(log_noise)).sqrt())
         return FromDistribution(self.head.joint(fn), epistemic_var=var)
 
 
 @dataclass(frozen=True, eq=False)
 class Quadrature:
-    """Any head. Outputs are the head's own, at the mean of f, and then the log variance of f."""
+    """Any head. Outputs are the head's own, at the mean of f, and then the sd of f."""
 
     head: heads.Head
     nodes: Tensor
     weights: Tensor
 
     def outputs(self, mean: Tensor, var: Tensor, nugget: Tensor, batch: Batch) -> Tensor:
-        return torch.cat([self.head.extend(mean), log_variance(var + nugget).expand_as(mean)], -1)
+        return torch.cat([self.head.extend(mean), spread(var + nugget).expand_as(mean)], -1)
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         k = self.head.n_outputs
-        return outputs[..., :-k], variance_of(outputs[..., -k:]).sqrt()
+        return outputs[..., :-k], outputs[..., -k:].abs()
 
     def expected_log_prob(self, outputs: Tensor, batch: Batch) -> Tensor:
         """``(..., row)``: the head's training terms, averaged over the nodes."""
@@ -107,3 +107,7 @@ class Quadrature:
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         return Integrated(lambda raw: self.head.component(raw, batch), *self._split(outputs))
+
+
+def _exp(log_variance: Tensor) -> Tensor:
+    return log_variance.clamp(-100, 100).exp()

@@ -67,11 +67,10 @@ class Residuals:
         return shared if isinstance(shared, cls) else cls()
 
 
-def log_variance(variance: Tensor) -> Tensor:
-    """A variance as an unconstrained output."""
-    return variance.clamp_min(_LEAST_VARIANCE).log()
+def spread(variance: Tensor) -> Tensor:
+    """A variance as an output, which is squared where it is used, so any real value is valid.
 
-
-def variance_of(output: Tensor) -> Tensor:
-    """The inverse of `log_variance`, finite for any value."""
-    return output.clamp(-100, 100).exp()
+    A log would serve too, but its tangent, which Laplace predicts with, turns a tiny variance that
+    changes fast into a huge one.
+    """
+    return variance.clamp_min(_LEAST_VARIANCE).sqrt()

@@ -153,8 +153,9 @@ def test_a_kernel_sees_only_its_columns():
 
 def test_priors_become_sites_and_numbers_do_not():
     kernel = k.Matern32(dist.Gamma(2.0, 1.0), variance=1.0) + k.RationalQuadratic(alpha=1.0)
-    sites = uq.GP(kernel, mean=uq.means.Linear(), head=NOISE).bind(*wavy(inputs=3)).sites
-    assert {name: site.shape for name, site in sites.items()} == {
+    bound = uq.GP(kernel, mean=uq.means.Linear(), head=NOISE).bind(*wavy(inputs=3))
+    assert {value.dtype for value in bound.start().values()} == {torch.float64}
+    assert {name: site.shape for name, site in bound.sites.items()} == {
         "kernel.0.lengthscale": (),
         "kernel.1.variance": (),
         "kernel.1.lengthscale": (3,),

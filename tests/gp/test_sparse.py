@@ -174,7 +174,7 @@ def normal_mean(fn, mean, sd):
 
 def test_a_bernoulli_head_is_integrated_over_the_latent_variance():
     likelihood = likelihood_for(uq.heads.Bernoulli().bind([True, False]))
-    outputs = torch.tensor([[0.7, np.log(4.0)]])
+    outputs = torch.tensor([[0.7, 2.0]], dtype=torch.float64)
     batch = Batch(torch.zeros(1, 1), torch.tensor([1]))
     expected = normal_mean(lambda f: np.log(expit(f)), 0.7, 2)
     assert float(likelihood.expected_log_prob(outputs, batch)) == pytest.approx(expected, abs=1e-4)
@@ -187,7 +187,7 @@ def test_a_bernoulli_head_is_integrated_over_the_latent_variance():
 def test_a_poisson_head_has_the_log_normal_moments():
     likelihood = likelihood_for(uq.heads.Poisson().bind([0, 3, 5]))
     batch = Batch(torch.zeros(1, 1), torch.tensor([2.0]), offset=torch.tensor([0.5]).double())
-    outputs = torch.tensor([[[0.5, np.log(0.09)]]])
+    outputs = torch.tensor([[[0.5, 0.3]]], dtype=torch.float64)
     head = likelihood.head
     rate = stats.lognorm(0.3, scale=float(head.component(outputs[..., :1], batch).mean()))
     found = likelihood.component(outputs, batch)
