@@ -44,6 +44,12 @@ def reweighed(model: BoundModel, factor: Tensor | float) -> Iterator[None]:
         weights.copy_(before)
 
 
+def can_hold_out(model: BoundModel) -> bool:
+    """A pretrained net has seen every row, so none of them is a fair test."""
+    whole = getattr(model, "stream", None) is None and not model.pretrained
+    return whole and model.independent_rows and model.batch.n_rows >= LEAST_ROWS
+
+
 def hold_out(model: BoundModel) -> tuple[Tensor, Batch]:
     """A factor for `reweighed` that hides a random fifth of the rows, and those rows."""
     n = model.batch.n_rows

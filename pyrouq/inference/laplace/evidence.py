@@ -50,7 +50,7 @@ class Evidence:
         net = self.net
         return all_outputs(net.model, {**net.density.fixed, **net.constrain(net.mode)})
 
-    def best(self) -> tuple[float, float]:
+    def best(self, noise: bool = True) -> tuple[float, float]:
         """The prior's precision factor, and the shift in log noise sd, with the most evidence.
 
         The weights stay where they are (MacKay 1992).
@@ -75,16 +75,17 @@ class Evidence:
             return fit + evidence(log_factor, scale)
 
         log_factor, shift, scale = math.log(now), 0.0, 1.0
-        for _ in range(3 if len(self.noise) else 1):
+        noise = noise and len(self.noise) > 0
+        for _ in range(3 if noise else 1):
             if count:
                 log_factor = argmax(lambda v: evidence(v, scale), -12, 16)  # noqa: B023
-            if len(self.noise):
+            if noise:
                 shift = argmax(with_noise, -2, 5)
                 scale = self._at_noise(shift)[1]
         return math.exp(log_factor), shift
 
-    def gaussian(self, shift: float = 0.0) -> tuple[Gaussian, float]:
-        """The approximation with the log noise sd moved by `shift`, and the log density there."""
+    def gaussian(self, shift: float = 0.0) -> Gaussian:
+        """The approximation with the log noise sd moved by `shift`."""
         net = Linearized(self.net.density, self._moved(shift))
         prior, coupling = prior_precision(net)
         scale = self._at_noise(shift)[1] if shift else 1.0
@@ -94,11 +95,14 @@ class Evidence:
                 block = replace(block, coupling=coupling[block.index][:, block.index])
             factored.append(block.factor(prior, scale))
         factored += [block.factor(prior, 1.0) for block in curvature.diagonal(net, self.noise)]
-        model = net.model
+        return Gaussian.of(net.mode, factored)
+
+    def log_density(self, z: Tensor) -> float:
+        density, model = self.net.density, self.net.model
         with torch.no_grad():
-            terms = [net.density.terms(net.mode, model.batch.take(r)) for r in chunks(model, 1024)]
+            terms = [density.terms(z, model.batch.take(r)) for r in chunks(model, 1024)]
         value = terms[0][0] + terms[0][1] + np.sum([float(part[2]) for part in terms])
-        return Gaussian.of(net.mode, factored), float(value)
+        return float(value)
 
     def _moved(self, shift: float) -> Tensor:
         return self.net.mode.index_put((self.noise,), self.net.mode[self.noise] + shift)

@@ -8,21 +8,24 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import biject_to
 
 from pyrouq.data.batch import Batch
-from pyrouq.density import Density, compile_gradient
-from pyrouq.errors import FitError, InputError, UnsupportedError, notice
+from pyrouq.density import Density
+from pyrouq.errors import InputError, UnsupportedError, notice
 from pyrouq.inference.guides.joint import JointGuide, Sample
+from pyrouq.inference.heldout import LEAST_ROWS, can_hold_out
 from pyrouq.inference.laplace import exact
-from pyrouq.inference.laplace.evidence import Evidence
 from pyrouq.inference.laplace.gaussian import Gaussian
 from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.laplace.prior import Sharpened
+from pyrouq.inference.laplace.training import Trainer, evidence_at
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
-from pyrouq.inference.optimize import adam, default_batch_size, find_modes
+from pyrouq.inference.optimize import find_modes
 from pyrouq.inference.pretrained import given_mode, is_net
 from pyrouq.inference.sampler import fit_points
+from pyrouq.inference.svi import SVI
 from pyrouq.protocols import BoundModel, Outputs, Posterior
 from pyrouq.runtime.settings import require_counts, require_one_of
 
@@ -30,7 +33,6 @@ MAX_DENSE = 10_000
 """Latent values in a dense covariance: 0.8 GB a copy in float64, and about 3 GB at the peak."""
 
 _DENSE_BY_DEFAULT = 3_000
-_ROUNDS, _FIRST_FACTOR = 6, 4.0
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,10 @@ class Laplace(Method):
         Predict with the model's tangent at the mode: by default, with Gauss-Newton curvature.
         Without it, weights drawn from that curvature fit the data badly.
     tune
-        Scale the precision of the normal priors, and set a shared noise level, by the marginal
-        likelihood. A net that is not pretrained is trained again as they change. By default, for nets.
+        How to scale the precision of a net's normal priors: by "evidence", the marginal likelihood
+        (the default for a pretrained net, whose shared noise level it sets too), by "holdout" (the
+        default for other nets), or False. A net that is tuned as it trains has its noise corrected
+        for what the weights absorbed, so its centre is near the mode and not at it.
     steps, batch_size
         Of the search for the mode.
     draws
@@ -80,17 +84,18 @@ class Laplace(Method):
 
     curvature: Literal["exact", "full", "kronecker", "diagonal"] | None = None
     linearize: bool | None = None
-    tune: bool | None = None
+    tune: Literal["evidence", "holdout", False] | None = None
     steps: int | None = None
     batch_size: int | None = None
     draws: int | None = None
 
     name = "laplace"
+    resumes = True
 
     def __post_init__(self) -> None:
         require_one_of(self, "curvature", [None, "exact", "full", "kronecker", "diagonal"])
         require_one_of(self, "linearize", [None, True, False])
-        require_one_of(self, "tune", [None, True, False])
+        require_one_of(self, "tune", [None, "evidence", "holdout", False])
         require_counts(self, "steps", "batch_size", "draws")
 
     @property
@@ -121,10 +126,16 @@ class Laplace(Method):
                 "Gauss-Newton curvature and linearising need one observed site with a term for "
                 "each row. Use Laplace(curvature='exact'), or name the site with target=."
             )
-        if self.tune and (form == "exact" or model.not_a_likelihood):
+        if self.tune and (form == "exact" or model.not_a_likelihood or model.guide()):
             raise UnsupportedError(
-                "Laplace(tune=True) needs Gauss-Newton curvature, such as curvature='full', and a "
-                "head that is a likelihood."
+                "Laplace(tune=...) needs Gauss-Newton curvature, such as curvature='full', and a "
+                "net whose head is a likelihood."
+            )
+
+        if self.tune == "holdout" and not can_hold_out(model):
+            raise UnsupportedError(
+                f"Laplace(tune='holdout') needs at least {LEAST_ROWS} independent rows, and a net "
+                "that has not already been trained on them. Use tune='evidence'."
             )
 
     def run(self, density: Density, run: Run) -> Posterior:
@@ -175,6 +186,13 @@ class Laplace(Method):
             return "full" if size <= _DENSE_BY_DEFAULT else "kronecker"
         return "full" if size <= MAX_DENSE else "diagonal"
 
+    def _tuning(self, model: BoundModel) -> str | bool:
+        if self.tune is not None:
+            return self.tune
+        if not is_net(model) or model.not_a_likelihood:
+            return False
+        return "holdout" if can_hold_out(model) else "evidence"
+
     def _linearizes(self, model: BoundModel) -> bool:
         return self._form(model) != "exact" if self.linearize is None else self.linearize
 
@@ -202,42 +220,47 @@ class Laplace(Method):
         info = {"gradient_evaluations": evaluations}
         return _Found(gaussian, value, dict(held.fixed), losses, info, problems)
 
+    def _guide_mean(self, density: Density, run: Run) -> tuple[Tensor, np.ndarray | None, int]:
+        notice(
+            "Laplace is centred on the mean of the model's own guide, as the joint mode of "
+            "whitened values overstates a kernel's variance."
+        )
+        fitted = SVI(steps=self.steps, batch_size=self.batch_size, draws=200).run(density, run)
+        draws = {name: value[0] for name, value in fitted.draws.items()}
+        supports = {name: density.model.example_trace.nodes[name]["fn"].support for name in draws}
+        means = {name: biject_to(supports[name]).inv(v).mean(0) for name, v in draws.items()}
+        z = density.layout.join(means | fitted.points, density.model.dtype)
+        return z, fitted.losses, fitted.info["gradient_evaluations"]
+
     def _gauss_newton(self, plain: Density, run: Run) -> _Found:
         model, form = plain.model, self._form(plain.model)
-        tune = is_net(model) and not model.not_a_likelihood if self.tune is None else self.tune
+        tune = self._tuning(model)
         density = Sharpened(model, plain.compile, kernels=plain.kernels)
 
-        def evidence_at(z: Tensor) -> Evidence:
-            if not z.isfinite().all():
-                raise FitError("The search for the mode left the finite numbers. Scale the data.")
-            held = replace(density, fixed=density.points(z), kernels={})
-            return Evidence(Linearized(held, z[: density.n_latent].clone()), form)
-
-        evaluations, losses = 0, None
+        evaluations, losses, shift = 0, None, 0.0
         if model.pretrained:
-            z = given_mode(density)
+            evidence = evidence_at(density, z := given_mode(density), form)
+            if tune:
+                factor, shift = evidence.best()
+                density.factor.fill_(factor)
+        elif model.guide() is not None:
+            z, losses, evaluations = self._guide_mean(plain, run)
+            evidence = evidence_at(density, z, form)
+        elif tune:
+            trainer = Trainer(plain, form, run, self.steps, self.batch_size)
+            z = trainer.by_evidence() if tune == "evidence" else trainer.by_holdout()
+            density, losses, evaluations = trainer.density, trainer.losses, trainer.evaluations
+            evidence = evidence_at(density, z, form)
         else:
-            density.factor.fill_(_FIRST_FACTOR if tune and is_net(model) else 1.0)
             modes = find_modes(density, 1, run, steps=self.steps, batch_size=self.batch_size)
             z, losses, evaluations = modes.z[0], modes.losses[:, 0], modes.evaluations
-        evidence, shift = evidence_at(z), 0.0
-        for rounds_left in reversed(range(_ROUNDS if tune else 0)):
-            factor, shift = evidence.best()
-            change = abs(math.log(factor / float(density.factor)))
-            density.factor.fill_(factor)
-            if model.pretrained or change < 0.1 or not rounds_left:
-                break
-            steps = evaluations if rounds_left == _ROUNDS - 1 else steps  # noqa: F821
-            batch_size = self.batch_size or default_batch_size(model.batch.n_rows)
-            modes = adam(compile_gradient(density, steps, batch_size), z[None], run, steps)
-            z, evaluations = modes.z[0], evaluations + modes.evaluations
-            evidence = evidence_at(z)
+            evidence = evidence_at(density, z, form)
         info: dict[str, Any] = {"gradient_evaluations": evaluations}
         if tune:
-            info["prior_precision_factor"] = factor
+            info["prior_precision_factor"] = factor = float(density.factor)
             notice(
-                f"Laplace multiplied the precision of the normal priors by {factor:.3g}, for the "
-                "most marginal likelihood. Pass uq.Laplace(tune=False) to keep the prior as given."
+                f"Laplace multiplied the precision of the normal priors by {factor:.3g}, chosen "
+                f"by {tune}. Pass uq.Laplace(tune=False) to keep the prior as given."
             )
         problems = []
         if reason := model.not_a_likelihood:
@@ -245,7 +268,8 @@ class Laplace(Method):
                 f"The model is no likelihood ({reason}), so the width of this Gaussian is a "
                 "heuristic. Check it on held-out rows, or use method='ensemble'."
             )
-        gaussian, value = evidence.gaussian(shift)
+        gaussian = evidence.gaussian(shift)
+        value = evidence.log_density(gaussian.mode)
         return _Found(gaussian, value, density.points(z), losses, info, problems)
 
 

@@ -18,7 +18,7 @@ from pyrouq.errors import InputError, UnsupportedError, notice
 from pyrouq.inference import guides
 from pyrouq.inference.guides.family import Family, Start
 from pyrouq.inference.guides.layerwise import Flipout, LocalReparameterization
-from pyrouq.inference.heldout import LEAST_ROWS, hold_out, reweighable, reweighed
+from pyrouq.inference.heldout import can_hold_out, hold_out, reweighable, reweighed
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
 from pyrouq.inference.optimize import default_batch_size
@@ -85,6 +85,8 @@ class SVI(Method):
     draws: int | None = None
 
     name = "svi"
+    resumes = True
+    least_streamed_steps = 3000
 
     def __post_init__(self) -> None:
         if isinstance(self.guide, type) and issubclass(self.guide, Family):
@@ -176,8 +178,8 @@ class SVI(Method):
         batch_size = self.batch_size or (_NET_BATCH if net else default_batch_size(rows))
         schedule = self._schedule(model, net)
         # A net is judged against a MAP fit on rows that the MAP fit has not seen.
-        judged = net and model.independent_rows and rows >= LEAST_ROWS and not model.pretrained
-        if judged := judged and not any(site.discrete for site in model.sites.values()):
+        smooth = not any(site.discrete for site in model.sites.values())
+        if judged := net and smooth and can_hold_out(model):
             density = reweighable(density)
             hidden, held_out = hold_out(model := density.model)
         beginning = None

@@ -1,0 +1,162 @@
+"""Training a net together with its prior precision and its noise.
+
+At its mode a flexible net has too little noise: it has fitted each row, and takes its small
+residuals at face value, which in turn rewards fitting them closer. The marginal likelihood charges
+for that through its determinant. To first order, that is the same as averaging each row's
+log-likelihood over the posterior of its outputs, as restricted maximum likelihood does.
+"""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.data.batch import Batch
+from pyrouq.density import Density, compile_gradient
+from pyrouq.errors import FitError
+from pyrouq.inference.heldout import clearly_better, hold_out, reweighable, reweighed
+from pyrouq.inference.laplace.evidence import Evidence
+from pyrouq.inference.laplace.linearized import Linearized
+from pyrouq.inference.laplace.prior import Sharpened
+from pyrouq.inference.method import Run
+from pyrouq.inference.noise import balanced_normal
+from pyrouq.inference.optimize import adam, default_batch_size
+from pyrouq.inference.pretrained import chunks
+from pyrouq.runtime.vectorize import map_draws
+
+_FACTORS = (27.0, 9.0, 3.0, 1.0, 0.3, 0.1)
+_STEPS, _EVIDENCE_TURNS, _FIRST_SPREAD = 500, 7, 0.3
+_MOST_OUTPUTS, _DRAWS, _DENSE_WHILE_TRAINING = 6, 400, 1000
+
+
+class _Spread(NamedTuple):
+    """Stands in for a batch's x. `offsets` are flattened ``(row, point, k)``."""
+
+    x: Any
+    offsets: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class _Averaged(Sharpened):
+    """Each row's log-likelihood is averaged over its outputs plus each of its offsets."""
+
+    def terms(self, z: Tensor, batch: Batch | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        batch = self.model.batch if batch is None else batch
+        if not isinstance(batch.x, _Spread):
+            return super().terms(z, batch)
+        offsets, batch = batch.x.offsets, batch._replace(x=batch.x.x)
+        prior, log_jacobian, _ = super().terms(z, batch)
+        nodes = self._run(z, batch)[0].nodes
+        draw = {name: nodes[name]["value"] for name in self.model.sites} | self.points(z)
+        outputs = self.model.outputs(draw, batch)
+        parts = offsets.split(outputs.shape[-1], -1)
+        terms = sum(self.model.component(outputs + o, batch).log_prob(batch.y) for o in parts)  # type: ignore[arg-type]
+        terms = terms if batch.weights is None else terms * batch.weights
+        return prior, log_jacobian, terms.sum().double() / len(parts)  # type: ignore[attr-defined]
+
+
+def evidence_at(density: Sharpened, z: Tensor, form: str) -> Evidence:
+    if not z.isfinite().all():
+        raise FitError("The search for the mode left the finite numbers. Scale the data.")
+    held = replace(density, fixed=density.points(z), kernels={})
+    return Evidence(Linearized(held, z[: density.n_latent].clone()), form)
+
+
+class Trainer:
+    """Takes turns at the weights and at the posterior spread of each row's outputs.
+
+    Attributes
+    ----------
+    density
+        Its `factor` is what gets tuned.
+    """
+
+    def __init__(
+        self, plain: Density, form: str, run: Run, steps: int | None, batch_size: int | None
+    ) -> None:
+        model = reweighable(plain).model if plain.model.independent_rows else plain.model
+        self.density = trained = Sharpened(model, plain.compile, kernels=plain.kernels)
+        large = plain.n_latent > _DENSE_WHILE_TRAINING and model.layers()
+        self.form, self.run = "kronecker" if large and form == "full" else form, run
+        batch_size = batch_size or default_batch_size(model.batch.n_rows)
+        epoch = model.batch.n_rows // (batch_size or max(model.batch.n_rows, 1))
+        self.steps = steps or int(np.clip(15 * epoch, _STEPS, 3000))
+        self.first, self.offsets = trained.start(1)[0], None
+        self.width = evidence_at(trained, self.first, form).net.width
+        shaped = model.layers() and model.independent_rows and not model.target.classes
+        if shaped and 1 < self.width <= _MOST_OUTPUTS:
+            self.offsets = self.first.new_zeros(model.batch.n_rows, 2 * self.width**2)
+            spread, x = copy.copy(model), _Spread(model.batch.x, self.offsets)
+            object.__setattr__(spread, "batch", model.batch._replace(x=x))
+            trained = _Averaged(spread, plain.compile, kernels=plain.kernels, factor=trained.factor)
+        self.gradient = compile_gradient(trained, 10 * self.steps, batch_size)
+        self.evaluations, self.losses = 0, np.zeros(0)
+
+    def by_evidence(self) -> Tensor:
+        """Set the factor to the marginal likelihood's best after each turn (Immer et al. 2021)."""
+        z = self._turns(None, 1.0, 1)
+        for _ in range(_EVIDENCE_TURNS):
+            z = self._turns(z, self._evidence(z).best(noise=False)[0], 1)
+        return z
+
+    def by_holdout(self) -> Tensor:
+        """Weaken the prior until held-out rows object, and then train on all the rows."""
+        model, tried = self.density.model, []
+        hidden, rows = hold_out(model)
+        with reweighed(model, hidden):
+            for factor in _FACTORS:
+                z = self._turns(None, factor, 3)
+                tried.append((_held_out_scores(self._evidence(z), rows), z, factor))
+                best = max((scores for scores, _, _ in tried), key=Tensor.mean)
+                if clearly_better(best, tried[-1][0]):
+                    break
+        _, z, factor = next(t for t in tried if not clearly_better(best, t[0]))
+        return self._turns(z, factor, 2)
+
+    def _evidence(self, z: Tensor) -> Evidence:
+        return evidence_at(self.density, z, self.form)
+
+    def _turns(self, z: Tensor | None, factor: float, turns: int) -> Tensor:
+        """From `z`, or from the beginning."""
+        self.density.factor.fill_(factor)
+        for _ in range(turns):
+            if self.offsets is not None and z is None:
+                # A wide spread keeps the net from giving up on hard rows before it has a mean.
+                axes = _FIRST_SPREAD * self.width**0.5 * torch.eye(self.width)
+                self.offsets.copy_(torch.cat([axes, -axes]).flatten())
+            elif self.offsets is not None and z is not None:
+                self.offsets.copy_(_sigma_points(self._evidence(z)))
+            before = self.losses[:0] if z is None else self.losses
+            modes = adam(
+                self.gradient, (self.first if z is None else z)[None], self.run, self.steps
+            )
+            z, self.losses = modes.z[0], np.concatenate([before, modes.losses[:, 0]])
+            self.evaluations += modes.evaluations
+        assert z is not None
+        return z
+
+
+def _held_out_scores(evidence: Evidence, rows: Batch) -> Tensor:
+    """Each row's log density under the linearised predictive."""
+    net = evidence.net
+    draws = net.constrain(evidence.gaussian().push(balanced_normal(_DRAWS, len(net.mode))))
+    with torch.no_grad():
+        outputs = map_draws(lambda draw: net(draw, rows), draws, _DRAWS // 10)
+    scores = net.model.component(outputs.double(), rows).log_prob(rows.y).logsumexp(0)  # type: ignore[arg-type]
+    return scores.nan_to_num(-1e10, neginf=-1e10) * rows.weights  # type: ignore[operator]
+
+
+def _sigma_points(evidence: Evidence) -> Tensor:
+    """For each row, 2k offsets with the covariance of its k outputs under the approximation."""
+    net = evidence.net
+    shifts = evidence.gaussian().push(balanced_normal(_DRAWS, len(net.mode))[: _DRAWS // 2])
+    shifts, points = shifts - net.mode, []
+    for rows in chunks(net.model, net.rows_at_once(len(net.mode))):
+        changes = net.jacobian(net.model.batch.take(rows))[1] @ shifts.T
+        values, vectors = torch.linalg.eigh(changes @ changes.mT / len(shifts))
+        root = (net.width * values.clamp_min(0)).sqrt()[..., None] * vectors.mT
+        points.append(torch.cat([root, -root], 1).flatten(1))
+    return torch.cat(points)
