@@ -5,6 +5,7 @@ from pyrouq.checks.calibration import coverage, pit, qq, reliability
 from pyrouq.checks.comparison import compare
 from pyrouq.checks.detection import error_detection, ood_detection, risk_coverage
 from pyrouq.checks.disentangling import disentanglement
+from pyrouq.checks.folds import cross_validate
 from pyrouq.checks.groups import by_group
 from pyrouq.checks.loo import loo_pit
 from pyrouq.checks.marginal import baseline
@@ -22,6 +23,7 @@ __all__ = [
     "by_group",
     "compare",
     "coverage",
+    "cross_validate",
     "disentanglement",
     "error_detection",
     "loo_pit",

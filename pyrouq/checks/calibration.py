@@ -68,7 +68,7 @@ def coverage(
     """
     _needs_numbers(pred, "coverage")
     depth = np.abs(2 * uniforms(pred, y, output, seed) - 1)
-    least, most = getattr(pred.chunks.first.component, "quantile_range", (0, 1))
+    least, most = pred.chunks.first.component.quantile_range
     levels = tuple(v for v in bands.GRID if v <= 2 * min(0.5 - least, most - 0.5) + 1e-9)
     table, p_value = bands.ecdf_band(depth, check_probability(alpha, "alpha"), levels or (0.5,))
     narrow, wide = (table.observed < table.lower).any(), (table.observed > table.upper).any()

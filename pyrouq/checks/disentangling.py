@@ -8,17 +8,16 @@ import numpy as np
 import pandas as pd
 
 from pyrouq.checks.detection import auroc
-from pyrouq.checks.jobs import run_jobs, seeds_from
+from pyrouq.checks.jobs import Refit, refit, run_jobs, seeds_from, take_rows
 from pyrouq.checks.result import Check
-from pyrouq.data.frames import as_array, as_frame, is_table
+from pyrouq.data.frames import as_frame, is_table
 from pyrouq.data.plain import has_parts
 from pyrouq.data.rows import training_rows
 from pyrouq.errors import InputError
-from pyrouq.fitting import Fit, bind, fit_bound
+from pyrouq.fitting import Fit
 from pyrouq.posthoc.reliability import uncertainty
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.integrals import is_unbounded
-from pyrouq.runtime.isolation import isolated
 
 _SHUFFLED, _SHIFT, _MOST_HELD = 0.4, 4.0, 500
 
@@ -46,13 +45,14 @@ def disentanglement(
     shifted: Any = None,
     seed: int | None = 0,
     progress: bool = True,
+    executor: Any = None,
 ) -> Check:
     """Test the split by experiment, on a held-out quarter of the rows. It costs up to four fits.
 
     After Remarks 4, 5 and 7 of Del Corso et al. (2025):
 
-    - With a quarter of the data, the epistemic part should rise by over 25%, and by a larger
-      factor than the aleatoric part, which should stay within a factor of 2.
+    - With a quarter of the data, the epistemic part should rise by over 25%, and by that much
+      more than the aleatoric part, which should stay within a factor of 2.
     - With noise added to the labels, the aleatoric part should take at least a third of the rise
       that the noise implies, and more of it than the epistemic part.
     - On shifted inputs, the epistemic part should rise, and pick them out with an AUROC over 0.7.
@@ -65,10 +65,16 @@ def disentanglement(
         skip that experiment.
     shifted
         Unfamiliar rows. By default, the held-out ones with each numeric input moved by 4 sds.
+    executor
+        A `concurrent.futures` executor or a Dask client for the fits. The result is the same.
 
     Examples
     --------
-    >>> disentanglement(uq.BNN(), x, y, method="laplace").table  # doctest: +SKIP
+    >>> import pyrouq as uq
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    >>> model = uq.BNN(hidden=[], head=uq.heads.Gaussian())
+    >>> disentanglement(model, x, x + noise, method="laplace").message
+    'Each part moves as it should with less data, label noise, shifted inputs.'
     """
     x, y, _ = training_rows(x, y)
     splitting, fitting = seeds_from(seed, 2)
@@ -77,28 +83,24 @@ def disentanglement(
     if len(order) < 40 or has_parts(x):
         raise InputError(f"x must be one table or array, of at least 40 rows. y has {len(y)}.")
     held, train = np.split(order, [min(len(order) // 4, _MOST_HELD)])
-    x_train, y_train, x_held = _rows(x, train), _rows(y, train), _rows(x, held)
-    refit = partial(_fit, method, fitting)
-    (plain,) = run_jobs(refit, [(model, x_train, y_train)], "plain fit", progress)
+    x_train, y_train, x_held = take_rows(x, train), take_rows(y, train), take_rows(x, held)
+    first = [Refit(model, x_train, y_train, fitting)]
+    (plain,) = run_jobs(partial(refit, method), first, "plain fit", progress, executor)
     pred = plain.predict(x_held)
     base, few = _Parts.of(pred), _every_fourth(plain, len(train))
     y_noisy, implied = _noisy(pred, base, y_train, rng)
     jobs = {
-        "less data": (model, _rows(x_train, few), _rows(y_train, few)),
+        "less data": (model, take_rows(x_train, few), take_rows(y_train, few)),
         "label noise": (model, x_train, y_noisy),
     }
     if (larger := larger or _widened(model, plain)) is not None:
         jobs["more capacity"] = (larger, x_train, y_train)
-    fits = run_jobs(partial(_fit, plain.method, fitting), list(jobs.values()), "refits", progress)
+    others = [Refit(*job, fitting) for job in jobs.values()]
+    fits = run_jobs(partial(refit, plain.method), others, "refits", progress, executor)
     found = {name: _Parts.of(fit.predict(x_held)) for name, fit in zip(jobs, fits, strict=True)}
     if (shifted := _shifted(x_held, rng) if shifted is None else shifted) is not None:
         found["shifted inputs"] = _Parts.of(plain.predict(shifted))
     return _verdict(base, found, implied)
-
-
-def _fit(method: Any, seed: int, job: tuple[Any, Any, Any]) -> Fit:
-    with isolated(seed):
-        return fit_bound(bind(*job), method, seed=seed)
 
 
 def _verdict(base: _Parts, found: dict[str, _Parts], implied: float) -> Check:
@@ -113,7 +115,7 @@ def _verdict(base: _Parts, found: dict[str, _Parts], implied: float) -> Check:
         rise = aleatoric - noise
         wanted = {
             "less data": {
-                "the epistemic part should rise most": e > max(1.25, a),
+                "the epistemic part should rise most": e > 1.25 * max(1, a),
                 "the aleatoric part should stay": 0.5 < a < 2,
             },
             "label noise": {
@@ -140,12 +142,6 @@ def _verdict(base: _Parts, found: dict[str, _Parts], implied: float) -> Check:
     return Check("disentanglement", not faults, message, table)
 
 
-def _rows(values: Any, rows: np.ndarray) -> Any:
-    if isinstance(values, pd.Series):
-        return values.iloc[rows]
-    return as_frame(values, "x").iloc[rows] if is_table(values) else as_array(values, "x")[rows]
-
-
 def _every_fourth(fit: Fit, n: int) -> np.ndarray:
     """Of rows that are already shuffled, within each class so that none is lost."""
     codes = fit.bound.observed
@@ -163,7 +159,7 @@ def _noisy(pred: Prediction, base: _Parts, y: Any, rng: np.random.Generator) -> 
     # Labels, counts and positive values stay in range if they only change places.
     order, chosen = np.arange(len(y)), rng.permutation(len(y))[: int(_SHUFFLED * len(y))]
     order[chosen] = np.roll(chosen, 1)
-    moved = _rows(y, order).set_axis(y.index) if hasattr(y, "iloc") else _rows(y, order)
+    moved = take_rows(y, order).set_axis(y.index) if hasattr(y, "iloc") else take_rows(y, order)
     if pred.classes:
         p = pred.probs.to_numpy()
         blurred = Prediction.from_probs((1 - _SHUFFLED) * p + _SHUFFLED * p.mean(0))

@@ -37,7 +37,7 @@ class Loo(NamedTuple):
             warn(
                 f"LOO is unreliable for {name}: Pareto k is too high in {self.unreliable:,} of "
                 f"{len(self.pareto_k):,} rows, up to {np.nanmax(self.pareto_k):.2f}, so it is "
-                "likely to flatter the fit. Use held-out rows."
+                "likely to flatter the fit. Use held-out rows, or uq.checks.cross_validate."
             )
 
 
@@ -88,8 +88,11 @@ def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: 
 
     Examples
     --------
-    >>> import pyrouq as uq
-    >>> loo_pit(uq.fit(model, x, y, method="nuts")).ok  # doctest: +SKIP
+    >>> import numpy as np, pyrouq as uq
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    >>> model = uq.BNN(hidden=[], head=uq.heads.Gaussian())
+    >>> fit = uq.fit(model, x[:150], (x + noise)[:150], method="laplace", seed=0)
+    >>> loo_pit(fit).ok
     True
     """
     bound = check_fit(fit).bound

@@ -35,7 +35,12 @@ def prior_sensitivity(
 
     Examples
     --------
-    >>> prior_sensitivity(fit, priors=["mu", "tau"]).table  # doctest: +SKIP
+    >>> import numpy as np, pyrouq as uq
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    >>> model = uq.BNN(hidden=[], head=uq.heads.Gaussian())
+    >>> fit = uq.fit(model, x[:150], (x + noise)[:150], method="laplace", seed=0)
+    >>> prior_sensitivity(fit).ok
+    True
     """
     draws = posterior_draws(fit, "Power-scaling", "Refit with other priors, and use uq.compare")
     log_priors = draws.log_prior()

@@ -39,6 +39,7 @@ def sbc(
     alpha: float = ALPHA,
     seed: int | None = 0,
     progress: bool = True,
+    executor: Any = None,
     **options: Any,
 ) -> Check:
     """Draw parameters from the prior and data from those, fit, and rank the truth among the draws.
@@ -55,12 +56,17 @@ def sbc(
         prior. The values of `y` are then replaced.
     draws
         Each posterior is thinned to this many, as ranks assume independent draws.
+    executor
+        A `concurrent.futures` executor or a Dask client for the fits. The result is the same.
     **options
         For binding, as in `uq.fit`: ``target``, ``offset``, ``groups``.
 
     Examples
     --------
-    >>> sbc(model, x, y, method="svi", replicates=200).table  # doctest: +SKIP
+    >>> import pyrouq as uq
+    >>> x, model = np.linspace(0, 1, 40), uq.BNN(hidden=[], head=uq.heads.Bernoulli())
+    >>> sbc(model, x, x > 0.5, method="laplace", replicates=10).table.index[-1]
+    'log_likelihood'
     """
     seeds = seeds_from(seed, check_count(replicates, "replicates", 10) + 1)
     alpha = check_probability(alpha, "alpha")
@@ -68,7 +74,7 @@ def sbc(
         bound = bind(model, x, y, **options)
     _require_simulable(bound)
     run = partial(_replicate, bound, resolve(method, bound), check_count(draws, "draws", 2))
-    results = run_jobs(run, seeds, "SBC", progress)
+    results = run_jobs(run, seeds, "SBC", progress, executor)
     errors = [result for result in results if isinstance(result, str)]
     if len(errors) > replicates / 2:
         raise FitError(f"{len(errors)} of {replicates} replicates failed. The first: {errors[0]}")

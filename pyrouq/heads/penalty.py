@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import pyro
 import torch
@@ -13,49 +13,43 @@ from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.heads.head import Head
 from pyrouq.protocols import Component
 from pyrouq.runtime.handlers import unwrapped
-from pyrouq.runtime.settings import require_one_of, require_positive
+from pyrouq.runtime.settings import require_positive
 
-_WAVES = 6
+_TERMS = 5
 
 
 @dataclass(frozen=True, eq=False)
 class Penalized(Head):
-    """Another head, trained with a penalty on miscalibration or on confidence.
+    """Another head, trained with a penalty against miscalibration.
 
-    The penalty is no likelihood, so samplers refuse it. It acts on the training rows: check the
-    result on held-out ones.
+    For numbers it is the Cramér-von Mises distance of the batch's F(y) from uniform. For classes it
+    is on confidence (Pereyra et al. 2017): a penalty on their calibration error would be nil for a
+    net that fits every row, and is met by predicting a constant. It is no likelihood, so samplers
+    refuse it. Check the result on held-out rows.
 
     Parameters
     ----------
     head
         The head to train. It makes the predictions.
-    kind
-        "calibration" is a smooth squared calibration error of the batch: for classes a kernel
-        measure after Kumar et al. (2018), and for numbers the Cramér-von Mises distance of F(y)
-        from uniform. "confidence" rewards entropy (Pereyra et al. 2017), which still works where a
-        net fits its training rows perfectly.
     strength
-        The weight of the penalty against one row's log-likelihood. By default 100 for
-        "calibration", where a gap of 0.1 then costs about a nat a row, and 0.2 for "confidence".
+        The weight of the penalty against one row's log-likelihood. By default 100 for numbers,
+        where probabilities that are off by 0.1 then cost a nat a row, and 0.3 for classes.
 
     Examples
     --------
     >>> from pyrouq.heads import Categorical
-    >>> Penalized(Categorical(), "confidence").bind(["a", "b", "c"]).n_outputs
-    3
+    >>> Penalized(Categorical()).bind(["a", "b", "c"]).strength
+    0.3
     """
 
     head: Head
-    kind: Literal["calibration", "confidence"] = "calibration"
     strength: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.head, Head):
             raise InputError(f"head={self.head!r}: give a head, such as uq.heads.Categorical().")
-        require_one_of(self, "kind", ("calibration", "confidence"))
-        if self.strength is None:
-            object.__setattr__(self, "strength", 100.0 if self.kind == "calibration" else 0.2)
-        require_positive(self, "strength")
+        if self.strength is not None:
+            require_positive(self, "strength")
 
     def observe(self, outputs: Tensor, batch: Batch) -> None:
         self.head.observe(outputs, batch)
@@ -64,44 +58,31 @@ class Penalized(Head):
             pyro.factor("y_penalty", -penalty.expand(outputs.shape[:-1]))
 
     def _penalty(self, component: Component, y: Tensor) -> Tensor:
-        if not self.target.classes:
-            fn = component.distribution()
-            if self.kind == "confidence":
-                return -fn.entropy()
-            u = unwrapped(fn).cdf(y).reshape(len(y), -1)
-            terms = [_wave(u, j).mean(0) / (math.pi * j) for j in range(1, _WAVES)]
-            return 2 * torch.stack(terms).square().sum()
-        p = component.probs()
-        if self.kind == "confidence":
+        if self.target.classes:
+            p = component.probs()
             return (p * (p + 1e-30).log()).sum(-1)
-        seen = y if y.ndim > 1 else (y[:, None] == torch.arange(p.shape[-1])).to(p.dtype)
-        gaps = seen - p * seen.sum(-1, keepdim=True)
-        return torch.stack([(gaps * _wave(p, j)).mean(0) for j in range(_WAVES)]).square().sum()
+        # The distance as a cosine series, which needs no sort.
+        u = unwrapped(component.distribution()).cdf(y).reshape(len(y), -1)
+        terms = [(math.pi * j * u).cos().mean(0) / (math.pi * j) for j in range(1, _TERMS + 1)]
+        return 2 * torch.stack(terms).square().sum()
 
     def bind(self, y: Any, standardize: bool = True) -> Self:
         bound = self._around(self.head.bind(y, standardize))
-        if not bound.target.classes:
-            bound._check_numeric()
-        return bound
-
-    def _check_numeric(self) -> None:
-        fn = self.head.example()
+        if bound.target.classes:
+            return replace(bound, strength=self.strength or 0.3)
+        fn = unwrapped(bound.head.example())
         try:
-            fn.entropy() if self.kind == "confidence" else unwrapped(fn).cdf(fn.mean)
+            fn.cdf(torch.ones(fn.batch_shape))
         except NotImplementedError:
             raise UnsupportedError(
-                f"The {type(self.head).__name__} head has no differentiable form of the "
-                f"{self.kind} penalty. Use uq.conformalize or uq.recalibrate after the fit."
+                f"The {type(self.head).__name__} head has no differentiable cdf to penalise. Use "
+                "uq.conformalize or uq.recalibrate after the fit."
             ) from None
-        if self.kind == "confidence" and (self.strength or 0) >= 1:
-            raise InputError(
-                f"strength={self.strength}: for numbers it must be under 1, or the noise grows "
-                "without limit."
-            )
+        return replace(bound, strength=self.strength or 100.0)
 
     @property
     def not_a_likelihood(self) -> str:
-        return f"the {self.kind} penalty is no density of y"
+        return "the calibration penalty is no density of y"
 
     # The rest is the inner head's.
 
@@ -140,8 +121,3 @@ class Penalized(Head):
 
     def check_per_row(self, batch: Batch) -> None:
         self.head.check_per_row(batch)
-
-
-def _wave(u: Tensor, j: int) -> Tensor:
-    """Cosines on [0, 1] stand in for bins, which have no gradient."""
-    return torch.cos(math.pi * j * u)

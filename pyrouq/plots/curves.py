@@ -154,7 +154,7 @@ def departure(ax: Axes, table: Any, label: Any, band: str = _EXPECTED) -> None:
 
 def _departure(check: Check, title: str, label: Any, ax: Axes | None) -> Axes:
     departure(ax := axes(ax), check.table, label)
-    return finish(ax, title, "predicted quantile", "share of targets below it, minus expected")
+    return finish(ax, title, "predicted quantile", "share below it, minus expected", below=True)
 
 
 def _roc(check: Check, what: str, label: Any, ax: Axes | None) -> Axes:

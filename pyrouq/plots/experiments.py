@@ -106,6 +106,7 @@ def sobol(fit: Any, x: Any = None, *, ax: Axes | None = None, **options: Any) ->
         ax.hlines(at + shift, table[f"{kind}_lower"], table[f"{kind}_upper"], color=colour)
         ax.plot(table[kind], at + shift, marker, ms=5, color=colour, label=label)
     name_rows(ax, table.index)
+    ax.set_xlim(left=-0.02)
     xlabel = f"share of the prediction's variance ({check.details['level']:.0%} intervals)"
     return finish(ax, "Sobol sensitivity", xlabel, below=True)
 

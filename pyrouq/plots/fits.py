@@ -77,4 +77,4 @@ def losses(fit: Fit, *, label: Any = None, ax: Axes | None = None) -> Axes:
     if late.size and (span := np.ptp(late)) > 0:
         ends = [late.min() - 0.1 * span, late.max() + 0.5 * span, *(() if first else ax.get_ylim())]
         ax.set_ylim(min(ends), max(ends))
-    return finish(ax, "Training loss", "record", "loss")
+    return finish(ax, "Training loss", "checkpoint", "loss")

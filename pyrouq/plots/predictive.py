@@ -127,7 +127,9 @@ def uncertainty_map(
     values = values[:, output_column(pred.target, output)].reshape(across.shape)
     ax = axes(ax)
     shown, unit = (values, "entropy (nats)") if pred.classes else (values**0.5, "sd")
-    mesh = ax.pcolormesh(across, up, shown, cmap="cividis", vmin=0, rasterized=True)
+    # Classes have colours of their own, which need a neutral ground.
+    colours = "Greys" if pred.classes and y is not None else "cividis"
+    mesh = ax.pcolormesh(across, up, shown, cmap=colours, vmin=0, rasterized=True)
     ax.figure.colorbar(mesh, ax=ax, label=f"{part} {unit}")
     points = table[pair].to_numpy(float, na_value=np.nan)
     dots: dict[str, Any] = {"ls": "", "mec": "white", "mew": 0.5}

@@ -85,7 +85,7 @@ class _Averaged(Component):
     def __init__(self, parts: Sequence[Component]) -> None:
         self.parts = parts
         self.reason, self.caveat = "it is an average over copies", parts[0].caveat
-        self.discrete = parts[0].discrete
+        self.discrete, self.quantile_range = parts[0].discrete, parts[0].quantile_range
 
     def _each(self, method: str, *args: Tensor) -> Tensor:
         return torch.stack([getattr(part, method)(*args) for part in self.parts])

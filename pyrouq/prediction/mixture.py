@@ -78,7 +78,7 @@ class Mixture:
 
     def quantile(self, q: float) -> Tensor:
         """Exact where there is a cdf, and otherwise from samples."""
-        least, most = getattr(self.component, "quantile_range", (0, 1))
+        least, most = self.component.quantile_range
         if not least - 1e-9 <= q <= most + 1e-9:
             raise UnsupportedError(
                 f"This prediction has quantiles from {least:g} to {most:g} only, and not {q:g}. "

@@ -76,8 +76,12 @@ def report(
 
     Examples
     --------
-    >>> report(fit, x_held, y_held, "report.html").verdict  # doctest: +SKIP
-    'On held-out rows the model is calibrated, and better than a baseline that ignores the inputs.'
+    >>> import numpy as np, pyrouq as uq
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    >>> model = uq.BNN(hidden=[], head=uq.heads.Gaussian())
+    >>> fit = uq.fit(model, x[:150], (x + noise)[:150], method="laplace", seed=0)
+    >>> report(fit, x[150:], (x + noise)[150:]).verdict[:40]
+    'On held-out rows the model is calibrated'
     """
     pred = check_fit(fit).predict(x, **per_row)
     y = pred.chunks.aligned(y, "y")

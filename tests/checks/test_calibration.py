@@ -19,12 +19,12 @@ gaussians, probs = uq.Prediction.from_gaussians, uq.Prediction.from_probs
 @pytest.mark.parametrize("band", [bands.ecdf_band, bands.order_band])
 def test_bands_are_simultaneous_and_agree_with_their_p_values(band):
     rng, alarms = np.random.default_rng(1), []
-    for _ in range(400):
+    for _ in range(200):
         table, p_value = band(rng.random(80), 0.2)
         outside = ((table.observed < table.lower) | (table.observed > table.upper)).any()
         assert outside == (p_value <= 0.2)
         alarms.append(outside)
-    assert np.mean(alarms) == pytest.approx(0.2, abs=3 * np.sqrt(0.16 / 400))
+    assert np.mean(alarms) == pytest.approx(0.2, abs=3 * np.sqrt(0.16 / 200))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
+import warnings
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -137,3 +139,29 @@ def test_tuning_a_real_fit_picks_the_calibrated_value(data, exact):
     assert uq.posthoc.tune(with_noise, [0.1, 1, 10], *held).value == 1
     with pytest.warns(uq.UQWarning, match="No value is calibrated"):
         uq.posthoc.tune(with_noise, [0.01, 0.1], *held)
+
+
+def test_leave_one_out_folds_match_the_closed_form(data):
+    x, y = (part[:12] for part in data)
+    pred = checks.cross_validate(linear, x, y, method=ClosedForm(draws=4000), folds=12)
+    np.testing.assert_allclose(pred.cdf(y), left_out(x, y).cdf(y), atol=0.012)
+
+
+def test_folds_come_back_in_the_rows_order_in_any_chunks(data):
+    x, y = data[0], data[0] @ [30.0, 0.0]
+    pred = checks.cross_validate(linear, x, y, method=ClosedForm(draws=20), folds=3)
+    np.testing.assert_allclose(pred.mean, y, atol=1)
+    pieces = uq.Prediction(pred.chunks.source, pred.index, pred.target, 20, rows_at_once=2)
+    pd.testing.assert_frame_equal(pieces.to_dataframe(), pred.to_dataframe())
+
+
+def test_loo_pit_of_an_exact_gp_leaves_each_row_out():
+    """Conditioned on every row instead, F(y) would crowd around one half."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, 40)
+    gp = uq.fit(uq.GP(), x, np.sin(2 * x) + 0.1 * rng.normal(size=40), method="laplace", seed=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "LOO is unreliable")
+        z = stats.norm.ppf(checks.loo_pit(gp).details["values"])
+    assert z.std() == pytest.approx(1, abs=3 / np.sqrt(80))
+    assert z.std() > 1.2 * checks.qq(gp.predict(), gp.bound.observed).details["values"].std()
