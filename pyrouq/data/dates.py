@@ -12,12 +12,12 @@ _MONTH = (
     r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
 )
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
-_TIME = (
-    r"(?:,?[ T]\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m)? ?(?:Z|UTC|GMT|[+-]\d\d:?(?:\d\d)?)?)?"
-)
+_ZONE = r"(?:Z|UTC|GMT|[+-]\d\d:?(?:\d\d)?)"
+_TIME = rf"(?:,?[ T]\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m)? ?{_ZONE}?)?"
 _PLAIN = re.compile(
     rf"(?:\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}|(?:1[6-9]|2[01])\d\d-(?:0[1-9]|1[0-2])"
-    rf"|(?:[a-z]{{3,9}},? )?(?:{_DAY}\.?[ -]{_MONTH}[ ,-]+(?:\d\d)?|{_MONTH}[ -]{_DAY}[ ,-]+\d\d)\d\d"
+    rf"|(?:[a-z]{{3,9}},? )?(?:{_DAY}\.?[ -]{_MONTH}[ ,-]+(?:\d\d)?"
+    rf"|{_MONTH}[ -]{_DAY}[ ,-]+\d\d)\d\d"
     rf"|{_MONTH}[ -]\d{{4}}){_TIME}",
     re.IGNORECASE,
 )

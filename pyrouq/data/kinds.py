@@ -32,13 +32,13 @@ def kind_of(values: pd.Series, what: str) -> Kind:
         return _INFERRED[inferred]
     if inferred == "complex" or not all(map(pd.api.types.is_scalar, values.iloc[:100])):
         raise InputError(
-            f"{what} has {show(values.iloc[0])} in {row_at(values.index, 0)}. A cell needs one real "
-            "number, label or date: split the column, or drop it."
+            f"{what} has {show(values.iloc[0])} in {row_at(values.index, 0)}. A cell needs one "
+            "real number, label or date: split the column, or drop it."
         )
     texts = values.astype(str).str.strip()
     if _mostly(texts.unique()[:200], looks_like_date):
         return "date"
-    if _are_codes(texts):
+    if are_codes(texts):
         return "category"
     numeric = pd.to_numeric(texts, errors="coerce").notna().to_numpy()
     refuse_stray_words(texts, numeric, what)
@@ -86,7 +86,7 @@ def _named_as_id(name: str) -> bool:
     return bool(_NAMES_OF_IDS.fullmatch(fold_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))))
 
 
-def _are_codes(texts: pd.Series) -> bool:
+def are_codes(texts: pd.Series) -> bool:
     """Digits of one width with leading zeros, as postal codes are."""
     padded = texts.str.fullmatch(r"0\d{2,}").any()
     return bool(padded and texts.str.isdigit().all() and texts.str.len().nunique() == 1)

@@ -27,8 +27,13 @@ def row_index(x: Any, n_rows: int) -> pd.Index:
     return next((table.index for table in tables if len(table) == n_rows), pd.RangeIndex(n_rows))
 
 
-def training_rows(x: Any, y: Any, **per_row: Any) -> tuple[Any, Any, dict[str, Any]]:
-    """Check that all have the same rows, and drop a table's rows that have no target."""
+def training_rows(
+    x: Any, y: Any, *, any_length: bool = False, **per_row: Any
+) -> tuple[Any, Any, dict[str, Any]]:
+    """Check that all have the same rows, and drop a table's rows that have no target.
+
+    With `any_length`, no part of a dict or tuple need have y's rows, as with one y for each graph.
+    """
     if x is None or y is None or isinstance(y, str):
         raise InputError(
             "This model needs predictors x and target values y, as in "
@@ -40,7 +45,7 @@ def training_rows(x: Any, y: Any, **per_row: Any) -> tuple[Any, Any, dict[str, A
         x = x if _ragged(x) else as_array(x, "x")
     lengths = {name: _length(part) for name, part in parts_of(x, "x").items()}
     # Some parts, such as a graph's edges, have a length of their own.
-    if n_rows not in lengths.values():
+    if n_rows not in lengths.values() and not (any_length and len(lengths) > 1):
         found = ", ".join(f"{name} has {counted(n or 0, 'row')}" for name, n in lengths.items())
         raise InputError(f"{found or 'x is empty'} and y has {n_rows:,}: they need the same rows.")
     if not n_rows:
@@ -90,7 +95,7 @@ def _per_row(name: str, value: Any, batch: Batch) -> np.ndarray:
     like_y = array.ndim == 2 if batch.y is None else array.shape == batch.y.shape
     if len(array) != batch.n_rows or not (array.ndim == 1 or (like_y and name != "weights")):
         raise InputError(
-            f"{name} has shape {array.shape}, but needs one value for each of {batch.n_rows:,} rows."
+            f"{name} has shape {array.shape}, but needs a value for each of {batch.n_rows:,} rows."
         )
     if name != "offset" and (array < 0).any():
         at = int(np.argwhere(array < 0)[0, 0])

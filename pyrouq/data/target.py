@@ -97,7 +97,7 @@ class Target(Storable):
                 f"y has {counted(table.shape[1], 'column')}, but needs {len(self.names)}."
             )
         if self.classes is None:
-            return torch.tensor(_numbers(table)).squeeze(-1)
+            return torch.from_numpy(_numbers(table)).squeeze(-1)
         labels = _filled(table.iloc[:, 0])
         codes = codes_of(labels, self.classes)
         if (codes < 0).any():
@@ -180,8 +180,8 @@ def _classes_in(labels: pd.Series) -> tuple[Any, ...]:
         )
     if len(classes) > MAX_CLASSES or len(classes) > max(50, 0.8 * len(labels)):
         raise InputError(
-            f"y has {len(classes):,} classes in {len(labels):,} rows. The limit is {MAX_CLASSES:,}, "
-            "and most need several rows: each class is an output. Merge the rare ones, or use a "
+            f"y has {len(classes):,} classes in {len(labels):,} rows. The limit is {MAX_CLASSES:,}"
+            ", and most need several rows: each class is an output. Merge the rare ones, or use a "
             "head for numbers."
         )
     return classes
@@ -189,4 +189,4 @@ def _classes_in(labels: pd.Series) -> tuple[Any, ...]:
 
 def _numbers(table: pd.DataFrame) -> np.ndarray:
     values = numeric_array(table.iloc[:, 0] if table.shape[1] == 1 else table, "y")
-    return values.astype(np.float64, order="C").reshape(table.shape)
+    return values.astype(np.float64).flatten().reshape(table.shape)

@@ -1,0 +1,58 @@
+"""``pyrouq predict``."""
+
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+import pyrouq as uq
+from pyrouq.cli.models import Recipe, recipe
+from pyrouq.cli.tables import reading_options, write_csv
+from pyrouq.data.frames import fold_name, match_columns
+from pyrouq.data.reader import read_table
+from pyrouq.errors import InputError
+
+
+def run(arguments: Namespace) -> None:
+    path = arguments.fit / "fit.nc" if arguments.fit.is_dir() else arguments.fit
+    _refuse_to_overwrite(arguments, path)
+    chosen = recipe(arguments.model) if arguments.model else Recipe(None)
+    fit = uq.load(path, chosen.model)
+    if not isinstance(fit, uq.Fit):
+        raise InputError(f"{path} holds a {type(fit).__name__}, and predict needs a fit.")
+    if fit.info.get("prepared") and chosen.prepare is None:
+        raise InputError(f"{path} was fitted with a prepare(table): give its file as --model.")
+    used, labels = ([], []) if chosen.prepare else _columns(fit)
+    # Labels and kept columns are read as text, so that a code such as 007 stays as it is.
+    kept = [name for name in arguments.keep if fold_name(name) not in map(fold_name, used)]
+    as_text = [*fit.info.get("categorical", ()), *labels] + ([] if chosen.prepare else kept)
+    options = replace(reading_options(arguments), categorical=tuple(as_text))
+    needed = [*used, *arguments.keep]
+    table = read_table(arguments.table, options, needed=needed, only_needed=bool(used))
+    copied = table.iloc[:, match_columns(arguments.keep, table.columns, arguments.table)]
+    targets = set(map(fold_name, fit.bound.target.names)) - set(map(fold_name, used))
+    inputs = table[[name for name in table if fold_name(name) not in targets]]
+    result = fit.predict(chosen.inputs(inputs), seed=arguments.seed).to_dataframe(arguments.level)
+    parts = [part.reset_index(drop=True) for part in (copied, result)]
+    write_csv(pd.concat(parts, axis=1), arguments.out)
+
+
+def _refuse_to_overwrite(arguments: Namespace, fit: Any) -> None:
+    out = arguments.out
+    if out is not None and out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".nc"):
+        raise InputError(f"--out {out}: predictions are written as CSV, so name a .csv file.")
+    if out is not None and out.resolve() in (fit.resolve(), type(out)(arguments.table).resolve()):
+        raise InputError(f"--out {out} is also an input: name another file.")
+
+
+def _columns(fit: Any) -> tuple[list[str], list[str]]:
+    """The columns that the fit reads, where it knows them, and those of them with text labels."""
+    bound = fit.bound
+    groups = list(getattr(getattr(bound, "groups", None), "levels", ()))
+    if not hasattr(bound, "encoder"):
+        names = list(bound.arguments.columns)
+        return names + [name for name in groups if names and name not in names], []
+    columns = bound.encoder.columns
+    labels = [c.name for c in columns if any(isinstance(level, str) for level in c.levels)]
+    return [c.name for c in columns] + groups * bool(columns), labels

@@ -1,0 +1,57 @@
+"""Tables into and out of the commands."""
+
+import sys
+from argparse import Namespace
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyrouq.data.atomic import replacing
+from pyrouq.data.reader import Options
+from pyrouq.errors import InputError
+
+
+def reading_options(arguments: Namespace) -> Options:
+    given: dict[str, Any] = {f.name: getattr(arguments, f.name, f.default) for f in fields(Options)}
+    return Options(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})
+
+
+def hold_out(table: pd.DataFrame, share: float, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Training and held-out rows. Training gets every label, and an empty cell of each column."""
+    order = np.random.default_rng(seed).permutation(len(table))
+    shuffled, needed = table.iloc[order], np.zeros(len(table), bool)
+    for _, column in shuffled.items():
+        few_labels = column.dtype.kind in "Ob" and column.nunique() <= len(table) / 2
+        needed |= ~(column if few_labels else column.isna()).duplicated().to_numpy()
+    held = np.zeros(len(table), bool)
+    held[order[~needed][: max(2, round(share * len(table)))]] = True
+    if held.sum() < 2 or (~held).sum() < 2:
+        raise InputError(
+            f"{len(table):,} rows with a target are too few to fit some and hold out "
+            f"{share:.0%} for the report. Add rows, change --holdout, or give --test."
+        )
+    return table[~held], table[held]
+
+
+def write_csv(table: pd.DataFrame, path: Path | None) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    safe = table.apply(lambda cells: cells.map(_as_text) if cells.dtype.kind == "O" else cells)
+    text = safe.rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
+    if path is None:
+        sys.stdout.write(text)
+        return
+    # Without the byte-order mark, Excel takes UTF-8 for the local code page.
+    data = text.encode("ascii" if text.isascii() else "utf-8-sig")
+    if path.exists() and not (path.is_file() or path.is_dir()):  # A pipe or a device.
+        path.write_bytes(data)
+        return
+    with replacing(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def _as_text(value: Any) -> Any:
+    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if risky else value

@@ -1,0 +1,182 @@
+"""The cells of a text file or a workbook, as numbered rows of text."""
+
+import codecs
+import csv
+import datetime
+import io
+import re
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Collection
+from itertools import islice
+from typing import Any
+
+from pyrouq.data.frames import fold_name, listing
+from pyrouq.data.reader.options import Options
+from pyrouq.errors import InputError, notice
+
+Grid = list[tuple[int, list[str]]]
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
+
+
+def tidy(cell: str) -> str:
+    """Without stray spaces, or the marks that keep text as text in a spreadsheet."""
+    cell = " ".join(cell.split())
+    if cell.startswith('="') and cell.endswith('"'):
+        return cell[2:-1]
+    return cell[1:] if re.match(r"'([=+@-]|\d[\d.,/-]*$)", cell) else cell
+
+
+def text_grid(raw: bytes, options: Options) -> tuple[Grid, str]:
+    """The rows, and the delimiter."""
+    text = _normal(_decode(raw, options.encoding))
+    delimiter = {"tab": "\t", "\\t": "\t"}.get(options.delimiter or "", options.delimiter)
+    if hint := re.match(r'"?sep=(.)"?[\r\n]', text, re.IGNORECASE):
+        delimiter, text = delimiter or hint[1], text[hint.end() - 1 :]
+    delimiter = delimiter or _delimiter(text)
+    if len(delimiter) != 1:
+        raise InputError(f"--delimiter {delimiter!r}: give one character, or 'tab'.")
+    reader, grid, line = _reader(text, delimiter), [], 1
+    try:
+        for cells in reader:
+            if reader.line_num > line and _swallows_rows(cells, delimiter, grid):
+                raise csv.Error
+            grid.append((line, [tidy(cell) for cell in cells]))
+            line = reader.line_num + 1
+    except csv.Error:
+        raise InputError(f"Line {line} opens a quote that is not closed on it.") from None
+    return grid, delimiter
+
+
+def workbook_grid(raw: bytes, options: Options, expected: Collection[str]) -> Grid:
+    """The rows of the one sheet that holds the table."""
+    sheets = _sheets(raw, values=True)
+    grids = {
+        name: [(i, [_as_text(value) for value in row]) for i, row in enumerate(rows, 1)]
+        for name, rows in sheets.items()
+    }
+    name = _sheet(grids, options.sheet, expected)
+    for (number, cells), written in zip(grids[name], _sheets(raw, False)[name], strict=False):
+        if any(str(w).startswith("=") and not c for c, w in zip(cells, written, strict=False)):
+            if not any('""' in str(w) for w in written):
+                raise InputError(
+                    f"Row {number} has a formula with no stored result. Open the workbook in a "
+                    "spreadsheet and save it again."
+                )
+    return grids[name]
+
+
+def _normal(text: str) -> str:
+    return (
+        text
+        if text.isascii() and "\x1a" not in text
+        else unicodedata.normalize("NFC", text.translate(_INVISIBLE))
+    )
+
+
+def _decode(raw: bytes, encoding: str | None) -> str:
+    encoding = encoding or next((name for mark, name in _MARKS if raw.startswith(mark)), None)
+    even, odd = raw[:2000:2].count(0), raw[1:2000:2].count(0)
+    if encoding is None and max(even, odd) > len(raw[:2000]) / 4:
+        encoding = "utf-16-be" if even > odd else "utf-16-le"
+    try:
+        text = raw.decode(encoding or "utf-8")
+    except LookupError:
+        raise InputError(f"--encoding {encoding!r} is unknown: try utf-8 or cp1252.") from None
+    except UnicodeError as error:
+        if encoding:
+            raise InputError(f"It is not {encoding} text ({error}). Give --encoding.") from None
+        text = raw.decode("cp1252", "replace")
+        notice("The file is not UTF-8, and is read as Windows-1252. Give --encoding if it is not.")
+    if "\0" in text.rstrip("\0"):
+        raise InputError("It is not a table: give CSV, TSV, xlsx or Parquet.")
+    return text.rstrip("\0")
+
+
+def _reader(text: str, delimiter: str) -> Any:
+    lines = io.StringIO(text, newline="")
+    trimmed = (line.strip() + "\n" for line in lines) if delimiter == " " else lines
+    return csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True)
+
+
+def _swallows_rows(cells: list[str], delimiter: str, before: Grid) -> bool:
+    """Whether a cell of several lines is really whole rows behind a stray quote."""
+    width = max((len(row) for _, row in before[-5:]), default=0)
+    inner = [line for cell in cells for line in cell.splitlines()[1:]]
+    return width > 1 and bool(inner) and all(line.count(delimiter) >= width - 1 for line in inner)
+
+
+def _delimiter(text: str) -> str:
+    """The one that splits most rows into the same number of cells."""
+    sample = text[:200_000]
+    lines = [line.strip() for line in sample.splitlines() if line.strip()]
+    if lines and not re.search("[,;\t|]", lines[0]):
+        if all(re.fullmatch(r"[-+]?\d+(,\d+)?|\w+", line) for line in lines[1:]):
+            return ";"  # One column, perhaps with decimal commas.
+
+    def agreement(delimiter: str) -> float:
+        try:
+            widths = [len(row) for row in islice(_reader(sample, delimiter), 500) if any(row)]
+        except csv.Error:
+            return 0.0
+        usual = Counter(width for width in widths if width > 1).most_common(1)
+        # A comma also turns up inside cells, where the others seldom do.
+        return usual[0][1] / len(widths) * (0.9 if delimiter == "," else 1) if usual else 0.0
+
+    best = max("\t;|,", key=agreement)
+    spaced = len(lines) > 1 and re.search(r"(^| )[-+]?\d*\.?\d+ +[-+]?\d*\.?\d+( |$)", lines[-1])
+    return " " if not agreement(best) and spaced and agreement(" ") > 0.8 else best
+
+
+def _sheets(raw: bytes, values: bool) -> dict[str, list[tuple[Any, ...]]]:
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About styles and extensions, which do not matter.
+            book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=values)
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()
+            shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            return {sheet.title: list(sheet.iter_rows(values_only=True)) for sheet in shown}
+    except Exception as error:  # From zipfile, the XML parser or openpyxl itself.
+        raise InputError(f"It is no readable xlsx workbook ({error}). Save it as CSV.") from None
+
+
+def _sheet(grids: dict[str, Grid], wanted: str | None, expected: Collection[str]) -> str:
+    if wanted is not None:
+        for name in grids:
+            if fold_name(name) == fold_name(wanted):
+                return name
+        raise InputError(f"It has no sheet {wanted!r}. Its sheets are {listing(grids)}.")
+    filled = [name for name, grid in grids.items() if sum(any(row) for _, row in grid) > 1]
+    names = set(map(fold_name, expected))
+
+    def is_table(name: str) -> bool:
+        rows = [{fold_name(cell) for cell in row if cell} for _, row in grids[name][:50]]
+        return any(names <= row and len(row) > 1 for row in rows)
+
+    found = [name for name in filled if is_table(name)] or filled or list(grids)[:1]
+    if len(found) != 1:
+        raise InputError(f"It has tables on the sheets {listing(found)}: choose one with --sheet.")
+    if len(filled) > 1:
+        notice(f"Reading the sheet {found[0]!r}.")
+    return found[0]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, float):
+        text = repr(value).removesuffix(".0")
+        # A fourth decimal says that the point in 1.234 does not mark thousands.
+        return text + "0" if re.search(r"\.\d{3}$", text) else text
+    if isinstance(value, datetime.timedelta):
+        return _as_text(value / datetime.timedelta(days=1))
+    return "" if value is None else tidy(_normal(str(value)))
