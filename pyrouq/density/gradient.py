@@ -1,13 +1,15 @@
 """The log density and its gradient for several chains, on the fast path."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
+from pyrouq.data.stream import shuffled
 from pyrouq.density.density import Density
 from pyrouq.density.kernel import Kernel, all_close, compile_kernel, report_speed
 from pyrouq.runtime.isolation import validation
@@ -53,15 +55,18 @@ class GradientKernel:
     def backend(self) -> str:
         return self.kernel.backend.name
 
-    def bind(self, z: Tensor, jacobian: bool = True, seed: int = 0) -> Gradient:
+    def bind(self, z: Tensor, jacobian: bool = True, seed: int = 0, taken: int = 0) -> Gradient:
         """Buffers for the chains in `z` ``(chain, dim)``, which the caller updates in place.
 
-        With minibatches, each evaluation takes the next rows of a shuffle made from `seed`.
+        With minibatches, each evaluation takes the next rows of a shuffle made from `seed`, of
+        which `taken` minibatches are used up. Under several ranks, it gives the mean of theirs.
         """
         batch = self.density.model.batch
-        return self.on_rows(z, batch if self.rows == batch.n_rows else None, jacobian, seed)
+        return self.on_rows(z, batch if self.rows == batch.n_rows else None, jacobian, seed, taken)
 
-    def on_rows(self, z: Tensor, rows: Batch | None, jacobian: bool, seed: int = 0) -> Gradient:
+    def on_rows(
+        self, z: Tensor, rows: Batch | None, jacobian: bool, seed: int = 0, taken: int = 0
+    ) -> Gradient:
         """As `bind`, on these rows, or on minibatches where they are None."""
         value, grad = torch.zeros(len(z), dtype=torch.float64), torch.zeros_like(z)
         model = self.density.model
@@ -76,14 +81,24 @@ class GradientKernel:
         run = self.kernel.bind(args, [value, grad])
         if rows is not None:
             return Gradient(z, value, grad, run)
-        minibatches = _minibatches(model.batch, self.rows, self.block, z.dtype, seed)
+        minibatches = self._minibatches(z.dtype, seed, taken)
 
         def load_and_run() -> None:
             for buffer, tensor in zip(blocks, next(minibatches), strict=True):
                 buffer.copy_(tensor)
             run()
+            if model.stream:
+                model.stream.ranks.average(value, grad)
 
         return Gradient(z, value, grad, load_and_run)
+
+    def _minibatches(self, dtype: torch.dtype, seed: int, taken: int) -> Iterator[Sequence[Tensor]]:
+        """Endless shuffled minibatches in blocks, weighted to stand for all the rows."""
+        batch, stream = self.density.model.batch, self.density.model.stream
+        source = stream.minibatches if stream else partial(shuffled, batch)
+        scale = (stream.stands_for if stream else batch.n_rows) / self.rows
+        for some, rows in source(self.rows, seed, taken):
+            yield from zip(*_groups(some, rows, self.block, dtype, scale), strict=True)
 
 
 def compile_gradient(density: Density, calls: int, batch_size: int | None = None) -> GradientKernel:
@@ -166,21 +181,12 @@ def _groups(
     padding = -rows.shape[1] % block
     real = torch.arange(rows.shape[1] + padding) < rows.shape[1]
     padded = torch.cat([rows, rows[:, :1].expand(-1, padding)], 1)
-    taken = _weighted(batch, dtype).take(padded)._replace(shared=None)
-    assert taken.weights is not None
-    tensors = tensors_in(taken._replace(weights=taken.weights * real * scale))
+    taken = batch.take(padded)._replace(shared=None)
+    weights = torch.ones(padded.shape) if taken.weights is None else taken.weights
+    tensors = tensors_in(taken._replace(weights=weights.to(dtype) * real * scale))
     blocks = [tensor.unflatten(1, (-1, block)) for tensor in tensors]
     # A table's rows lie next to each other in memory, since that is the axis to vectorise.
     return [b.mT.contiguous().mT if b.ndim == 4 else b for b in blocks]
-
-
-def _minibatches(batch: Batch, size: int, block: int, dtype: torch.dtype, seed: int) -> Any:
-    """Endless shuffled minibatches, weighted to stand for all the rows."""
-    generator, n = torch.Generator().manual_seed(seed), batch.n_rows
-    while True:
-        shuffled = torch.randperm(n, generator=generator)[: n // size * size].view(-1, size)
-        for rows in shuffled.split(max(1, 2**15 // size)):
-            yield from zip(*_groups(batch, rows, block, dtype, n / size), strict=True)
 
 
 def _adds_up(blocked: GradientKernel, z: Tensor) -> bool:

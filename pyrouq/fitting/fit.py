@@ -3,22 +3,29 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from os import PathLike
 from typing import Any
 
 import torch
 from pyro import poutine
 
 from pyrouq.density import Compile, Density
-from pyrouq.errors import DiagnosisWarning, InputError, listening, warn
+from pyrouq.errors import DiagnosisWarning, InputError, listening, notice, warn
+from pyrouq.fitting import resuming, streaming
 from pyrouq.fitting.labels import check_labels
 from pyrouq.fitting.result import Fit
 from pyrouq.handwritten import bind_function
 from pyrouq.inference.auto import resolve
+from pyrouq.inference.checkpoint import Checkpoint
 from pyrouq.inference.map import MAP
 from pyrouq.inference.method import Method, Run
 from pyrouq.protocols import BoundModel, Model, Posterior
 from pyrouq.runtime.isolation import isolated, resolve_seed, validation
+from pyrouq.runtime.jobs import check_executor
 from pyrouq.runtime.progress import Progress
+from pyrouq.runtime.ranks import Ranks
 
 
 def fit(
@@ -30,6 +37,9 @@ def fit(
     seed: int | None = None,
     progress: bool = True,
     compile: Compile = "auto",
+    executor: Any = None,
+    checkpoint: str | PathLike[str] | None = None,
+    distributed: bool = False,
     target: str | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
@@ -47,7 +57,8 @@ def fit(
         changed.
     x, y
         Predictors and targets. A Pyro function gets them as tensors, in their own units; with
-        neither, it is called as ``model()``.
+        neither, it is called as ``model()``. `x` may be a torch ``DataLoader`` of ``(x, y)``, which
+        a minibatch method streams.
     method
         A name such as "nuts", "mclmc", "svi", "flow", "laplace" or "map", or an object with
         settings such as ``uq.NUTS(draws=500)``. "auto" chooses by the model's kind and size.
@@ -57,6 +68,12 @@ def fit(
         Show progress in a terminal or a notebook. A pipe never gets any.
     compile
         "auto" compiles the model where that saves time. True always tries, and warns if it cannot.
+    executor
+        A `concurrent.futures` executor or a Dask ``Client``, for chains and ensemble members.
+    checkpoint
+        A file that keeps the fit's progress. The same call goes on from it after a kill.
+    distributed
+        Under ``torchrun``: each process passes its own shard of the rows, and all get the same fit.
     target
         The site to predict, where a Pyro function observes several.
     dims, coords
@@ -84,13 +101,24 @@ def fit(
     >>> fit.predict([3.0]).mean.values.round(1)
     array([6.])
     """
-    started, seed = time.perf_counter(), resolve_seed(seed)
-    given = {"target": target, "weights": weights, "y_sd": y_sd, "offset": offset, "groups": groups}
+    started, ranks = time.perf_counter(), Ranks.join() if distributed else Ranks()
+    saved, progress = Checkpoint(checkpoint, writes=ranks.own == 0), progress and ranks.own == 0
+    seed = ranks.gather(resolve_seed(saved.header.get("seed") if seed is None else seed))[0]
+    per_row = {"weights": weights, "y_sd": y_sd, "offset": offset, "groups": groups}
+    source = streaming.Source.of(x, y, ranks, **per_row)
     with _notices(Progress(progress)) as notices, isolated(seed):
-        bound = bind(model, x, y, **given)
+        to_rows = partial(bind, model, target=target, **per_row)
+        bound = source.bind(to_rows, seed) if source else to_rows(x, y)
+        if bound.stream:
+            method = streaming.for_stream(method, bound, bound.stream)
+    options: dict[str, Any] = {"dims": dims, "coords": coords, "executor": executor}
     result = fit_bound(
-        bound, method, seed=seed, progress=progress, compile=compile, dims=dims, coords=coords
+        bound, method, seed=seed, progress=progress, compile=compile, checkpoint=saved, **options
     )
+    if bound.stream:
+        result = streaming.finished(result, bound.stream)
+    elif source:
+        result.info["loaded_rows"] = bound.batch.n_rows
     result.info["notices"][:0] = notices
     result.info["seconds"] = time.perf_counter() - started
     if problems := result.diagnose().problems:
@@ -126,12 +154,14 @@ def fit_bound(
     compile: Compile = "auto",
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
+    executor: Any = None,
+    checkpoint: Checkpoint | None = None,
 ) -> Fit:
     """As `fit`, for a model that is already bound, and with no diagnosis."""
     started, seed = time.perf_counter(), resolve_seed(seed)
     if not (compile == "auto" or isinstance(compile, bool)):
         raise InputError(f"compile={compile!r}: give 'auto', True or False.")
-    run = Run(seed, Progress(progress))
+    run = Run(seed, Progress(progress), check_executor(executor), checkpoint or Checkpoint())
     with _notices(run.progress) as notices, isolated(seed, bound.dtype), poutine.block():
         if not (bound.sites or bound.points or bound.preferred_method()):
             raise InputError(
@@ -160,11 +190,19 @@ def fit_bound(
 
 def _infer(method: Method, density: Density, run: Run) -> Posterior:
     method.check(density.model)
+    if run.executor is not None and (density.model.stream or not method.spreads):
+        why = "streamed rows" if density.model.stream else "no chains or members to hand out"
+        notice(f"executor= is not used: this {type(method).__name__} fit has {why}.")
+        run = replace(run, executor=None)
     with torch.enable_grad():
         if not any(site.discrete for site in density.model.sites.values()):
             density.validate(density.start(1)[0])
-        with validation(False):
-            return method.run(density, run)
+        resuming.claim(run.checkpoint, density, method, run.seed)
+        try:
+            with validation(False):
+                return method.run(density, run)
+        finally:
+            run.checkpoint.flush()
 
 
 def _backends(density: Density) -> set[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from torch.utils.data import DataLoader
 
 from pyrouq.data.rows import row_index
 from pyrouq.errors import InputError
@@ -17,6 +18,7 @@ from pyrouq.fitting.diagnosis import Diagnosis, diagnose
 from pyrouq.fitting.evaluation import Draws
 from pyrouq.fitting.export import export
 from pyrouq.fitting.labels import Coords, Dims, Labeller
+from pyrouq.fitting.spreading import spread
 from pyrouq.inference.method import Method
 from pyrouq.prediction import Prediction
 from pyrouq.protocols import BoundModel, Posterior
@@ -98,7 +100,13 @@ class Fit(Storable):
         return guide
 
     def predict(
-        self, x: Any = None, *, draws: int | None = None, seed: int | None = None, **per_row: Any
+        self,
+        x: Any = None,
+        *,
+        draws: int | None = None,
+        seed: int | None = None,
+        executor: Any = None,
+        **per_row: Any,
     ) -> Prediction:
         """The posterior predictive distribution of each row of `x`; with none, of the training rows.
 
@@ -108,20 +116,28 @@ class Fit(Storable):
             Use at most this many draws, evenly spread. By default all are used.
         seed
             For what is drawn afresh, such as a new group's effect. By default it is the fit's.
+        executor
+            A `concurrent.futures` executor or a Dask ``Client``, for the chunks of rows. It must
+            stay open while the prediction is used, as nothing is computed until it is asked for.
         **per_row
             ``y_sd``, ``offset`` and ``x_sd`` for the new rows.
         """
         if "y" in per_row:
             raise InputError("predict takes no y: compare it with uq.score(fit.predict(x), y).")
+        if isinstance(x, DataLoader) or (x is None and "loaded_rows" in self.info):
+            raise InputError(
+                "A DataLoader's rows have no fixed order to give predictions in. Pass the rows "
+                "themselves, a batch at a time if need be: [fit.predict(x) for x, y in loader]."
+            )
         self.bound.check_prediction()
         source = self.evaluator if draws is None else self.evaluator.thinned(draws)
         source = source if seed is None else replace(source, seed=resolve_seed(seed))
         if x is None:
-            return source.prediction(self.bound.batch, self.bound.index)
+            return spread(source.prediction(self.bound.batch, self.bound.index), executor)
         with isolated(source.seed):
             batch = self.bound.encode(x, **{k: v for k, v in per_row.items() if v is not None})
         index = row_index(x, batch.n_rows or len(self.bound.index))
-        return source.for_new_rows().prediction(batch, index)
+        return spread(source.for_new_rows().prediction(batch, index), executor)
 
     suggest = design.suggest
     sample_functions = design.sample_functions

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from pyrouq.data.batch import Batch
 from pyrouq.density import Density
 from pyrouq.errors import UnsupportedError
+from pyrouq.inference.checkpoint import Checkpoint
 from pyrouq.protocols import BoundModel, Outputs, Posterior
 from pyrouq.runtime.progress import Progress
 from pyrouq.runtime.storable import Storable
@@ -21,6 +22,8 @@ class Run:
 
     seed: int = 0
     progress: Progress = Progress()  # noqa: RUF009 - it is frozen
+    executor: Any = None
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
     def seeds(self, n: int, purpose: int = 0) -> list[int]:
         """Independent seeds for jobs, such as chains. The first ones do not depend on `n`."""
@@ -29,9 +32,23 @@ class Run:
 
 @dataclass(frozen=True)
 class Method(ABC, Storable):
-    """Settings for a way to a posterior. A setting left at None is chosen to suit the model."""
+    """Settings for a way to a posterior. A setting left at None is chosen to suit the model.
+
+    Attributes
+    ----------
+    spreads
+        Whether it has chains or members for an executor.
+    resumes
+        Whether its long loops keep their state in the run's checkpoint.
+    least_streamed_steps
+        The fewest steps by default on streamed or sharded rows, or 0 where it cannot take those.
+        It can if it has `steps` and `batch_size`, and its result rests on minibatches alone.
+    """
 
     name: ClassVar[str]
+    spreads: ClassVar[bool] = False
+    resumes: ClassVar[bool] = False
+    least_streamed_steps: ClassVar[int] = 0
 
     @abstractmethod
     def run(self, density: Density, run: Run) -> Posterior:

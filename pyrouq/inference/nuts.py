@@ -1,7 +1,7 @@
 """The No-U-Turn sampler."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,12 +11,15 @@ import numpy as np
 import pyro.infer
 import torch
 
-from pyrouq.density import Density, Gradient, compile_gradient
+from pyrouq.data.limits import require_room_for_draws
+from pyrouq.density import Density, Gradient, GradientKernel, compile_gradient
 from pyrouq.inference import nutpie_driver, pyro_driver
 from pyrouq.inference.chains import threads_for
 from pyrouq.inference.method import Run
 from pyrouq.inference.nutpie_driver import Chain
+from pyrouq.inference.portable import Portable
 from pyrouq.inference.sampler import Sampler, Samples, starting_points
+from pyrouq.runtime.jobs import map_jobs
 from pyrouq.runtime.settings import require_counts, require_one_of, require_positive
 
 # Up to this size, the mass matrix learns correlations as well as scales.
@@ -66,16 +69,13 @@ class NUTS(Sampler):
     def sample(self, density: Density, run: Run) -> Samples:
         length = 1000 if density.model.identifiable else 200
         draws, warmup = self.draws or length, self.warmup or length
+        require_room_for_draws(self.chains * draws, density.dim)
         steps_per_draw = min(2**self.max_tree_depth, 15 if density.model.identifiable else 1000)
         gradient = compile_gradient(density, self.chains * (draws + warmup) * steps_per_draw)
         starts, evaluations = starting_points(density, self.chains, run)
         driver = self._driver(density.model.identifiable and 1 < density.dim <= _DENSE_UP_TO)
-        jobs = [
-            partial(driver, gradient.bind(z[None].clone()), seed, draws=draws, warmup=warmup)
-            for z, seed in zip(starts, run.seeds(self.chains), strict=True)
-        ]
-        threads = threads_for(gradient, self.chains) if self.backend == "nutpie" else 0
-        samples = run_chains(jobs, threads, run, "NUTS", draws + warmup, starts.dtype)
+        driver, threaded = partial(driver, draws=draws, warmup=warmup), self.backend == "nutpie"
+        samples = run_chains(driver, gradient, starts, run, "NUTS", draws + warmup, threaded)
         return replace(samples, evaluations=samples.evaluations + evaluations)
 
     def _driver(self, dense: bool) -> Callable[..., Chain]:
@@ -96,21 +96,50 @@ class NUTS(Sampler):
 
 
 def run_chains(
-    jobs: Sequence[Callable[..., Chain]],
-    threads: int,
+    driver: Callable[..., Chain],
+    gradient: GradientKernel,
+    starts: torch.Tensor,
     run: Run,
     label: str,
     length: int,
-    dtype: torch.dtype,
+    threaded: bool = False,
 ) -> Samples:
-    """Run one job a chain, in threads or (with 0) in this one. Ctrl-C keeps the draws so far."""
-    stop = threading.Event()
-    with run.progress.bar(label, len(jobs) * length) as bar:
+    """``driver(gradient, seed, on_draw=, stop=)`` from each start. Ctrl-C keeps the draws so far.
 
-        def chain(job: Callable[..., Chain]) -> Chain | None:
-            return None if stop.is_set() else job(on_draw=bar.update, stop=stop)
+    Chains run on the executor, or in threads, or in turn. The checkpoint keeps each finished one.
+    """
+    stop, seeds = threading.Event(), run.seeds(len(starts))
+    slots = [run.checkpoint.slot(label, seed) for seed in seeds]
+    results = [_chain_in(slot.saved) if slot.saved else None for slot in slots]
+    left = [i for i, result in enumerate(results) if result is None]
+    with run.progress.bar(label, len(left) * length) as bar:
 
-        results = _in_threads(chain, jobs, threads, stop) if threads else list(map(chain, jobs))
+        def keep(i: int, chain: Chain) -> None:
+            results[i] = chain
+            if not stop.is_set():
+                slots[i].save({"z": chain.z, "evaluations": chain.evaluations, **chain.stats})
+                run.checkpoint.flush()
+
+        def here(i: int) -> None:
+            if not stop.is_set():
+                keep(i, driver(bound[i], seeds[i], on_draw=bar.update, stop=stop))
+
+        def arrived(number: int, chain: Chain) -> None:
+            keep(left[number], chain)
+            bar.update(length)
+
+        if run.executor is not None:
+            jobs = [(driver, starts[i].clone(), seeds[i]) for i in left]
+            try:
+                map_jobs(partial(_one_chain, Portable.of(gradient)), jobs, run.executor, arrived)
+            except KeyboardInterrupt:
+                stop.set()
+        else:
+            bound = {i: gradient.bind(starts[i][None].clone()) for i in left}
+            if threaded:
+                _in_threads(here, left, threads_for(gradient, len(starts)), stop)
+            else:
+                list(map(here, left))
     started = [result for result in results if result is not None]
     evaluations = sum(result.evaluations for result in started)
     # Chains must be equally long, so after an interruption keep the fullest rectangle of draws.
@@ -119,9 +148,24 @@ def run_chains(
     kept = [result for result in started if len(result.z) >= draws > 0]
     if not kept:
         return Samples(torch.zeros(0, 0, 0), evaluations, interrupted=True)
-    z = torch.tensor(np.stack([result.z[:draws] for result in kept]), dtype=dtype)
+    z = torch.tensor(np.stack([result.z[:draws] for result in kept]), dtype=starts.dtype)
     stats = {name: np.stack([r.stats[name][:draws] for r in kept]) for name in kept[0].stats}
     return Samples(z, evaluations, stats, interrupted=stop.is_set())
+
+
+def _one_chain(gradient: Portable, job: tuple[Callable[..., Chain], torch.Tensor, int]) -> Chain:
+    driver, start, seed = job
+    stop = threading.Event()
+    with gradient.running(seed) as kernel:
+        chain = driver(kernel.bind(start[None].clone()), seed, on_draw=lambda: None, stop=stop)
+    if stop.is_set():  # Ctrl-C reached the worker, and half a chain must not pass for a whole one.
+        raise KeyboardInterrupt
+    return chain
+
+
+def _chain_in(saved: Mapping[str, np.ndarray]) -> Chain:
+    stats = {name: value for name, value in saved.items() if name not in ("z", "evaluations")}
+    return Chain(saved["z"], stats, int(saved["evaluations"]))
 
 
 def _in_threads(

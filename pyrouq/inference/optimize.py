@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.density import Density, GradientKernel, compile_gradient
-from pyrouq.inference.chains import Chains
+from pyrouq.inference.chains import Chains, Stretch
 from pyrouq.inference.method import Run
 
 _REPORT_EVERY = 50
@@ -70,14 +70,14 @@ def adam(
         scalar.clone(),
         scalar.double() - torch.inf,
     )
-    seeds, losses = run.seeds(len(z), purpose=1), []
+    plan = [
+        Stretch(min(_REPORT_EVERY, steps - done), {"rate": rate * min(1, 3 * (1 - done / steps))})
+        for done in range(0, steps, _REPORT_EVERY)
+    ]
+    seeds = run.seeds(len(z), purpose=1)
     chains = Chains(gradient, adam_step, state, seeds, steps=steps, jacobian=jacobian)
     with chains, run.progress.bar("MAP", steps) as bar:
-        for done in range(0, steps, _REPORT_EVERY):
-            state.rate.fill_(rate * min(1, 3 * (1 - done / steps)))
-            chains.advance(count := min(_REPORT_EVERY, steps - done))
-            losses.append(-state.log_prob.numpy())
-            bar.update(count)
+        losses = [-value.numpy() for (value,) in chains.follow(plan, ["log_prob"], run, bar)]
     return Modes(state.previous, np.array(losses).reshape(-1, len(z)), chains.evaluations)
 
 

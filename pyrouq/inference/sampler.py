@@ -33,6 +33,8 @@ class Samples:
 class Sampler(Method):
     """A method that gives chains. Point sites are fitted first, and held for all chains."""
 
+    spreads = resumes = True
+
     @abstractmethod
     def sample(self, density: Density, run: Run) -> Samples:
         """Draw from a density that has no free point sites."""

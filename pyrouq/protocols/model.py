@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pyrouq.data.batch import Batch
 from pyrouq.data.plain import parts_of
+from pyrouq.data.stream import Stream
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
 from pyrouq.protocols.component import Component, Rescaled
@@ -69,6 +70,8 @@ class BoundModel(ABC, Storable):
         The scale or the classes of what is predicted.
     dtype
         The precision that the program runs in.
+    stream
+        While a fit to streamed or sharded rows runs, those rows. `batch` is then a sample of them.
     """
 
     source: Any
@@ -76,6 +79,7 @@ class BoundModel(ABC, Storable):
     index: pd.Index
     target: Target
     dtype: torch.dtype
+    stream: Stream | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:

@@ -1,7 +1,7 @@
 """Climbing a noisy objective until it stops rising."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -28,14 +28,14 @@ class Ascent:
     """Adam on the mean of several estimates of a gradient. Both are compiled where that pays."""
 
     def __init__(
-        self, gradient: GradientKernel, z: Tensor, particles: int = 1, seed: int = 0
+        self, gradient: GradientKernel, z: Tensor, particles: int = 1, seed: int = 0, taken: int = 0
     ) -> None:
         scalar = z.new_zeros(())
         self.state = AdamState(
             z.clone(), z.clone(), 0 * z, 0 * z, scalar, scalar.clone(), scalar.double().clone()
         )
         self.sums = Sums(scalar.clone(), scalar.double().clone(), 0 * z)
-        at = gradient.bind(self.state.z.expand(particles, -1), seed=seed)
+        at = gradient.bind(self.state.z.expand(particles, -1), seed=seed, taken=taken)
         fields = [*self.state, *self.sums]
         compile = False if gradient.density.compile is False else "auto"
         example = [at.value, at.grad + torch.cos(z), *fields]
@@ -97,44 +97,69 @@ class Trained:
     skipped: float
 
 
+@dataclass
+class _Record:
+    """How far training has come. `turn` is the step where the rate began to fall, once it has."""
+
+    done: int = 0
+    turn: int | None = None
+    converged: bool = False
+    kept: float = 0.0
+    tried: int = 0
+    losses: list[float] = field(default_factory=list)
+
+
 def train(
     gradient: GradientKernel, z: Tensor, kl_weight: Tensor, schedule: Schedule, run: Run
 ) -> Trained:
-    """Maximise the bound behind `gradient`, from `z`."""
-    ascent = Ascent(gradient, z, schedule.particles, run.seed)
+    """Maximise the bound behind `gradient`, from `z`, or from where the checkpoint has got to."""
+    slot = run.checkpoint.slot(schedule)
+    at = _Record(**{k: v.tolist() for k, v in slot.saved.items() if k in vars(_Record())})
+    ascent = Ascent(gradient, z, schedule.particles, run.seed, at.done)
+    sum_z = torch.zeros_like(z, dtype=torch.float64)
+    state = ascent.state._asdict() | {"sum_z": sum_z, "kl_weight": kl_weight}
+    slot.restore_state(state)
     total = schedule.steps or schedule.limit
     window = max(1, min(schedule.window, total // 24))
-    losses: list[float] = []
-    done, converged = 0, False
+
+    def save() -> None:
+        slot.save_state(state, **{k: v for k, v in vars(at).items() if v is not None})
 
     def advance(count: int, rate: float) -> None:
-        nonlocal done
-        kl_weight.fill_(schedule.temperature * min(1, (done + count) / (schedule.warmup + 1)))
-        ascent.advance(count, rate * min(1, (done + count) / (2 * window)))
-        losses.append(float(-ascent.sums.value / ascent.sums.steps))
-        done += count
+        if slot.due:
+            save()
+        at.done += count
+        kl_weight.fill_(schedule.temperature * min(1, at.done / (schedule.warmup + 1)))
+        ascent.advance(count, rate * min(1, at.done / (2 * window)))
+        at.losses.append(float(-ascent.sums.value / ascent.sums.steps))
         bar.update(count)
-        if len(losses) >= 3 and not np.isfinite(losses[-3:]).any():
+        if len(at.losses) >= 3 and not np.isfinite(at.losses[-3:]).any():
             raise FitError(
                 "The ELBO is not finite. Lower SVI(learning_rate=...), and check that the guide "
                 "gives only values that the model allows."
             )
 
     with run.progress.bar("SVI", schedule.steps) as bar:
-        while done + window <= 2 * total // 3 and not (converged and schedule.steps is None):
-            advance(window, schedule.rate)
-            converged = _level(losses[-(-schedule.warmup // window) :], schedule.tolerance)
-        first, last = done, schedule.steps or done + max(done // 2, 12 * window)
-        sum_z, kept, tried = torch.zeros_like(z, dtype=torch.float64), 0.0, 0
-        while done < last:
-            left = (last - done) / (last - first)
-            advance(count := min(window, last - done), schedule.rate * left**2)
-            if left <= 0.6 or done == last:
+        bar.update(at.done)
+        while at.turn is None:
+            if at.done + window > 2 * total // 3 or (at.converged and schedule.steps is None):
+                at.turn = at.done
+            else:
+                advance(window, schedule.rate)
+                warm = -(-schedule.warmup // window)
+                at.converged = _level(at.losses[warm:], schedule.tolerance)
+        last = schedule.steps or at.turn + max(at.turn // 2, 12 * window)
+        while at.done < last:
+            left = (last - at.done) / (last - at.turn)
+            advance(count := min(window, last - at.done), schedule.rate * left**2)
+            if left <= 0.6 or at.done == last:
                 sum_z += ascent.sums.z
-                kept, tried = kept + float(ascent.sums.steps), tried + count
-    if not kept:
+                at.kept, at.tried = at.kept + float(ascent.sums.steps), at.tried + count
+    if not at.kept:
         raise FitError("The ELBO was not finite in the last steps. Lower SVI(learning_rate=...).")
-    return Trained((sum_z / kept).to(z.dtype), np.array(losses), done, converged, 1 - kept / tried)
+    save()
+    mean = (sum_z / at.kept).to(z.dtype)
+    return Trained(mean, np.array(at.losses), at.done, at.converged, 1 - at.kept / at.tried)
 
 
 def _level(losses: Sequence[float], tolerance: float) -> bool:

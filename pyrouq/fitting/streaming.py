@@ -1,0 +1,154 @@
+"""Binding a model to a `DataLoader`, or to the shards of several processes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from pyrouq.data.batch import Batch
+from pyrouq.data.loader import Loader, Rows
+from pyrouq.data.stream import Stream
+from pyrouq.data.survey import Survey
+from pyrouq.errors import FitError, InputError, UnsupportedError, notice, warn
+from pyrouq.fitting.result import Fit
+from pyrouq.fitting.storage.rowless import RowlessFit, without_rows
+from pyrouq.inference.auto import choose, resolve
+from pyrouq.inference.method import Method
+from pyrouq.inference.registry import NAMED
+from pyrouq.protocols import BoundModel
+from pyrouq.runtime.ranks import Ranks
+from pyrouq.runtime.torch_internals import tensors_in
+
+_PASSES, _SHARD_BATCH = 10, 512
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where this rank's rows come from: a `loader`, or else `rows` in memory."""
+
+    loader: Loader | None
+    rows: Rows | None
+    ranks: Ranks
+
+    @classmethod
+    def of(cls, x: Any, y: Any, ranks: Ranks, **per_row: Any) -> "Source | None":
+        """None for ordinary data."""
+        loaded = isinstance(x, DataLoader)
+        if not loaded and ranks.count == 1:
+            return None
+        if loaded and y is not None:
+            raise InputError("With a DataLoader as x, leave out y: the loader gives (x, y).")
+        if given := [name for name, value in per_row.items() if value is not None]:
+            raise UnsupportedError(
+                f"{given[0]}= needs all the rows in one process. Pass x and y as arrays or tables, "
+                "or make it a part of x and use it in a hand-written model."
+            )
+        return cls(Loader(x), None, ranks) if loaded else cls(None, Rows.of(x, y), ranks)
+
+    def bind(self, bind: Callable[[Any, Any], BoundModel], seed: int) -> BoundModel:
+        """Bind to one sample of all ranks' rows, so that each has the same scales and classes."""
+        surveys = self.ranks.gather(self._survey(seed))
+        if empty := [rank for rank, survey in enumerate(surveys) if survey is None]:
+            raise InputError("x has no rows" + f" on rank {empty[0]}" * (len(surveys) > 1) + ".")
+        survey = Survey.merged(surveys)
+        bound, n, held = bind(*survey.sample), survey.n_rows, len(survey.keys)
+        if len(surveys) == 1 and held == n and self._repeats(survey, seed):
+            notice(f"The DataLoader's {n:,} rows are few, so they are kept in memory.")
+            return bound
+        if not bound.independent_rows or bound.batch.n_rows != held or held < 2:
+            raise UnsupportedError(
+                "Rows can be streamed or sharded only where each has a target and a term of its "
+                "own in the likelihood. An exact GP, a graph, a time series or a latent site for "
+                "each row needs them all at once: pass arrays, or use GP(inducing=...)."
+            )
+        if self.loader and held >= 100 and survey.is_ordered(_some_columns(bound.batch)):
+            warn(
+                "The DataLoader's rows come in an order, so the fit will lean towards those that "
+                "it saw last. Pass shuffle=True, or shuffle the rows where they are stored."
+            )
+        shards = tuple(one.n_rows for one in surveys)
+        size = self.ranks.gather(self.loader.batch_size if self.loader else _SHARD_BATCH)[0]
+        rows = self._encoded(bound, shards[self.ranks.own], seed)
+        # Where a method takes a first look at "all" the rows, the sample stands for them.
+        sample = bound.batch._replace(weights=torch.full((held,), n / held, dtype=bound.dtype))
+        stream = Stream(rows, shards, size, survey.checksum, self.ranks)
+        return replace(bound, batch=sample, stream=stream)
+
+    def _survey(self, seed: int) -> Survey | None:
+        chunks = self.loader.chunks(seed) if self.loader else [self.rows]
+        return Survey.of((c for c in chunks if c and c.n_rows), [seed, self.ranks.own])
+
+    def _repeats(self, survey: Survey, seed: int) -> bool:
+        """False where the loader augments its rows."""
+        again = self._survey(seed + 1)
+        return again is None or again.checksum == survey.checksum
+
+    def _encoded(self, bound: BoundModel, n_rows: int, seed: int) -> Any:
+        if (loader := self.loader) is None:
+            assert self.rows is not None
+            return bound.encode(*self.rows)
+
+        def read(seed: int) -> Iterator[Batch]:
+            done = 0
+            for chunk in loader.chunks(seed):
+                try:
+                    yield bound.encode(*chunk)
+                except InputError as error:
+                    where = f"Counting from the DataLoader's row {done:,} as row 0"
+                    raise InputError(f"{where}: {error}") from None
+                done += chunk.n_rows
+            if abs(done - n_rows) > n_rows / 100:
+                raise InputError(
+                    f"The DataLoader gave {n_rows:,} rows on its first pass and {done:,} on a later "
+                    "one. Its dataset must start afresh each time that __iter__ is called."
+                )
+
+        return read
+
+
+def for_stream(method: Method | str, model: BoundModel, stream: Stream) -> Method:
+    """The method, with the batch size and the number of steps that suit these rows."""
+    able = [name for name, known in NAMED.items() if known.least_streamed_steps]
+    if method == "auto":
+        method = name if (name := choose(model)[0]) in able else "svi"
+        notice(f"method='auto' chose {method!r}: {stream.n_rows:,} rows come in minibatches.")
+    chosen: Any = resolve(method, model)
+    if not chosen.least_streamed_steps:
+        raise UnsupportedError(
+            f"{type(chosen).__name__} needs all the rows at once, and these {stream.n_rows:,} are "
+            f"streamed or sharded. Pass arrays in one process, or use one of {able}."
+        )
+    # A minibatch has fewer rows than the sample: that is how the two are told apart.
+    size = min(chosen.batch_size or stream.batch_size, model.batch.n_rows - 1, *stream.shards)
+    one_pass = -(-max(stream.shards) // size)
+    steps = chosen.steps or max(chosen.least_streamed_steps, _PASSES * one_pass)
+    if steps < one_pass:
+        warn(
+            f"{steps:,} steps of {size:,} rows see {steps / one_pass:.0%} of the data, and the "
+            f"posterior is as narrow as if they had seen all. Take at least {one_pass:,} steps."
+        )
+    return replace(chosen, batch_size=size, steps=steps)
+
+
+def finished(fit: Fit, stream: Stream) -> Fit:
+    """The fit without its sample, which must not pass for the training rows."""
+    ends = [*fit.draws.draws.values(), *fit.draws.points.values()]
+    sizes = stream.ranks.gather([float(values.double().abs().mean()) for values in ends])
+    if not np.allclose(sizes, sizes[0], rtol=1e-3):
+        raise FitError(
+            "The ranks ended with different fits. Give each the same model and method, on the "
+            "same kind of processor."
+        )
+    bound = replace(fit.bound, batch=fit.bound.batch._replace(weights=None), stream=None)
+    fit = replace(fit, bound=bound, info=fit.info | {"streamed_rows": stream.n_rows})
+    return without_rows(fit) or RowlessFit(
+        bound, fit.method, fit.draws, fit.info, fit.dims, fit.coords, verdict=vars(fit.diagnose())
+    )
+
+
+def _some_columns(batch: Batch) -> np.ndarray:
+    parts = [t.reshape(len(t), -1)[:, :20].double() for t in tensors_in((batch.y, batch.x))]
+    return torch.cat(parts, 1).numpy(force=True)

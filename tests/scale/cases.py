@@ -1,0 +1,48 @@
+"""Models and data for the tests of scale, with the closed form that they are held to."""
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+
+# So narrow a prior moves the posterior by many sds if it is counted twice.
+PRIOR_SD, NOISE_SD = 0.1, 1.0
+
+
+def table(n, seed=0):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(n, 2))
+    return x, x @ [1.0, -0.5] + NOISE_SD * random.normal(size=n)
+
+
+def linear_model(prior_sd=PRIOR_SD):
+    """A closure, which plain pickle cannot send."""
+
+    def model(x, y=None):
+        w = pyro.sample("w", dist.Normal(0.0, prior_sd).expand([2]).to_event(1))
+        with pyro.plate("row", len(x)):
+            pyro.sample("y", dist.Normal(x @ w, NOISE_SD), obs=y)
+
+    return model
+
+
+def conjugate(x, y, prior_sd=PRIOR_SD):
+    """The posterior's means and sds."""
+    covariance = np.linalg.inv(x.T @ x / NOISE_SD**2 + np.eye(2) / prior_sd**2)
+    return covariance @ x.T @ y / NOISE_SD**2, np.sqrt(np.diag(covariance))
+
+
+def errors(w, x, y):
+    """Of draws of w: the worst error of a mean in posterior sds, and the worst log ratio of sds."""
+    w, (mean, sd) = np.reshape(np.asarray(w), (-1, 2)), conjugate(x, y)
+    return np.abs((w.mean(0) - mean) / sd).max(), np.abs(np.log(w.std(0) / sd + 1e-300)).max()
+
+
+def assert_same_draws(first, second):
+    assert first.draws.draws.keys() == second.draws.draws.keys()
+    for name, values in first.draws.draws.items():
+        assert torch.equal(values, second.draws.draws[name]), name
+    for name, values in first.draws.stats.items():
+        np.testing.assert_array_equal(values, second.draws.stats[name])
+    np.testing.assert_array_equal(first.losses, second.losses)
+    assert first.info["gradient_evaluations"] == second.info["gradient_evaluations"]
