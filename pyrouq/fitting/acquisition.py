@@ -110,12 +110,9 @@ class Improvement:
     narrows the other rows about theirs.
     """
 
-    def __init__(self, belief: Belief, maximize: bool, best: float | None) -> None:
+    def __init__(self, belief: Belief, maximize: bool, best: float) -> None:
         assert belief.means is not None
         bound, sign = belief.draws.bound, 1 if maximize else -1
-        if best is None:
-            trained = belief.draws.prediction(bound.batch, bound.index).mean
-            best = float(trained.max() if maximize else trained.min())
         self.best, self.weights = sign * best, belief.weights
         self.mean = sign * belief.means @ belief.weights
         self.deviations = sign * belief.means - self.mean[:, None]

@@ -84,7 +84,10 @@ def suggest(
             "This fit has no epistemic uncertainty to choose by, as a single point has none. Fit "
             "with method='laplace', 'svi' or a sampler."
         )
-    score = Improvement(belief, maximize, best) if criterion == "ei" else Uncertainty(belief)
+    if criterion == "ei" and best is None:
+        trained = fit.predict(draws=_DRAWS).mean
+        best = float(trained.max() if maximize else trained.min())
+    score = Uncertainty(belief) if best is None else Improvement(belief, maximize, best)
     chosen = np.array(choose(belief, score, n))
     return chosen if positions else _take(candidates, chosen)
 

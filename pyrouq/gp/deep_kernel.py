@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyrouq.bnn.checks import rows_are_coupled
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.gp import binding
 from pyrouq.gp.bound import BoundGP
@@ -89,6 +90,12 @@ class DeepKernel(Model):
         batch = fields["batch"]
         some = torch.linspace(0, batch.n_rows - 1, min(batch.n_rows, _PROBE_ROWS)).round().long()
         module = PointModule("net", self.net, state, self.spectral_norm)
+        if rows_are_coupled(module.network, batch):
+            binding.probe(module, batch.x)  # A net that cannot run at all gets the plainer message.
+            raise UnsupportedError(
+                "net's features for one row depend on the other rows, as a graph net's do, so they "
+                "define no kernel. Use uq.BNN(net)."
+            )
         h = torch.cat([binding.probe(module, batch.take(rows).x) for rows in some.split(250)])
         fields["n_features"] = h.shape[1]
         # An untrained net's features are small and will grow, so they set no scale below 1.

@@ -73,3 +73,12 @@ def test_frozen_weights_are_no_sites_and_images_keep_their_shape():
     bound = uq.DeepKernel(net, inducing=4).bind(x, np.resize(["a", "b", "c"], 20))
     assert set(bound.points.initial()) == {"net.2.weight", "net.2.bias", "inducing_points"}
     assert component(bound, x[:6], bound.start()).probs().shape == (1, 6, 3)
+
+
+def test_a_net_that_mixes_rows_is_refused():
+    class Running(nn.Module):
+        def forward(self, x):
+            return x.cumsum(0)
+
+    with pytest.raises(uq.UnsupportedError, match="depend on the other rows"):
+        uq.DeepKernel(Running()).bind(*wavy())

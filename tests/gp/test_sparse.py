@@ -15,6 +15,7 @@ from pyrouq.gp.likelihood import likelihood_for
 from pyrouq.gp.quadrature import rule
 from pyrouq.runtime.isolation import isolated
 from tests.gp.closed_form import component, log_density, wavy
+from tests.heads.cases import CASES, VARIANTS, X
 
 FIXED = {
     "kernel": k.Matern32(1.5, variance=1.3) + k.White(variance=0.01),
@@ -215,3 +216,16 @@ def test_a_narrow_layer_starts_from_the_principal_components():
     skips = [layer.skip for layer in uq.StackedGP(3, width=[1, 2], inducing=4).bind(x, y).stack]
     np.testing.assert_allclose(skips[0][:, 0].abs(), [0.5**0.5, 0.5**0.5, 0], atol=0.1)
     np.testing.assert_array_equal(skips[1], [[1, 0]])
+
+
+@pytest.mark.parametrize("name", CASES | VARIANTS)
+def test_every_head_fits_and_predicts_behind_a_stack(name):
+    case = (CASES | VARIANTS)[name]
+    model = uq.StackedGP(inducing=4, head=case.head)
+    pred = uq.fit(model, X, case.y, method=uq.SVI(steps=3, draws=6), seed=0).predict(X[:5])
+    table = pred.to_dataframe().select_dtypes("number")
+    assert len(table) == 5 and np.isfinite(table.to_numpy()).all()
+    if not case.lacks:
+        assert np.isfinite(pred.log_prob(case.y[:5])).all()
+        epistemic = pred.decompose()["epistemic_entropy" if pred.classes else "epistemic_var"]
+        assert (epistemic > 0).all()
