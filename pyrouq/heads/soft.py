@@ -8,13 +8,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrouq.data.batch import Batch
 from pyrouq.data.frames import as_frame, has_names
 from pyrouq.data.target import Target, holds_labels
 from pyrouq.errors import InputError
 from pyrouq.heads.classes import LabelHead
 from pyrouq.heads.support import require_rows
-from pyrouq.protocols import Component, FromDistribution
 
 
 @dataclass(frozen=True)
@@ -78,19 +76,20 @@ class SoftLabels(LabelHead):
     def distribution(self, outputs: Tensor) -> Any:
         return _Voted(logits=outputs, validate_args=False)
 
-    def component(self, outputs: Tensor, batch: Batch) -> Component:
-        return _NextVote(self.distribution(outputs))
+
+class _LabelsOrVotes(dist.constraints.Constraint):
+    is_discrete = True
+
+    def check(self, value: Tensor) -> Tensor:
+        return (value >= 0).all(-1) if value.is_floating_point() else value >= 0
 
 
 class _Voted(dist.Categorical):
     """One vote, whose `log_prob` also takes a row of votes."""
 
+    support = _LabelsOrVotes()
+
     def log_prob(self, value: Tensor) -> Tensor:
         if value.is_floating_point():
             return (value * self.logits).sum(-1)
         return super().log_prob(value)
-
-
-class _NextVote(FromDistribution):
-    def log_prob(self, y: Tensor) -> Tensor:
-        return self.fn.log_prob(y)
