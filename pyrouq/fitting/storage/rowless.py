@@ -28,9 +28,9 @@ class RowlessFit(Fit):
     verdict: dict[str, Any]
 
     def require_rows(self, purpose: str) -> None:
-        raise UnsupportedError(
-            f"{purpose} needs the training rows, and this fit was saved with data=False."
-        )
+        streamed = "streamed_rows" in self.info
+        why = "streamed them, and kept none" if streamed else "was saved with data=False"
+        raise UnsupportedError(f"{purpose} needs the training rows, and this fit {why}.")
 
     def predict(self, x: Any = None, **options: Any) -> Prediction:
         if x is None:
