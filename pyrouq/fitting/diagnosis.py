@@ -26,7 +26,7 @@ _ABOUT = {
     "approximation": "This is an approximation. R-hat says nothing about it: compare with "
     "method='nuts', or check its calibration on held-out rows.",
     "members": "These are separate fits, and no posterior sample: R-hat and LOO do not apply.",
-    "point": "This is a single point, so the weights add no epistemic uncertainty.",
+    "point": "This is a single point, so its sites add no epistemic uncertainty.",
 }
 
 
@@ -157,7 +157,7 @@ def _judge_function(fit: "Fit", result: Diagnosis) -> None:
         "median ESS of predictions": int(np.median(bulk)),
     }
     result.notes.append(
-        "A net's weights have many equal modes, so it is judged by its predictions."
+        "This model's sites have many equal modes, so it is judged by its predictions."
     )
     if error > _NET_ERROR:
         result.problems.append(

@@ -6,7 +6,7 @@ from pyrouq.inference.registry import NAMED
 from pyrouq.protocols import BoundModel
 
 # One full-batch gradient costs about rows × weights multiplications.
-_FULL_BATCH_WORK = 2e7
+_FULL_BATCH_WORK = 1e7
 _NUTS_ROWS = 200_000
 _SAMPLED_WEIGHTS = 200_000
 

@@ -5,7 +5,6 @@ The velocity u has unit length. The gradient turns it, and never speeds it up:
     dz = u dt,    du = (I − u uᵀ) ∇log p(z) dt / (d − 1) + noise.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -63,14 +62,15 @@ def initial(z: Tensor, scale: Tensor, step_size: float, length: float, target: f
 def turn(velocity: Tensor, force: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
     """The exact velocity after this time under a constant force, and its change of energy."""
     d = len(velocity)
-    strength = (force**2).sum().sqrt() + 1e-20
+    strength = (force**2).sum().sqrt().double() + 1e-20
     cosine = ((velocity * force).sum() / strength).clamp(-1 + 1e-6, 1)
+    # These few numbers are float64, as the energy is a small difference times the dimension.
     delta = time * strength / (d - 1)
     zeta = torch.exp(-delta)
     along = (1 - zeta) * (1 + zeta + cosine * (1 - zeta))
     norm = 1 + cosine + (1 - cosine) * zeta**2
     turned = force * (along / (strength * norm)) + velocity * (2 * zeta / norm)
-    return turned, (d - 1) * (delta - math.log(2) + norm.log())
+    return turned, ((d - 1) * (delta + (norm / 2).log())).to(velocity.dtype)
 
 
 def step(state: State, log_prob: Tensor, gradient: Tensor, noise: Tensor) -> State:

@@ -47,6 +47,8 @@ class MAP(Method):
     starts: int | None = None
 
     name = "map"
+    spreads = resumes = True
+    least_streamed_steps = 1500
 
     def __post_init__(self) -> None:
         require_counts(self, "steps", "batch_size", "starts")

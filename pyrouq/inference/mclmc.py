@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrouq.data.limits import require_room_for_draws
 from pyrouq.density import Density, compile_gradient
 from pyrouq.errors import FitError
 from pyrouq.inference import isokinetic
@@ -15,6 +16,7 @@ from pyrouq.inference.isokinetic import State
 from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import find_modes
 from pyrouq.inference.sampler import Sampler, Samples
+from pyrouq.inference.starts import net_starts
 from pyrouq.inference.stuck import report_stuck, stuck_chains
 from pyrouq.runtime.settings import require_counts, require_positive
 
@@ -71,16 +73,20 @@ class MCLMC(Sampler):
         net, dim = not density.model.identifiable, max(density.dim, isokinetic.LEAST_DIM)
         n = self.chains or (8 if net else 4)
         draws = self.draws or (125 if net else 1000)
-        thin = self.thin or (100 if net else 20)
+        require_room_for_draws(n * draws, density.dim)
+        thin = self.thin or (_net_thin(density.model.batch.n_rows * dim) if net else 20)
         warmup = self.warmup or max(draws * thin * 2 // 3 if net else draws * thin // 2, 500)
         steps = warmup + draws * thin
         gradient = compile_gradient(density, n * steps)
-        # A mode can be a spike that holds no mass, as in a funnel, so only a net goes all the way.
-        modes = find_modes(density, n, run, steps=min(steps, 1500) if net else 15)
+        if net:
+            starts, evaluations = net_starts(density, n, run, min(steps, 1500))
+        else:  # Not all the way: a mode can be a spike that holds no mass, as in a funnel.
+            modes = find_modes(density, n, run, steps=15)
+            starts, evaluations = modes.z, modes.evaluations
         scale = torch.eye(dim) if not net and dim <= _DENSE_UP_TO else torch.ones(dim)
         length = self.length or (10.0 if net else 1.5 * math.sqrt(dim))
         target = self.energy_error or (5e-3 if net else 1e-5)
-        state = isokinetic.initial(modes.z, scale.to(modes.z.dtype), 0.01, length, target)
+        state = isokinetic.initial(starts, scale.to(starts.dtype), 0.01, length, target)
 
         kept: list[tuple[Tensor, ...]] = []
         restarted: set[int] = set()
@@ -137,12 +143,17 @@ class MCLMC(Sampler):
         }
         return Samples(
             position[~stuck, :, : density.dim],
-            modes.evaluations + chains.evaluations,
+            evaluations + chains.evaluations,
             {name: np.asarray(value[~stuck]) for name, value in stats.items()},
             info,
             problems,
             interrupted=len(kept) < draws,
         )
+
+
+def _net_thin(work: int) -> int:
+    """Longer chains where a gradient, of about this many multiplications, is cheap."""
+    return int(np.clip(50 * math.sqrt(1e6 / max(work, 1)), 30, 150))
 
 
 def _stacked(looks: list[tuple[Tensor, ...]]) -> list[Tensor]:

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrouq.data.limits import require_room_for_draws
 from pyrouq.density import Density, compile_gradient
 from pyrouq.errors import FitError, InputError
 from pyrouq.inference.chains import Chains
 from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import find_modes
 from pyrouq.inference.sampler import Sampler, Samples
+from pyrouq.inference.starts import net_starts
 from pyrouq.inference.stuck import report_stuck, stuck_chains
 from pyrouq.runtime.settings import require_counts, require_positive
 
@@ -67,7 +69,7 @@ class SGHMC(Sampler):
     chains, draws
         By default 8 chains of 60 draws for a net, and 4 of 500 otherwise.
     steps
-        For each chain: by default 400 passes over the data, from 20,000 to 100,000 steps.
+        For each chain: by default 250 passes over the data, from 20,000 to 100,000 steps.
     cycles
         How often the step size rises and falls.
     batch_size
@@ -103,10 +105,15 @@ class SGHMC(Sampler):
     def sample(self, density: Density, run: Run) -> Samples:
         net, rows = not density.model.identifiable, density.model.batch.n_rows
         n, draws = self.chains or (8 if net else 4), self.draws or (60 if net else 500)
-        steps = self.steps or int(np.clip(400 * rows // self.batch_size, 20_000, 100_000))
+        require_room_for_draws(n * draws, density.dim)
+        steps = self.steps or int(np.clip(250 * rows // self.batch_size, 20_000, 100_000))
         gradient = compile_gradient(density, n * steps, self.batch_size)
-        modes = find_modes(density, n, run, steps=-(-steps // 10), batch_size=self.batch_size)
-        z, each = modes.z, modes.z.new_zeros(n)
+        if net:
+            z, evaluations = net_starts(density, n, run, -(-steps // 10), self.batch_size)
+        else:
+            modes = find_modes(density, n, run, steps=-(-steps // 10), batch_size=self.batch_size)
+            z, evaluations = modes.z, modes.evaluations
+        each = z.new_zeros(n)
         fields = z.clone(), z.clone(), z * 0, z * 0, each + 0, each + 0, each + self.momentum
         state = State(*fields, each.double() + 0, each + 0)
         peak = self.step_size or (0.01 if net else 0.02)
@@ -137,7 +144,7 @@ class SGHMC(Sampler):
             raise FitError("Every SGHMC chain left the finite numbers. Lower SGHMC(step_size=...).")
         return Samples(
             z[~stuck],
-            modes.evaluations + chains.evaluations,
+            evaluations + chains.evaluations,
             {"lp": log_prob[~stuck].numpy(), "step_size": step_size[~stuck].numpy()},
             {"unadjusted": True, "dropped_chains": int(stuck.sum()), "batch_size": gradient.rows},
             report_stuck([], stuck.nonzero().flatten().tolist(), n, net),

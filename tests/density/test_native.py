@@ -110,7 +110,7 @@ def test_float32_functions_are_accurate_over_their_whole_range():
     assert kernel.backend.name == "native"
     for found, f in zip(kernel(x), functions, strict=True):
         torch.testing.assert_close(
-            found, f(x.double()).float(), rtol=6e-7, atol=1e-38, equal_nan=True
+            found, f(x.double()).float(), rtol=6e-7, atol=1.2e-38, equal_nan=True
         )
 
 

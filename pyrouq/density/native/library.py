@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -21,17 +22,8 @@ from pyrouq.density.native.values import NotLowered
 
 _HERE = Path(__file__).parent
 _FLAGS = [
-    "-std=gnu++17",
-    "-O2",
-    "-shared",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-fopenmp-simd",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
-    "-fno-trapping-math",
-    "-fno-exceptions",
-    "-w",
+    *("-std=gnu++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-w"),
+    *("-fopenmp-simd", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
 ]
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _FLAGS += ["-march=native", "-mprefer-vector-width=512"] if _X86 else []
@@ -104,10 +96,8 @@ def _cache_folder() -> Path:
     """``PYROUQ_CACHE`` or the user's cache folder; where neither can be written, a private one."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("PYROUQ_CACHE") or Path(home, "pyrouq"), _build_tag())
-    try:
+    with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        pass
     return folder if os.access(folder, os.W_OK) else Path(_temporary_folder().name)
 
 

@@ -219,8 +219,19 @@ static __attribute__((noinline)) void solve_triangular(const T* a, T* b) {
 
 static void kernel(char* const* p, char* scratch, bool add);
 
+// Arithmetic on subnormal numbers, which a saturated unit's gradient soon is, can be ten times
+// slower on x86. While this is in scope, such results are 0.
+struct FlushToZero {
+#ifdef __SSE__
+    unsigned before = __builtin_ia32_stmxcsr();
+    FlushToZero() { __builtin_ia32_ldmxcsr(before | 0x8000); }
+    ~FlushToZero() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
+
 // `call` is: chains, blocks, scratch, n, then (address, chain stride, block stride) for n tensors.
 extern "C" __attribute__((visibility("default"))) void run(const i64* call) {
+    FlushToZero flushing;
     const i64 n = call[3], *tensors = call + 4;
     char** p = (char**)__builtin_alloca(n * sizeof(char*));
     for (i64 chain = 0; chain < call[0]; chain++)
