@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test test-slow test-all test-newest lint docs benchmarks
+
+demo: .venv/.package
+	$(BIN)/pyrouq demo
+
+test: .venv/.test
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.test
+	$(PYTEST) -m slow
+
+test-all: test test-slow
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: .venv/.docs
+	$(BIN)/mkdocs build --strict
+
+benchmarks: .venv/.benchmarks
+
+# The main job on Python 3.12, which is what ArviZ 1.x needs.
+test-newest: .venv312/.ready
+	OMP_NUM_THREADS=1 MPLBACKEND=Agg .venv312/bin/python -c "import arviz; assert arviz.__version__ >= '1'"
+	OMP_NUM_THREADS=1 MPLBACKEND=Agg .venv312/bin/python -m pytest -q -n 2 -m "not slow" \
+		tests/fitting/test_export.py tests/fitting/test_main_job.py tests/fitting/test_diagnosis.py \
+		tests/inference/test_interruption.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.package: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"
+	touch $@
+
+# conda-forge has a CPU build of torch, which spares a download of several gigabytes.
+.venv312/.ready: pyproject.toml constraints.txt
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet -y -p "$(CURDIR)/.venv312" -c conda-forge python=3.12 'pytorch=2.13.*=cpu*' pip; \
+	else python3.12 -m venv .venv312; fi
+	.venv312/bin/python -m pip install --quiet -c constraints.txt -e . "arviz>=1" pytest pytest-xdist
+	touch $@

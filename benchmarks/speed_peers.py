@@ -1,0 +1,176 @@
+"""The peers' side of benchmarks/speed.py: stock Pyro, BlackJAX and NumPyro on the same problems.
+
+The net has two tanh layers, N(0, 1) priors, and a mean and a softplus sd as outputs. Each function
+returns seconds, with compilation left out.
+"""
+
+import time
+from itertools import pairwise
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
+from pyro.infer.autoguide import AutoNormal
+
+
+def timed(fn):
+    started = time.perf_counter()
+    fn()
+    return time.perf_counter() - started
+
+
+def pyro_net(hierarchical=False, batch_size=None):
+    """The net as a Pyro user would write it."""
+
+    def model(x, y=None):
+        layers = []
+        for i, (n_in, n_out) in enumerate(pairwise([x.shape[1], 16, 16, 2])):
+            scale = pyro.sample(f"scale{i}", dist.HalfNormal(1.0)) if hierarchical else 1.0
+            w = pyro.sample(f"w{i}", dist.Normal(0.0, scale).expand([n_in, n_out]).to_event(2))
+            b = pyro.sample(f"b{i}", dist.Normal(0.0, 1.0).expand([n_out]).to_event(1))
+            layers.append((w, b))
+        with pyro.plate("row", len(x), subsample_size=batch_size) as rows:
+            h, y = (x[rows], y[rows]) if batch_size else (x, y)
+            for i, (w, b) in enumerate(layers):
+                h = (h.tanh() if i else h) @ w + b
+            sd = torch.nn.functional.softplus(h[:, 1]) + 1e-6
+            pyro.sample("y", dist.Normal(h[:, 0], sd), obs=y)
+
+    return model
+
+
+def pyro_leapfrog(model, x, y):
+    calls = []
+
+    def counted(*args):
+        calls.append(time.perf_counter())
+        model(*args)
+
+    kernel = NUTS(counted, step_size=1e-6, adapt_step_size=False, max_tree_depth=8)
+    MCMC(kernel, 8, warmup_steps=0, disable_progbar=True).run(x, y)
+    return (calls[-1] - calls[100]) / (len(calls) - 101)
+
+
+def pyro_svi_step(x, y, batch_size):
+    model = pyro_net(batch_size=batch_size)
+    with pyro.get_param_store().scope():
+        svi = SVI(model, AutoNormal(model), pyro.optim.Adam({"lr": 0.01}), Trace_ELBO())
+        svi.step(x, y)
+        return timed(lambda: [svi.step(x, y) for _ in range(300)]) / 300
+
+
+def pyro_predictive(x, draws):
+    model = pyro_net()
+    samples = Predictive(model, num_samples=1)(x)
+    samples = {k: v.expand(draws, *v.shape[1:]) for k, v in samples.items() if k != "y"}
+    return timed(lambda: Predictive(model, samples)(x))
+
+
+def pyro_draws(model, x, y):
+    """Seconds, and draws (chain, draw, ...) of one chain."""
+    sampler = MCMC(NUTS(model, full_mass=True), 500, warmup_steps=300, disable_progbar=True)
+    seconds = timed(lambda: sampler.run(x, y))
+    return seconds, {k: v.numpy() for k, v in sampler.get_samples(group_by_chain=True).items()}
+
+
+def jax_log_density(x, y, width, rows_last):
+    import jax
+    import jax.numpy as jnp
+
+    shapes = list(pairwise([x.shape[1], width, width, 2]))
+    sizes = [size for n_in, n_out in shapes for size in (n_in * n_out, n_out)]
+    inputs, y = jnp.array(x.T.copy() if rows_last else x), jnp.array(y)
+
+    def log_density(z):
+        parts, h = jnp.split(z, np.cumsum(sizes)[:-1]), inputs
+        for i, (n_in, n_out) in enumerate(shapes):
+            w, b, h = parts[2 * i], parts[2 * i + 1], jnp.tanh(h) if i else h
+            h = (
+                w.reshape(n_out, n_in) @ h + b[:, None]
+                if rows_last
+                else h @ w.reshape(n_in, -1) + b
+            )
+        mean, raw = h if rows_last else h.T
+        likelihood = jax.scipy.stats.norm.logpdf(y, mean, jax.nn.softplus(raw) + 1e-6)
+        return likelihood.sum() - (z**2).sum() / 2
+
+    return log_density, sum(sizes)
+
+
+def blackjax_step(x, y, width, rows_last, chains, steps):
+    """For each chain, with the integrator that takes one gradient a step, as ours does."""
+    import blackjax
+    import jax
+
+    log_density, dim = jax_log_density(x, y, width, rows_last)
+    integrator = blackjax.mcmc.integrators.isokinetic_velocity_verlet
+    kernel = blackjax.mclmc(log_density, L=10.0, step_size=1e-3, integrator=integrator)
+
+    def chain(key):
+        state = kernel.init(0.1 * jax.random.normal(key, (dim,)), key)
+        keys = jax.random.split(key, steps)
+        return jax.lax.scan(lambda s, k: (kernel.step(k, s)[0], None), state, keys)[0].position
+
+    keys = jax.random.split(jax.random.key(0), chains)
+    run = jax.jit(jax.vmap(chain) if chains > 1 else lambda keys: chain(keys[0]))
+    run(keys).block_until_ready()
+    return timed(lambda: run(keys).block_until_ready()) / (steps * chains)
+
+
+def numpyro_leapfrog(x, y, rows_last):
+    import jax
+    from numpyro.infer.hmc import hmc
+
+    log_density, dim = jax_log_density(x, y, 16, rows_last)
+    init, step = hmc(lambda z: -log_density(z), algo="NUTS")
+    start = 0.1 * jax.random.normal(jax.random.key(0), (dim,))
+    state = init(start, 0, step_size=1e-6, adapt_step_size=False, adapt_mass_matrix=False)
+    run = jax.jit(lambda s: jax.lax.scan(lambda s, _: (n := step(s), n.num_steps), s, length=10)[1])
+    steps = int(run(state).sum())
+    return timed(lambda: run(state).block_until_ready()) / steps
+
+
+def numpyro_draws(name, x, y):
+    """Seconds with and without compilation, and draws (chain, draw, ...), at our defaults."""
+    import jax
+    import jax.numpy as jnp
+    import numpyro
+    import numpyro.distributions as nd
+
+    def eight_schools():
+        mu, tau = numpyro.sample("mu", nd.Normal(0, 5)), numpyro.sample("tau", nd.HalfCauchy(5))
+        z = numpyro.sample("z", nd.Normal(jnp.zeros(8), 1))
+        numpyro.sample("y", nd.Normal(mu + tau * z, x), obs=y)
+
+    def kidiq():
+        beta = numpyro.sample("beta", nd.ImproperUniform(nd.constraints.real, (), (2,)))
+        sigma = numpyro.sample("sigma", nd.HalfCauchy(2.5))
+        numpyro.sample("y", nd.Normal(beta[0] + beta[1] * x, sigma), obs=y)
+
+    def gp_regression():
+        rho, alpha = (
+            numpyro.sample("rho", nd.Gamma(25, 4)),
+            numpyro.sample("alpha", nd.HalfNormal(2)),
+        )
+        kernel = alpha**2 * jnp.exp(-((x[:, None] - x) ** 2) / (2 * rho**2))
+        noise = numpyro.sample("sigma", nd.HalfNormal(1)) * jnp.eye(len(x))
+        numpyro.sample("y", nd.MultivariateNormal(jnp.zeros(len(x)), kernel + noise), obs=y)
+
+    model = {"eight_schools": eight_schools, "kidiq": kidiq, "gp_regression": gp_regression}[name]
+
+    def chain(key):
+        kernel = numpyro.infer.NUTS(model, dense_mass=True, target_accept_prob=0.85)
+        sampler = numpyro.infer.MCMC(kernel, num_warmup=1000, num_samples=1000, progress_bar=False)
+        sampler.run(key)
+        return sampler.get_samples()
+
+    with jax.enable_x64():
+        run, keys = (
+            jax.jit(lambda keys: jax.lax.map(chain, keys)),
+            jax.random.split(jax.random.key(0), 4),
+        )
+        cold = timed(lambda: jax.block_until_ready(run(keys)))
+        warm = timed(lambda: jax.block_until_ready(run(keys)))
+        return cold, warm, {k: np.asarray(v) for k, v in run(keys).items()}

@@ -1,0 +1,87 @@
+"""`uq.fit(uq.BNN(), x, y)` on the standard splits of six UCI regression tables.
+
+    python -m benchmarks.uci [SET ...] [--splits N] [--validate] [--results FILE]
+
+Each fit adds a line to the results file, and a new run does only the fits that are missing.
+"""
+
+import argparse
+import json
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import pyrouq as uq
+from benchmarks.uci_data import FILES, data_folder, load_split
+
+SPLITS = {"yacht": 20, "energy": 20, "concrete": 20, "wine": 10, "kin8nm": 5, "protein": 2}
+
+
+def evaluate(name, split, validate):
+    x, y, x_test, y_test = load_split(name, split, validate)
+    started = time.perf_counter()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", uq.UQWarning)  # The count of problems is recorded.
+        fit = uq.fit(uq.BNN(), x, y, seed=split)
+    seconds = time.perf_counter() - started
+    pred = fit.predict(x_test)
+    known = set(map(tuple, np.c_[x, y]))
+    is_new = np.array([tuple(row) not in known for row in np.c_[x_test, y_test]])
+    result = {
+        "set": name,
+        "split": split,
+        "method": fit.info["method"],
+        **uq.score(pred, y_test, metrics=["nll", "rmse", "coverage_90"]),
+        "nll_new_rows": -pred.log_prob(y_test).values[is_new].mean(),
+        "seconds": seconds,
+        "problems": len(fit.diagnose().problems),
+    }
+    if (y == y.round()).all():  # The probability of the whole number, which cannot be gamed.
+        mass = pred.cdf(y_test + 0.5) - pred.cdf(y_test - 0.5)
+        result["rounded_log_score"] = -np.log(mass.values).mean()
+    return result
+
+
+def summary(results):
+    table = pd.DataFrame(results).groupby("set", sort=False)
+    means = table.mean(numeric_only=True).drop(columns="split")
+    means.insert(0, "splits", table.size())
+    means.insert(2, "se", table["nll"].sem())
+    means.insert(3, "worst", table["nll"].max())
+    means["problems"], means["method"] = table["problems"].sum(), table["method"].first()
+    published = pd.read_csv(data_folder() / "uci" / "published.csv").query("metric == 'nll'")
+    best = published.groupby("dataset")["mean"].min()
+    means["best_published"] = [best[FILES.get(name, name)] for name in means.index]
+    return means.round(3)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sets", nargs="*", metavar="SET", help=", ".join(SPLITS))
+    parser.add_argument("--splits", type=int, help="at most this many splits of each set")
+    parser.add_argument("--validate", action="store_true", help="score on training rows held out")
+    parser.add_argument("--results", type=Path)
+    options = parser.parse_args()
+    default = "uci-validation.jsonl" if options.validate else "uci.jsonl"
+    path = options.results or Path(__file__).parent / "results" / default
+    path.parent.mkdir(exist_ok=True)
+    path.touch()
+    done = {(r["set"], r["split"]): r for r in map(json.loads, path.read_text().splitlines())}
+    wanted = [
+        (name, split)
+        for name in options.sets or SPLITS
+        for split in range(min(SPLITS[name], options.splits or 20))
+    ]
+    for job in wanted:
+        if job not in done:
+            done[job] = evaluate(*job, options.validate)
+            with path.open("a") as file:
+                print(json.dumps(done[job]), file=file)
+    print(summary([done[job] for job in wanted]).to_string())
+
+
+if __name__ == "__main__":
+    main()
