@@ -292,7 +292,7 @@ class BoundModel(ABC, Storable):
     def _floats_per_row(self) -> float:
         draw = {name: self.example_trace.nodes[name]["value"] for name in self.sites}
         with isolated(0, self.dtype), torch.no_grad():
-            size = largest_tensor(lambda: self.outputs(draw, self.example))
+            size = largest_tensor(lambda: self.outputs(draw, self.example), draw)
         return size / max(self.example.n_rows, 1)
 
     def _in_user_units(self, y: Tensor) -> Tensor:

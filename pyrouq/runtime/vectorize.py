@@ -20,7 +20,8 @@ def map_draws(fn: Callable[[Any], Any], draws: Any, at_once: int | None = None) 
     """
     n = len(tensors_in(draws)[0])
     if at_once is None:
-        at_once = draws_at_once(largest_tensor(lambda: fn(map_tensors(lambda t: t[0], draws))))
+        first = map_tensors(lambda t: t[0], draws)
+        at_once = draws_at_once(largest_tensor(lambda: fn(first), first))
     with validation(False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")  # Torch loops for us.
         try:
@@ -35,10 +36,20 @@ def draws_at_once(floats_per_draw: float) -> int:
     return max(1, int(_FLOATS_AT_ONCE // max(floats_per_draw, 1)))
 
 
-def largest_tensor(fn: Callable[[], Any]) -> int:
-    """The most elements in any tensor that `fn` makes. Uses up no random numbers."""
-    sizes = [1]
-    watch = Observer(lambda op, args, kwargs, out: sizes.extend(t.numel() for t in tensors_in(out)))
-    with torch.random.fork_rng(devices=[]), validation(False), watch:
+def largest_tensor(fn: Callable[[], Any], draw: Any = None) -> int:
+    """The most elements in any tensor that `fn` makes. Uses up no random numbers.
+
+    Given the `draw` that `fn` reads, only what differs between draws counts. The rest, such as
+    the activations of a frozen body, is worked out once for all of them.
+    """
+    sizes, varying = [1], {id(tensor): tensor for tensor in tensors_in(draw)}
+
+    def see(op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        random = torch.Tag.nondeterministic_seeded in op.tags
+        if draw is None or random or any(id(t) in varying for t in tensors_in((args, kwargs))):
+            sizes.extend(tensor.numel() for tensor in tensors_in(result))
+            varying.update((id(t), t) for t in tensors_in(result) if draw is not None)
+
+    with torch.random.fork_rng(devices=[]), validation(False), Observer(see):
         fn()
     return max(sizes)
