@@ -15,9 +15,9 @@ from torch import Tensor
 
 from pyrouq.data.batch import Batch
 from pyrouq.density.density import Density
-from pyrouq.density.gradient import GradientKernel, _shares, _value_and_grad
-from pyrouq.density.kernel import compile_kernel, report_speed
+from pyrouq.density.gradient import GradientKernel
 from pyrouq.density.layout import Layout
+from pyrouq.density.noisy import compile_noisy
 from pyrouq.density.terms import row_log_prob, split_log_density
 from pyrouq.errors import InputError, notice
 from pyrouq.runtime import handlers
@@ -101,11 +101,6 @@ class Elbo(Density):
 
     def compiled(self, calls: int, batch_size: int | None) -> GradientKernel:
         """The estimate and its gradient on minibatches, checked against Pyro on the same noise."""
-        model = self.model
-        separable = model.independent_rows and model.batch.n_rows > 0
-        rows = min(batch_size or 2**62, model.batch.n_rows) if separable else model.batch.n_rows
-        block = rows if separable else 0
-        fn, data = _value_and_grad(self, block)
         compile = self.compile
         if self._not_reparameterised:
             compile = False
@@ -113,14 +108,9 @@ class Elbo(Density):
                 f"The guide cannot reparameterise {', '.join(self._not_reparameterised)}, so SVI "
                 "uses score-function gradients, which are noisier and are not compiled."
             )
-        first = self.initial()
-        second = first + 0.02 * torch.cos(torch.arange(len(first)).to(first))
-        args, more = ([z, _shares(1, True), *data] for z in (first, second))
-        kernel = compile_kernel(fn, args, calls=calls, compile=compile, also_at=[more])
+        gradient = compile_noisy(self, self.initial(), calls, batch_size, compile)
         self._baselines.clear()
-        report_speed(kernel, self.compile)
-        self.kernels["elbo", rows] = kernel
-        return GradientKernel(self, kernel, block, rows, calls)
+        return gradient
 
     def check(self) -> None:
         """Refuse a guide that does not fit the model. Compiled code has no checks."""

@@ -1,15 +1,15 @@
 """Training on some of the rows and scoring on the others, with no need to compile again."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
 from pyrouq.density import Density
+from pyrouq.density.shifted import terms_at
 from pyrouq.density.terms import row_log_prob
 from pyrouq.protocols import BoundModel, Draw
 from pyrouq.runtime import handlers
@@ -19,8 +19,6 @@ LEAST_ROWS = 25
 """With fewer, a fifth of them says too little to choose a setting by."""
 
 _MOST_HELD_OUT = 2_000
-
-Around = Callable[[Draw], AbstractContextManager[Any]]
 
 
 def reweighable(density: Density) -> Density:
@@ -46,7 +44,7 @@ def reweighed(model: BoundModel, factor: Tensor | float) -> Iterator[None]:
 
 def can_hold_out(model: BoundModel) -> bool:
     """A pretrained net has seen every row, so none of them is a fair test."""
-    whole = getattr(model, "stream", None) is None and not model.pretrained
+    whole = model.stream is None and not model.pretrained
     return whole and model.independent_rows and model.batch.n_rows >= LEAST_ROWS
 
 
@@ -57,24 +55,33 @@ def hold_out(model: BoundModel) -> tuple[Tensor, Batch]:
     return torch.ones(n).index_fill(0, rows, 0.0), model.batch.take(rows)
 
 
-def row_scores(model: BoundModel, draws: Draw, rows: Batch, around: Around | None = None) -> Tensor:
+def row_scores(model: BoundModel, draws: Draw, rows: Batch) -> Tensor:
     """``(row,)``: the log of the mean likelihood over ``(draw, ...)``, times the row's weight."""
-    scores = row_terms(model, draws, rows, around)
+    return mixed(row_terms(model, draws, rows), rows)
+
+
+def output_scores(model: BoundModel, outputs: Tensor, rows: Batch) -> Tensor:
+    """As `row_scores`, from outputs ``(draw, row, k)``."""
+    with torch.no_grad():
+        return mixed(map_draws(lambda one: terms_at(model, one, rows), outputs), rows)
+
+
+def mixed(terms: Tensor, rows: Batch) -> Tensor:
+    scores = terms.double().nan_to_num(-1e10, neginf=-1e10)
     scores = scores.logsumexp(0) - torch.tensor(len(scores)).log()
     return scores if rows.weights is None else scores * rows.weights / rows.weights.mean()
 
 
-def row_terms(model: BoundModel, draws: Draw, rows: Batch, around: Around | None = None) -> Tensor:
+def row_terms(model: BoundModel, draws: Draw, rows: Batch) -> Tensor:
     """``(draw, row)``: what training adds up for each row, which for most heads is a likelihood."""
 
     def one(draw: Draw) -> Tensor:
-        with nullcontext() if around is None else around(draw):
-            sites = model.trace(model.pinned(draw), draw, rows).nodes.values()
-            terms = [s for s in sites if handlers.is_observed(s) and model.is_row_term(s)]
-            return torch.stack([row_log_prob(site) for site in terms]).sum(0)
+        sites = model.trace(model.pinned(draw), draw, rows).nodes.values()
+        terms = [s for s in sites if handlers.is_observed(s) and model.is_row_term(s)]
+        return torch.stack([row_log_prob(site) for site in terms]).sum(0)
 
     with torch.no_grad():
-        return map_draws(one, draws).double().nan_to_num(-1e10, neginf=-1e10)
+        return map_draws(one, draws)
 
 
 def as_draws(density: Density, z: Tensor) -> dict[str, Tensor]:

@@ -10,6 +10,9 @@ from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import find_modes
 from pyrouq.protocols import BoundModel
 
+NOISE = "noise_sd"
+"""The site of a noise level that all rows share."""
+
 _ROWS_AT_ONCE = 256
 
 

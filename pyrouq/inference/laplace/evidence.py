@@ -13,10 +13,7 @@ from pyrouq.inference.laplace.fisher import fisher
 from pyrouq.inference.laplace.gaussian import Curvature, Dense, Gaussian
 from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.laplace.prior import normal_squares, prior_precision
-from pyrouq.inference.pretrained import all_outputs, chunks, entries, log_likelihood
-
-NOISE = "noise_sd"
-"""The site of a noise level that all rows share."""
+from pyrouq.inference.pretrained import NOISE, all_outputs, chunks, entries, log_likelihood
 
 _FORMS = {"full": curvature.full, "diagonal": curvature.diagonal, "kronecker": curvature.kronecker}
 _FISHER_ROWS = 64

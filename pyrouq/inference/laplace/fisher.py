@@ -1,13 +1,11 @@
 """The Fisher information of each row about the model's outputs, for any head."""
 
-import pyro
 import torch
-from pyro import poutine
 from torch import Tensor
 from torch import distributions as td
 
 from pyrouq.data.batch import Batch
-from pyrouq.density.terms import row_log_prob
+from pyrouq.density.shifted import terms_at
 from pyrouq.errors import FitError, UnsupportedError
 from pyrouq.protocols import BoundModel
 from pyrouq.runtime import handlers
@@ -62,8 +60,5 @@ def _from_samples(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
 def _from_loss(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
     """A head with no density has only the gradient of its loss at the observed y."""
     outputs = outputs.clone().requires_grad_()
-    with poutine.trace() as seen, pyro.plate("row", len(outputs)):
-        model.observe(outputs, batch)
-    terms = [row_log_prob(s).sum() for s in seen.trace.nodes.values() if handlers.is_observed(s)]
-    (scores,) = torch.autograd.grad(terms, outputs)
+    (scores,) = torch.autograd.grad(terms_at(model, outputs, batch).sum(), outputs)
     return torch.diag_embed(scores**2)

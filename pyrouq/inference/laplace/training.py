@@ -6,9 +6,7 @@ for that through its determinant. To first order, that is the same as averaging 
 log-likelihood over the posterior of its outputs, as restricted maximum likelihood does.
 """
 
-import copy
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +14,9 @@ from torch import Tensor
 
 from pyrouq.data.batch import Batch
 from pyrouq.density import Density, compile_gradient
+from pyrouq.density.shifted import Shifted, with_offsets
 from pyrouq.errors import FitError
-from pyrouq.inference.heldout import clearly_better, hold_out, reweighable, reweighed
+from pyrouq.inference.heldout import clearly_better, hold_out, output_scores, reweighable, reweighed
 from pyrouq.inference.laplace.evidence import Evidence
 from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.laplace.prior import Sharpened
@@ -32,30 +31,9 @@ _STEPS, _EVIDENCE_TURNS, _FIRST_SPREAD = 500, 7, 0.3
 _MOST_OUTPUTS, _DRAWS, _DENSE_WHILE_TRAINING = 6, 400, 1000
 
 
-class _Spread(NamedTuple):
-    """Stands in for a batch's x. `offsets` are flattened ``(row, point, k)``."""
-
-    x: Any
-    offsets: Tensor
-
-
 @dataclass(frozen=True, eq=False)
-class _Averaged(Sharpened):
-    """Each row's log-likelihood is averaged over its outputs plus each of its offsets."""
-
-    def terms(self, z: Tensor, batch: Batch | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        batch = self.model.batch if batch is None else batch
-        if not isinstance(batch.x, _Spread):
-            return super().terms(z, batch)
-        offsets, batch = batch.x.offsets, batch._replace(x=batch.x.x)
-        prior, log_jacobian, _ = super().terms(z, batch)
-        nodes = self._run(z, batch)[0].nodes
-        draw = {name: nodes[name]["value"] for name in self.model.sites} | self.points(z)
-        outputs = self.model.outputs(draw, batch)
-        parts = offsets.split(outputs.shape[-1], -1)
-        terms = sum(self.model.component(outputs + o, batch).log_prob(batch.y) for o in parts)  # type: ignore[arg-type]
-        terms = terms if batch.weights is None else terms * batch.weights
-        return prior, log_jacobian, terms.sum().double() / len(parts)  # type: ignore[attr-defined]
+class _Averaged(Shifted, Sharpened):
+    pass
 
 
 def evidence_at(density: Sharpened, z: Tensor, form: str) -> Evidence:
@@ -89,8 +67,7 @@ class Trainer:
         shaped = model.layers() and model.independent_rows and not model.target.classes
         if shaped and 1 < self.width <= _MOST_OUTPUTS:
             self.offsets = self.first.new_zeros(model.batch.n_rows, 2 * self.width**2)
-            spread, x = copy.copy(model), _Spread(model.batch.x, self.offsets)
-            object.__setattr__(spread, "batch", model.batch._replace(x=x))
+            spread = with_offsets(model, self.offsets)
             trained = _Averaged(spread, plain.compile, kernels=plain.kernels, factor=trained.factor)
         self.gradient = compile_gradient(trained, 10 * self.steps, batch_size)
         self.evaluations, self.losses = 0, np.zeros(0)
@@ -145,8 +122,7 @@ def _held_out_scores(evidence: Evidence, rows: Batch) -> Tensor:
     draws = net.constrain(evidence.gaussian().push(balanced_normal(_DRAWS, len(net.mode))))
     with torch.no_grad():
         outputs = map_draws(lambda draw: net(draw, rows), draws, _DRAWS // 10)
-    scores = net.model.component(outputs.double(), rows).log_prob(rows.y).logsumexp(0)  # type: ignore[arg-type]
-    return scores.nan_to_num(-1e10, neginf=-1e10) * rows.weights  # type: ignore[operator]
+    return output_scores(net.model, outputs, rows)
 
 
 def _sigma_points(evidence: Evidence) -> Tensor:

@@ -1,0 +1,5 @@
+"""Monte Carlo dropout."""
+
+from pyrouq.inference.dropout.method import Dropout
+
+__all__ = ["Dropout"]

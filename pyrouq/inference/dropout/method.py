@@ -1,0 +1,195 @@
+"""The settings of MC dropout, and its search for a rate and a model precision."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.data.batch import Batch
+from pyrouq.density import Density
+from pyrouq.errors import FitError, InputError, UnsupportedError, notice
+from pyrouq.inference.dropout.masks import KINDS, Masked, Masks
+from pyrouq.inference.heldout import can_hold_out, hold_out, output_scores, reweighable, reweighed
+from pyrouq.inference.method import Method, Run
+from pyrouq.inference.noise import Pushforward, draw_count
+from pyrouq.inference.optimize import adam
+from pyrouq.inference.pretrained import NOISE, entries, given_mode
+from pyrouq.protocols import BoundModel, Outputs, Posterior
+from pyrouq.runtime.settings import require_counts, require_one_of, require_positive
+from pyrouq.runtime.vectorize import map_draws
+
+_RATES = (0.005, 0.02, 0.06, 0.15, 0.35)
+_UNTUNED_RATE = 0.05
+_TRIAL_DRAWS, _TRIAL_ROWS = 200, 1000
+
+
+class _Trial(NamedTuple):
+    score: float
+    rate: float | None
+    log_noise: Tensor
+
+
+@dataclass(frozen=True)
+class Dropout(Method):
+    """Monte Carlo dropout (Gal and Ghahramani 2016): a draw is one net under random masks.
+
+    The prior is the weight decay. The model precision τ is the `Gaussian` head's: give it
+    ``noise_sd`` = 1/√τ, or let held-out rows choose it. A net with ``pretrained=True`` is not
+    trained and stays in eval mode, BatchNorm included; the rows given should then be new to it.
+
+    Parameters
+    ----------
+    rate
+        The probability of dropping, or several to choose among by held-out NLL. By default that of
+        the net's own dropout layers, or else a choice from 0.005 to 0.35.
+    kind
+        "bernoulli" or "gaussian" noise on units, "dropconnect" on connections, or "spike_and_slab":
+        Bernoulli on units and Gaussian on connections (McClure and Kriegeskorte 2016).
+    steps, learning_rate, batch_size
+        Of Adam. By default 4,000 steps, or 30 passes over the rows if that is more.
+    draws
+        How many sets of masks to keep: 1,000, or fewer for very many weights.
+
+    Examples
+    --------
+    >>> import pyrouq as uq, torch
+    >>> x = torch.linspace(-1, 1, 20)
+    >>> uq.fit(uq.BNN(), x, x**2, method=uq.Dropout(0.1, steps=50), seed=0).info["rate"]
+    0.1
+    """
+
+    rate: float | Sequence[float] | None = None
+    kind: str = "bernoulli"
+    steps: int | None = None
+    learning_rate: float = 0.01
+    batch_size: int | None = None
+    draws: int | None = None
+
+    name = "dropout"
+    resumes = True
+    least_streamed_steps = 4000
+
+    def __post_init__(self) -> None:
+        if np.ndim(self.rate) == 1:  # type: ignore[arg-type]
+            object.__setattr__(self, "rate", tuple(np.asarray(self.rate).tolist()))
+        rates = self.rate if isinstance(self.rate, tuple) else (self.rate,)
+        sound = rates and all(isinstance(r, Real) and 0 < float(r) < 1 for r in rates)
+        if self.rate is not None and not sound:
+            raise InputError(
+                f"Dropout(rate={self.rate!r}): give a probability above 0 and below 1, or several."
+            )
+        require_one_of(self, "kind", KINDS)
+        require_counts(self, "steps", "batch_size", "draws")
+        require_positive(self, "learning_rate")
+
+    @property
+    def oracle(self) -> str:
+        return "dropout"
+
+    def check(self, model: BoundModel) -> None:
+        super().check(model)
+        if not Masks(model, self.kind).places or model.guide() is not None:
+            raise UnsupportedError(
+                "Dropout needs a uq.BNN with linear, convolutional or dropout layers. For other "
+                "models use method='svi', 'laplace' or 'ensemble'."
+            )
+
+    def run(self, density: Density, run: Run) -> Posterior:
+        split = can_hold_out(density.model)
+        density = reweighable(density) if split else density
+        model, masks = density.model, Masks(density.model, self.kind)
+        trainer, noise = _Trainer(self, density, masks, run), entries(density, [NOISE])
+        rates, best = self._rates(masks), None
+        if (split or model.pretrained) and (len(rates) > 1 or len(noise)):
+            hidden, rows = hold_out(model) if split else (1.0, _some_rows(model))
+            with reweighed(model, hidden) if split else nullcontext():
+                trials = [_score(density, masks, trainer(rate), rate, rows) for rate in rates]
+            best = max(trials, key=lambda trial: trial.score)
+        rate = best.rate if best else min(rates, key=lambda r: abs((r or 0) - _UNTUNED_RATE))
+        if len(rates) > 1:
+            why = "by held-out NLL" if best else "untuned, as no rows can be held out"
+            notice(f"Dropout takes a rate of {rate:g}, {why}.")
+        z = trainer(rate).index_put((noise,), best.log_noise) if best else trainer(rate)
+        arrays = {"z": z, "rates": masks.rates(rate)}
+        info: dict[str, Any] = {"gradient_evaluations": trainer.evaluations, "rate": rate}
+        if len(noise) == 1:
+            info["model_precision"] = (math.exp(z[noise]) * model.target.scale[0]) ** -2
+        posterior = Posterior(
+            "approximation", {}, None, density.points(z), {}, arrays, trainer.losses, info
+        )
+        size = masks.layout.size
+        count = draw_count(self.draws, density.n_latent + size)
+        draws = self.pushforward(model, posterior).draw(torch.randn(count, size))
+        return replace(posterior, draws={name: value[None] for name, value in draws.items()})
+
+    def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs:
+        return Masks(model, self.kind).outputs(posterior.arrays["rates"])
+
+    def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward:
+        masks, values = Masks(model, self.kind), Density(model).constrain(posterior.arrays["z"])
+
+        def draw(noise: Tensor) -> dict[str, Tensor]:
+            same = {name: value.expand(len(noise), *value.shape) for name, value in values.items()}
+            return same | masks.from_normal(noise, posterior.arrays["rates"])
+
+        return Pushforward(masks.layout.size, draw)
+
+    def _rates(self, masks: Masks) -> Sequence[float | None]:
+        if self.rate is None:
+            return (None,) if masks.own_rates else _RATES
+        return self.rate if isinstance(self.rate, Sequence) else (self.rate,)
+
+
+class _Trainer:
+    """Gives the weights for a rate: a pretrained net's own, or trained from one random start."""
+
+    def __init__(self, settings: Dropout, density: Density, masks: Masks, run: Run) -> None:
+        model, self.settings, self.masks, self.run = density.model, settings, masks, run
+        self.evaluations, self.gradient = 0, None
+        self.losses: np.ndarray | None = None
+        self.first = given_mode(density) if model.pretrained else density.start(1)[0]
+        if not model.pretrained:
+            size = settings.batch_size or 128
+            self.steps = settings.steps or max(4000, min(30 * model.batch.n_rows // size, 30_000))
+            self.rates = masks.rates(_UNTUNED_RATE)
+            masked = Masked(
+                model, density.compile, kernels=density.kernels, masks=masks, rates=self.rates
+            )
+            self.gradient = masked.compiled(self.steps, size)
+
+    def __call__(self, rate: float | None) -> Tensor:
+        if self.gradient is None:
+            return self.first
+        self.rates.copy_(self.masks.rates(rate))
+        speed = self.settings.learning_rate
+        modes = adam(self.gradient, self.first[None], self.run, self.steps, speed, jacobian=False)
+        if not np.isfinite(modes.losses[-1]).all():
+            raise FitError("The loss is not finite. Lower Dropout(learning_rate=...).")
+        self.losses, self.evaluations = modes.losses[:, 0], self.evaluations + modes.evaluations
+        return modes.z[0]
+
+
+def _some_rows(model: BoundModel) -> Batch:
+    if not model.independent_rows:
+        return model.batch
+    return model.batch.take(torch.randperm(model.batch.n_rows)[:_TRIAL_ROWS])
+
+
+def _score(density: Density, masks: Masks, z: Tensor, rate: float | None, rows: Batch) -> _Trial:
+    """The held-out log density at the best noise level. Training's own counts the masks as noise."""
+    model, noise, draw = density.model, entries(density, [NOISE]), density.draw(z)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):  # The same numbers for each rate.
+        drawn = masks.from_normal(torch.randn(_TRIAL_DRAWS, masks.layout.size), masks.rates(rate))
+        masked = masks.outputs(masks.rates(rate))
+        outputs = map_draws(lambda own: masked(draw | own, rows), drawn)
+        louder = density.draw(z.index_put((noise,), z[noise] + 1))
+        direction = model.outputs(louder, rows) - model.outputs(draw, rows)
+    shifts = np.arange(-2, 2.5, 0.15).tolist() if len(noise) else [0.0]
+    scores = [float(output_scores(model, outputs + s * direction, rows).mean()) for s in shifts]
+    return _Trial(max(scores), rate, z[noise] + shifts[int(np.argmax(scores))])

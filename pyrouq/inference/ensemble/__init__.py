@@ -1,0 +1,5 @@
+"""Ensembles of separate fits."""
+
+from pyrouq.inference.ensemble.method import Ensemble
+
+__all__ = ["Ensemble"]

@@ -1,0 +1,108 @@
+"""Training an ensemble's members: together on the same rows, or each on rows of its own."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.data.batch import Batch
+from pyrouq.density import Density, compile_gradient
+from pyrouq.density.shifted import Shifted, with_offsets
+from pyrouq.errors import FitError, UnsupportedError
+from pyrouq.inference.heldout import as_draws, reweighed
+from pyrouq.inference.method import Run
+from pyrouq.inference.optimize import default_batch_size, find_modes
+from pyrouq.inference.pretrained import all_outputs
+from pyrouq.protocols import BoundModel, Draw
+
+_STAGE = "_stage{}."
+
+
+@dataclass
+class Members:
+    """Makes members, and counts the work.
+
+    Attributes
+    ----------
+    density, objective
+        The plain density, and the one that is climbed.
+    stages
+        How many fits are summed in a member.
+    """
+
+    density: Density
+    objective: Density
+    run: Run
+    bootstrap: bool
+    stages: int
+    rate: float | None
+    batch_size: int | None
+    evaluations: int = 0
+    converged: bool = True
+    losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
+
+    def train(self, count: int, steps: int | None) -> dict[str, Tensor]:
+        """``(member, ...)`` for each site of each stage."""
+        if not self.bootstrap and self.stages == 1:
+            return as_draws(self.density, self._modes(self.objective, count, steps, count))
+        members = [self._one(steps, count) for _ in range(count)]
+        return {name: torch.cat([member[name] for member in members]) for name in members[0]}
+
+    def _one(self, steps: int | None, count: int) -> dict[str, Tensor]:
+        model, n = self.density.model, self.density.model.batch.n_rows
+        times = torch.randint(n, (n,)).bincount(minlength=n) if self.bootstrap else None
+        with nullcontext() if times is None else reweighed(model, times):
+            z = self._modes(self.objective, 1, steps, count)
+            member = as_draws(self.density, z)
+            for stage in range(1, self.stages):
+                later, offsets = self._later_stages
+                latest = all_outputs(model, self.density.draw(z[0]))
+                offsets.copy_(latest if stage == 1 else offsets + latest)
+                z = self._modes(later, 1, steps, count)
+                prefix = _STAGE.format(stage)
+                member |= {prefix + k: v for k, v in as_draws(self.density, z).items()}
+        return member
+
+    @cached_property
+    def _later_stages(self) -> tuple[Density, Tensor]:
+        density = self.density
+        offsets = 0 * all_outputs(density.model, density.draw(density.start(1)[0]))
+        model = with_offsets(density.model, offsets)
+        return Shifted(model, density.compile, kernels=density.kernels), offsets
+
+    def _modes(self, density: Density, starts: int, steps: int | None, count: int) -> Tensor:
+        model, size = density.model, self.batch_size
+        if not model.identifiable:
+            size = size or default_batch_size(model.batch.n_rows)
+        compile_gradient(density, count * (steps or 150), size)  # For all the members at once.
+        run = replace(self.run, seed=int(torch.randint(2**31, ())))
+        modes = find_modes(
+            density, starts, run, steps=steps, rate=self.rate, batch_size=size, jacobian=False
+        )
+        if not (modes.z.isfinite().all() and np.isfinite(modes.losses[-1]).all()):
+            raise FitError("A member left the finite numbers. Lower Ensemble(learning_rate=...).")
+        self.evaluations += modes.evaluations
+        self.losses, self.converged = modes.losses.mean(1), self.converged and modes.converged
+        return modes.z
+
+
+def summed(model: BoundModel, stages: int) -> Callable[[Draw, Batch], Tensor]:
+    """The outputs of a boosted member: the sum of its stages'."""
+
+    def outputs(draw: Draw, batch: Batch) -> Tensor:
+        total = model.outputs(draw, batch)
+        for prefix in map(_STAGE.format, range(1, stages)):
+            own = {k.removeprefix(prefix): v for k, v in draw.items() if k.startswith(prefix)}
+            if not own:
+                raise UnsupportedError(
+                    "A boosted member is a sum of nets, and this draw holds only the first. Use "
+                    "fit.predict."
+                )
+            total = total + model.outputs(own, batch)
+        return total
+
+    return outputs

@@ -1,0 +1,159 @@
+"""Stochastic weight averaging with a Gaussian."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.density import Density, GradientKernel, compile_gradient
+from pyrouq.errors import FitError, UnsupportedError, notice
+from pyrouq.inference import heldout
+from pyrouq.inference.chains import Chains, Stretch
+from pyrouq.inference.method import Method, Run
+from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
+from pyrouq.inference.optimize import AdamState, adam_step
+from pyrouq.inference.pretrained import given_mode, is_net
+from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.runtime.settings import require_counts, require_positive
+
+_RATES, _LENGTHS = (0.1, 0.03, 0.01), (400, 1200, 4000)
+_PRETRAINED_RATE, _LOOKS = 1e-4, 100
+
+
+@dataclass(frozen=True)
+class SWAG(Method):
+    """A Gaussian fitted to the path of an optimiser at a constant rate (Maddox et al. 2019).
+
+    Its mean is the path's, and its covariance half the path's diagonal plus half that of the last
+    `rank` points. The optimiser is Adam. The width follows the learning rate and the batch size,
+    and not the posterior, so by default a net's rate and steps are chosen on held-out rows.
+
+    Parameters
+    ----------
+    rank
+        How many points of the path give the low-rank part.
+    steps
+        The first half is training, and the second half gives the Gaussian. A net with
+        ``pretrained=True`` sets out from its own weights, and spends them all on the Gaussian.
+    learning_rate, batch_size
+        By default 64 rows, or a quarter of them if that is fewer.
+    draws
+        How many to keep: 1,000, or fewer for very many weights.
+
+    Examples
+    --------
+    >>> import pyrouq as uq, torch
+    >>> x = torch.linspace(-1, 1, 20)
+    >>> uq.fit(uq.BNN(), x, x**2, method=uq.SWAG(steps=60, draws=10), seed=0).predict(x).n_draws
+    10
+    """
+
+    rank: int = 20
+    steps: int | None = None
+    learning_rate: float | None = None
+    batch_size: int | None = None
+    draws: int | None = None
+
+    name = "swag"
+    resumes = True
+    least_streamed_steps = 4000
+
+    def __post_init__(self) -> None:
+        require_counts(self, "rank", least=2)
+        require_counts(self, "steps", least=4)
+        require_counts(self, "batch_size", "draws")
+        require_positive(self, "learning_rate")
+
+    @property
+    def oracle(self) -> str:
+        return "path"
+
+    def check(self, model: BoundModel) -> None:
+        super().check(model)
+        rows = model.batch.n_rows
+        if not (model.sites and model.independent_rows and rows > (self.batch_size or 1)):
+            raise UnsupportedError(
+                "SWAG takes its spread from the noise of minibatches, so it needs latent sites, "
+                "independent rows, and a batch_size below their number. Use method='laplace'."
+            )
+
+    def run(self, density: Density, run: Run) -> Posterior:
+        model, n = density.model, density.model.batch.n_rows
+        size = self.batch_size or max(1, min(64, n // 4))
+        stretch = min(max(1, n // (20 * size)), 8)
+        lengths = [self.steps] if self.steps else [steps * stretch for steps in _LENGTHS]
+        rates = [self.learning_rate] if self.learning_rate else _RATES
+        rate = self.learning_rate or (_PRETRAINED_RATE if model.pretrained else _RATES[-1])
+        steps = lengths[0 if model.pretrained else -1]
+        tuned = is_net(model) and heldout.can_hold_out(model) and len(lengths) * len(rates) > 1
+        density = heldout.reweighable(density) if tuned else density
+        gradient, evaluations = compile_gradient(density, lengths[-1], size), 0
+        first = given_mode(density) if model.pretrained else density.start(1)[0]
+        if tuned:
+            hidden, rows = heldout.hold_out(model := density.model)
+            scores = {}
+            with heldout.reweighed(model, hidden):
+                for choice in ((s, r) for s in lengths for r in rates):
+                    trial = self._follow(gradient, first, run, *choice)
+                    draws = self._draws(model, trial, 100)
+                    draws |= {k: v.expand(100, *v.shape) for k, v in trial.points.items()}
+                    scores[choice] = heldout.row_scores(model, draws, rows)
+                    evaluations += choice[0]
+            best = max(scores.values(), key=Tensor.mean)
+            steps, rate = next(c for c, s in scores.items() if not heldout.clearly_better(best, s))
+            notice(f"SWAG takes {steps:,} steps at a rate of {rate:g}, chosen on held-out rows.")
+        else:
+            notice(f"SWAG's spread follows its learning rate, {rate:g}: check it on held-out rows.")
+        posterior = self._follow(gradient, first, run, steps, rate)
+        draws = self._draws(model, posterior, draw_count(self.draws, density.n_latent))
+        info = {"gradient_evaluations": evaluations + steps, "steps": steps, "learning_rate": rate}
+        return replace(posterior, draws={k: v[None] for k, v in draws.items()}, info=info)
+
+    def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward:
+        mean, sd, deviations = (posterior.arrays[name] for name in ("mean", "sd", "deviations"))
+        density = Density(model).holding(posterior.points)
+
+        def draw(noise: Tensor) -> dict[str, Tensor]:
+            own, shared = noise.to(mean).split([len(mean), len(deviations)], -1)
+            shift = sd * own + shared @ deviations / (len(deviations) - 1) ** 0.5
+            return density.constrain(mean + shift / 2**0.5)
+
+        return Pushforward(len(mean) + len(deviations), draw)
+
+    def _draws(self, model: BoundModel, posterior: Posterior, count: int) -> dict[str, Tensor]:
+        push = self.pushforward(model, posterior)
+        return push.draw(balanced_normal(count, push.size))
+
+    def _follow(
+        self, gradient: GradientKernel, z: Tensor, run: Run, steps: int, rate: float
+    ) -> Posterior:
+        """The Gaussian's arrays, with no draws yet."""
+        density, z, scalar = gradient.density, z[None], z.new_zeros(1)
+        state = AdamState(
+            z.clone(), z.clone(), 0 * z, 0 * z, scalar, scalar.clone(), scalar.double().clone()
+        )
+        watched = steps if density.model.pretrained else steps // 2
+        looks = min(watched, max(_LOOKS, self.rank))
+        plan = [Stretch(watched // looks, {"rate": rate})] * looks
+        plan.insert(0, Stretch(steps - watched // looks * looks, {"rate": rate}, keep=False))
+        mean, squares, last, losses = 0 * z[0].double(), 0 * z[0].double(), [z[0]][:0], []
+        chains = Chains(gradient, adam_step, state, run.seeds(1), steps=gradient.calls)
+        with chains, run.progress.bar("SWAG", steps) as bar:
+            for seen, look in enumerate(chains.follow(plan, ["previous", "log_prob"], run, bar), 1):
+                change = look[0][0] - mean  # Welford's update: the mean can dwarf the spread.
+                mean = mean + change / seen
+                squares += change * (look[0][0] - mean)
+                last = [*last, look[0][0]][-self.rank :]
+                losses.append(-float(look[1]))
+        if not (mean.isfinite().all() and squares.any()):
+            raise FitError("SWAG's path is not finite, or stands still. Lower its learning_rate.")
+        n, mean = density.n_latent, mean.to(z.dtype)
+        arrays = {
+            "mean": mean[:n],
+            "sd": (squares[:n] / (looks - 1)).sqrt().to(z.dtype),
+            "deviations": (torch.stack(last) - mean)[:, :n],
+        }
+        return Posterior(
+            "approximation", {}, None, density.points(mean), {}, arrays, np.array(losses)
+        )

@@ -1,0 +1,190 @@
+"""Several fits as one predictor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from pyrouq.errors import InputError
+from pyrouq.fitting import Fit, fit
+from pyrouq.posthoc.joined import join, require_same_target
+from pyrouq.prediction import Prediction
+from pyrouq.protocols import Component
+
+_META_CAVEAT = (
+    "The split is the meta-model's own: it sees each fit's mean and spread, and whatever it cannot "
+    "explain by them counts as aleatoric."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Fits and how they are joined. `uq.stack` makes one, and takes them in place of fits too.
+
+    Attributes
+    ----------
+    weights
+        Of each fit in the mixture, or None with a meta-model.
+    meta
+        The fitted meta-model.
+    """
+
+    fits: tuple["Fit | Stack", ...]
+    weights: np.ndarray | None
+    meta: Fit | None = None
+
+    def predict(self, x: Any = None, **options: Any) -> Prediction:
+        """As `Fit.predict`, whose options go to each fit."""
+        preds = [part.predict(x, **options) for part in self.fits]
+        if self.meta is None:
+            return join(preds, self.weights)  # type: ignore[arg-type]
+        inner = self.meta.predict(_features(preds), seed=options.get("seed"))
+
+        def source(rows: slice) -> Component:
+            component = inner.chunks.source(rows)
+            component.caveat = _META_CAVEAT
+            return component
+
+        weights, size = inner.chunks.weights.log(), inner.chunks.size
+        index = preds[0].index
+        return Prediction(source, index, inner.target, inner.n_draws, weights, inner.coupled, size)
+
+    def __repr__(self) -> str:
+        how = "a meta-model" if self.weights is None else f"weights {self.weights.round(3)}"
+        return f"<Stack of {len(self.fits)} fits, by {how}>"
+
+
+def stack(
+    fits: Sequence[Fit | Stack],
+    x: Any = None,
+    y: Any = None,
+    *,
+    weights: str | Sequence[float] | None = None,
+    meta: Any = None,
+    method: Any = "auto",
+    seed: int | None = None,
+    **per_row: Any,
+) -> Stack:
+    """Join fits of different models, methods or hyperparameters into one predictor.
+
+    Disagreement between the fits counts as epistemic uncertainty, by their weights.
+
+    Parameters
+    ----------
+    fits
+        Fits or stacks, all of the same target.
+    x, y
+        Rows that none of them was trained on.
+    weights
+        "equal", numbers, or those under which the mixture has the most log density (Yao et al.
+        2018): on x and y ("holdout"), or on each training row left out in turn ("loo"). By default
+        "holdout" where y is given, and otherwise "equal".
+    meta, method, seed
+        In place of weights, a model such as ``uq.BNN(hidden=())``, and how to fit it. It learns y
+        from each fit's predictive mean and log sd, or log probabilities (Wolpert 1992).
+    **per_row
+        ``y_sd`` and ``offset`` for the rows of x.
+
+    Examples
+    --------
+    >>> import pyrouq as uq, torch
+    >>> x = torch.linspace(-1, 1, 20)
+    >>> fits = [uq.fit(uq.BNN(hidden=[n]), x, x**2, method=uq.MAP(20), seed=0) for n in (2, 4)]
+    >>> stack(fits, weights=[3, 1])
+    <Stack of 2 fits, by weights [0.75 0.25]>
+    """
+    parts = _checked(fits)
+    if (x is None) != (y is None) or (y is None and meta is not None):
+        raise InputError("Give both x and y: rows that none of the fits was trained on.")
+    if weights is None:
+        weights = "equal" if y is None else "holdout"
+    elif meta is not None:
+        raise InputError("Give weights= or meta=, and not both.")
+    by_holdout = isinstance(weights, str) and weights == "holdout"
+    if by_holdout != (y is not None):
+        raise InputError(
+            "x and y go with weights='holdout' or meta=, which cannot do without them."
+        )
+    if not by_holdout:
+        return Stack(parts, _weights(parts, weights))
+    preds = [part.predict(x, **per_row) for part in parts]
+    require_same_target(preds)
+    if meta is not None:
+        y = preds[0].chunks.aligned(y, "y")
+        y = y.reset_index(drop=True) if hasattr(y, "reset_index") else y
+        return Stack(parts, None, fit(meta, _features(preds), y, method=method, seed=seed))
+    join(preds, np.ones(len(preds))).chunks.first  # noqa: B018 - refuses counts beside densities
+    return Stack(parts, best_weights(np.stack([pred.log_prob(y).values for pred in preds])))
+
+
+def best_weights(log_density: np.ndarray) -> np.ndarray:
+    """argmax Σ_row log Σ_fit w p over the simplex, from ``(fit, row)``. It is concave; this is EM."""
+    usable = np.isfinite(log_density.max(0))
+    if not usable.any():
+        raise InputError("No fit gives any of these rows a density. Check that y is their target.")
+    density = special.softmax(log_density[:, usable], 0)
+    weights = np.full(len(density), 1 / len(density))
+    for _ in range(20_000):
+        slope = (density / (weights @ density)).mean(1)
+        weights = weights * slope
+        if slope.max() < 1 + 1e-7:  # That bounds what is left to gain, in nats a row.
+            break
+    return weights / weights.sum()
+
+
+def _checked(fits: Any) -> tuple[Fit | Stack, ...]:
+    parts = tuple(fits) if isinstance(fits, list | tuple) else ()
+    if not parts or not all(isinstance(part, Fit | Stack) for part in parts):
+        raise InputError("fits must be a list of results of uq.fit or uq.stack, with at least one.")
+    return parts
+
+
+def _weights(parts: Sequence[Fit | Stack], weights: Any) -> np.ndarray:
+    if isinstance(weights, str) and weights in ("equal", "loo"):
+        equal = np.full(len(parts), 1 / len(parts))
+        return equal if weights == "equal" else best_weights(_left_out(parts))
+    try:
+        given = np.asarray(weights, float)
+    except (TypeError, ValueError):
+        given = np.zeros(0)
+    if given.shape != (len(parts),) or not ((given >= 0).all() and 0 < given.sum() < np.inf):
+        raise InputError(
+            f"weights={weights!r}: give 'equal', 'holdout', 'loo', or {len(parts)} numbers that are "
+            "not negative and not all zero."
+        )
+    return given / given.sum()
+
+
+def _left_out(parts: Sequence[Fit | Stack]) -> np.ndarray:
+    """``(fit, row)``: the log density of each training row, had it been left out."""
+    from pyrouq.fitting.loo import leave_one_out
+
+    leaves = _leaves(parts)
+    seen = [np.asarray(leaf.bound.observed, float) for leaf in leaves]
+    scale = np.abs(seen[0]).max()
+    if not all(y.shape == seen[0].shape and np.allclose(y, seen[0], 0, 1e-5 * scale) for y in seen):
+        raise InputError(
+            "weights='loo' needs fits of the same rows in the same order. Give x and y."
+        )
+    rows = []
+    for i, part in enumerate(parts):
+        if isinstance(part, Fit):
+            (loo := leave_one_out(part)).doubt(f"fits[{i}]")
+            rows.append(loo.log_density)
+        elif part.weights is None:
+            raise InputError(f"fits[{i}] has a meta-model, and so no LOO density. Give x and y.")
+        else:
+            rows.append(special.logsumexp(_left_out(part.fits), 0, part.weights[:, None]))
+    return np.stack(rows)
+
+
+def _leaves(parts: Sequence[Fit | Stack]) -> list[Fit]:
+    return [leaf for p in parts for leaf in ([p] if isinstance(p, Fit) else _leaves(p.fits))]
+
+
+def _features(preds: Sequence[Prediction]) -> np.ndarray:
+    if preds[0].classes is not None:
+        return np.log(np.column_stack([pred.probs.values for pred in preds]).clip(1e-6))
+    return np.column_stack([v for p in preds for v in (p.mean.values, np.log(p.sd.values))])
