@@ -105,7 +105,7 @@ def qq(
     table, p_value = bands.order_band(u, check_probability(alpha, "alpha"))
     z = special.ndtri(u)
     message = (
-        f"Normalised errors {'are' if p_value > alpha else 'are not'} standard normal: their mean "
+        f"Normalised errors {'look' if p_value > alpha else 'are not'} standard normal: their mean "
         f"is {z.mean():.2f}, their sd {z.std():.2f}, and {(abs(z) > 3).sum():,} of {len(z):,} are "
         f"beyond ±3, where {0.0027 * len(z):.1f} would be usual."
     )

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pyrouq.checks.loo import check_fit, leave_one_out
 from pyrouq.checks.scores import row_terms, standard_error, summarise
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting import Fit
+from pyrouq.fitting.loo import check_fit, leave_one_out
 from pyrouq.prediction import Prediction
+from pyrouq.prediction.prediction import check_prediction
 
 _RANKED_BY = ("nll", "crps", "interval_score", "rmse", "brier")
 _SHOWN = (*_RANKED_BY, "coverage", "width", "accuracy", "ece")
@@ -34,7 +35,7 @@ def compare(
     Parameters
     ----------
     fits
-        By name. With held-out rows, a `Prediction` for them serves as well.
+        By name. With held-out rows, a stack, or a `Prediction` for them, serves as well.
     x, y
         Held-out rows. Without them, ``nll`` is from PSIS-LOO on the training rows (Vehtari et al.
         2017), with a warning where Pareto k says not to trust it.
@@ -91,15 +92,17 @@ def _held_out(
     predictions = {}
     for name, fit in fits.items():
         if not isinstance(fit, Prediction):
-            check_fit(fit, f"fits[{name!r}]")
+            if not hasattr(fit, "predict"):
+                check_fit(fit, f"fits[{name!r}]")
             if x is None:
                 raise InputError(f"fits[{name!r}] is a Fit: give the held-out x along with y.")
-            if was_trained_on(fit, y):
+            if isinstance(fit, Fit) and was_trained_on(fit, y):
                 warn(
                     f"These are the training rows of {name!r}, which favour whatever overfits. "
                     "Give held-out rows, or none to compare by LOO."
                 )
-        predictions[name] = fit if isinstance(fit, Prediction) else fit.predict(x, **per_row)
+        pred = fit if isinstance(fit, Prediction) else fit.predict(x, **per_row)
+        predictions[name] = check_prediction(pred, f"What fits[{name!r}] predicts")
     if len({p.classes is None for p in predictions.values()}) > 1:
         raise InputError("Some fits predict classes and others numbers: compare each kind apart.")
     terms = {name: row_terms(pred, y, level) for name, pred in predictions.items()}
@@ -126,7 +129,8 @@ def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
     terms, extra = {}, {}
     first, reference = next(iter(fits.items()))
     for name, fit in fits.items():
-        observed = check_fit(fit, f"With no y, fits[{name!r}]").bound.observed
+        check_fit(fit, f"With no y, fits[{name!r}]").require_rows("LOO")
+        observed = fit.bound.observed
         if observed is not None and not _same(observed, reference.bound.observed):
             raise InputError(
                 f"{first!r} and {name!r} were fitted to different targets, so their LOO scores "

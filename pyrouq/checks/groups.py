@@ -77,11 +77,16 @@ def by_group(
     worst, failed = table.iloc[table.p_value.argmin()], int((table.fault != "").sum())
     message = f"None of the {len(table)} groups is miscalibrated beyond chance."
     if failed:
-        what = "accuracy" if pred.classes else "coverage"
+        own, measure = u[groups[worst.name]], "accuracy" if pred.classes else "coverage"
+        evidence = f": {measure} is {worst.observed:.0%}, for a stated {worst.expected:.0%}"
+        if worst.lower <= worst.observed <= worst.upper:
+            evidence = (
+                f": {np.mean(own < 0.5):.0%} of targets are below the median, and "
+                f"{np.mean(abs(own - 0.5) < 0.25):.0%} in the central half"
+            ) * (not pred.classes)
         message = (
             f"Calibration fails in {failed} of {len(table)} groups. Where {worst.name[0]} is "
-            f"{worst.name[1]}, predictions are {worst.fault}: {what} is {worst.observed:.0%}, "
-            f"for a stated {worst.expected:.0%}."
+            f"{worst.name[1]}, predictions are {worst.fault}{evidence}."
         )
     details = {"measure": "accuracy" if pred.classes else "coverage"}
     return Check("by_group", not failed, message, table, float(worst.p_value), details)
@@ -109,7 +114,7 @@ def _labels(column: pd.Series, bins: int) -> pd.Series:
         ends = column.groupby(regions).agg(["min", "max"])
         for digits in range(3, 18):
             show = str if dated else f"{{:.{digits}g}}".format
-            names = [f"{show(low)} to {show(high)}" for low, high in ends.to_numpy()]
+            names = [" to ".join(dict.fromkeys(map(show, pair))) for pair in ends.to_numpy()]
             if len(set(names)) == len(names):
                 break
         return pd.Series(pd.Categorical(regions, ends.index).rename_categories(names))

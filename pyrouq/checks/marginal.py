@@ -71,14 +71,14 @@ def against_marginal(
     z = gain.mean() / se if se > 0 else 0.0
     p_value = float(stats.t.sf(z, max(len(gain) - 1, 1)))
     skill = float(gain.mean() / total) if total else 0.0
+    skill_se = standard_error(gain - skill * theirs[names[0]]) / (total or 1)
     verdict = "better than" if p_value <= alpha else "no better than"
     verdict = "worse than" if 1 - p_value <= alpha else verdict
     model, marginal = table.iloc[0]
     message = (
         f"The model is {verdict} a baseline that ignores the inputs: its "
         f"{'Brier score' if pred.classes else names[0].upper()} is {model:.3g} against "
-        f"{marginal:.3g}, a skill of {skill:.0%}"
-        + (f" ± {se / total:.0%}." if se > 0 and total else ".")
+        f"{marginal:.3g}, a skill of {skill:.1%}" + (f" ± {skill_se:.1%}." if skill_se > 0 else ".")
     )
     return Check("baseline", p_value <= alpha, message, table, p_value, {"skill": skill})
 

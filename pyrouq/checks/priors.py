@@ -9,12 +9,12 @@ import pandas as pd
 import xarray as xr
 from torch import Tensor
 
-from pyrouq.checks.loo import posterior_draws
 from pyrouq.checks.quantities import parameters, predictions
 from pyrouq.checks.result import Check
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.fitting import Fit
 from pyrouq.fitting.arviz_compat import arviz, container
+from pyrouq.fitting.loo import posterior_draws
 from pyrouq.runtime import handlers
 
 

@@ -84,10 +84,9 @@ def row_terms(
     values = check_prediction(pred).chunks.read(y, votes=True)
     level = check_probability(level)
     check_count(bins, "bins")
-    if pred.classes is None:
-        rules, binned = _numeric_rules(level), {}
-    else:
-        rules, binned = _CLASS_RULES, _BINNED_RULES
+    rules = _CLASS_RULES if pred.classes else _numeric_rules(level)
+    binned = _BINNED_RULES if pred.classes else {}
+    if pred.classes:
         values = _shares(values, len(pred.classes))
     wanted = _wanted(metrics, [*rules, *binned])
     if not metrics and pred.classes is None:

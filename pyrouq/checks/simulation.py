@@ -167,8 +167,8 @@ def _simulate(bound: BoundModel, seed: int) -> tuple[dict[str, Tensor], BoundMod
         if y.numel() == batch.y.numel():
             batch = batch._replace(y=y.reshape(batch.y.shape).to(batch.y.dtype))
         again = bound.trace(bound.pinned(truth), {}, batch).nodes[name]
-        densities = [handlers.site_log_prob(site) for site in (again, nodes[name])]
-        if not torch.allclose(*densities, equal_nan=True):
+        after, before = map(handlers.site_log_prob, (again, nodes[name]))
+        if not torch.allclose(after, before, equal_nan=True):
             raise UnsupportedError(
                 f"SBC needs the site {name!r} to observe y as it is given, and y to have no other "
                 "use. Transform y before the call, and leave its earlier values out of the model."

@@ -58,7 +58,11 @@ def finish(ax: Axes, title: str, xlabel: str, ylabel: str = "", below: bool = Fa
             from matplotlib.transforms import ScaledTranslation
 
             under = ax.transAxes + ScaledTranslation(0, -0.5, ax.figure.dpi_scale_trans)
-            place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": under}
+            place: dict[str, Any] = {
+                "loc": "upper center",
+                "bbox_to_anchor": (0.5, 0),
+                "bbox_transform": under,
+            }
             ax.legend(fontsize="small", frameon=False, ncols=2, **place)
         else:
             ax.legend(fontsize="small", framealpha=0.85, edgecolor="none")

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from pyrouq.checks.calibration import output_column
-from pyrouq.checks.loo import check_fit
 from pyrouq.errors import UnsupportedError
 from pyrouq.fitting import Fit
 from pyrouq.fitting.export import groups
+from pyrouq.fitting.loo import check_fit
 from pyrouq.plots.canvas import BLUE, ORANGE, axes, finish, literal, name_rows, series
 
 _SOURCES = {"prior_predictive": ORANGE, "posterior_predictive": BLUE}
@@ -21,7 +21,8 @@ def prior_posterior(fit: Fit, *, output: str | None = None, ax: Axes | None = No
     Bands hold 90% of the simulated data sets at each point. The prior's should be wide, without
     being absurd, and the posterior's should hold the data (Gabry et al. 2019).
     """
-    target = check_fit(fit).bound.target
+    check_fit(fit).require_rows("This plot")
+    target = fit.bound.target
     found = groups(fit, names=[*_SOURCES, "observed_data"])
     if "posterior_predictive" not in found:
         raise UnsupportedError("This model has no target for each row to simulate.")

@@ -62,10 +62,14 @@ def bands(
     percent, grid = f"{100 * level:g}%", along[order]
     if outer is not None:
         label = f"{percent} for y: aleatoric + epistemic"
-        ax.fill_between(grid, *map(pick, outer), color=ORANGE, alpha=0.35, lw=0, label=label)
+        ax.fill_between(
+            grid, pick(outer[0]), pick(outer[1]), color=ORANGE, alpha=0.35, lw=0, label=label
+        )
     if inner is not None and (inner[1] > inner[0]).any():
         label = f"{percent} for the mean: epistemic"
-        ax.fill_between(grid, *map(pick, inner), color=BLUE, alpha=0.45, lw=0, label=label)
+        ax.fill_between(
+            grid, pick(inner[0]), pick(inner[1]), color=BLUE, alpha=0.45, lw=0, label=label
+        )
     ax.plot(grid, pick(middle), color=BLUE, label="median" if mean is None else "mean")
     if truth is not None:
         values = pred.chunks.aligned(truth(x) if callable(truth) else truth, "truth")
@@ -123,8 +127,8 @@ def uncertainty_map(
     grid = _typical_row(table).iloc[np.zeros(across.size, int)].reset_index(drop=True)
     grid[pair[0]], grid[pair[1]] = across.ravel(), up.ravel()
     pred = predictor(fit, draws=200, seed=0)(grid if is_table(x) else grid.to_numpy())
-    values = uncertainty(pred, part).to_numpy().reshape(len(pred), -1)
-    values = values[:, output_column(pred.target, output)].reshape(across.shape)
+    by_output = uncertainty(pred, part).to_numpy().reshape(len(pred), -1)
+    values = by_output[:, output_column(pred.target, output)].reshape(across.shape)
     ax = axes(ax)
     shown, unit = (values, "entropy (nats)") if pred.classes else (values**0.5, "sd")
     # Classes have colours of their own, which need a neutral ground.
@@ -140,7 +144,8 @@ def uncertainty_map(
         for code, label in enumerate(pred.classes):
             ax.plot(*points[codes == code].T, **series(ax, label, "")[0], **dots)
     names = dict(zip(table.columns, column_names(table, "x"), strict=True))
-    return finish(ax, f"{part.capitalize()} uncertainty", *(literal(names[c]) for c in pair))
+    xlabel, ylabel = (literal(names[column]) for column in pair)
+    return finish(ax, f"{part.capitalize()} uncertainty", xlabel, ylabel)
 
 
 def split(pred: Prediction, *, output: str | None = None, ax: Axes | None = None) -> Axes:

@@ -6,8 +6,10 @@ from pyrouq.posthoc.conformal import conformalize
 from pyrouq.posthoc.features import layer_features
 from pyrouq.posthoc.recalibration import recalibrate
 from pyrouq.posthoc.reliability import internal_score, percentile
+from pyrouq.posthoc.stacking import stack
 from pyrouq.posthoc.trust import trust_score
 from pyrouq.posthoc.tuning import tune
+from pyrouq.posthoc.voting import vote
 
 __all__ = [
     "augment",
@@ -16,7 +18,9 @@ __all__ = [
     "layer_features",
     "percentile",
     "recalibrate",
+    "stack",
     "transforms",
     "trust_score",
     "tune",
+    "vote",
 ]

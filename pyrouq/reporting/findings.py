@@ -81,15 +81,15 @@ def by_region(pred: Prediction, x: Any, y: Any, output: str | None) -> Iterator[
         ).to_numpy()
     check = checks.by_group(pred, y, table.set_axis(pred.index), output=output)
     cure = (
-        "Where calibration differs between groups, try a more flexible model or head, such as "
-        "uq.heads.Heteroscedastic(), or uq.conformalize(pred, y, groups=...)."
+        "Where calibration differs between groups, try a more flexible model, with noise that "
+        "depends on the inputs, or uq.conformalize(pred, y, groups=...)."
     )
     yield _from(check, "Calibration", cure, output, "caution")
 
 
 def sharpness(fit: Fit, pred: Prediction, y: Any, output: str | None) -> Iterator[Finding]:
     known = fit.bound.observed
-    if known is None or not len(known) or (pred.classes and known.ndim > 1):
+    if known is None or (pred.classes and known.ndim > 1):
         known = pred.chunks.read(y)
     check = against_marginal(pred, y, known.numpy(), output, ALPHA)
     cure = "To beat the baseline, look for more telling inputs, more rows or a more flexible model."

@@ -73,11 +73,13 @@ def page(
 
 def _section(findings: Sequence[Finding]) -> str:
     plain = "".join(_sentence(f) for f in findings if f.draw is None and f.table is None)
-    cells = []
+    cells, alone = [], sum(f.draw is not None for f in findings) == 1
     for finding in findings:
         picture = _picture(finding.draw, finding.message) if finding.draw else ""
         if finding.table is not None:
             cells += [_sentence(finding) + _table(finding.table), picture]
+        elif picture and alone:
+            cells += [_sentence(finding), picture]
         elif picture:
             cells.append(_sentence(finding) + picture)
     return f'{plain}<div class="grid">{"".join(f"<div>{c}</div>" for c in cells if c)}</div>'

@@ -12,10 +12,10 @@ import torch
 from pyrouq import __version__
 from pyrouq.checks import Scores, score
 from pyrouq.checks.comparison import was_trained_on
-from pyrouq.checks.loo import check_fit
 from pyrouq.data.frames import counted
 from pyrouq.errors import InputError
 from pyrouq.fitting import Fit
+from pyrouq.fitting.loo import check_fit
 from pyrouq.prediction import Prediction
 from pyrouq.reporting import findings, markup
 from pyrouq.reporting.findings import Finding, or_why_not
@@ -83,7 +83,8 @@ def report(
     >>> report(fit, x[150:], (x + noise)[150:]).verdict[:40]
     'On held-out rows the model is calibrated'
     """
-    pred = check_fit(fit).predict(x, **per_row)
+    check_fit(fit).require_rows("The report")
+    pred = fit.predict(x, **per_row)
     y = pred.chunks.aligned(y, "y")
     scores, names = score(pred, y), pred.target.names
     notes = [notes] if isinstance(notes, str) else list(notes)

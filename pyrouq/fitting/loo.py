@@ -1,0 +1,76 @@
+"""Leave-one-out weights of a fit, by Pareto-smoothed importance sampling (Vehtari et al. 2017)."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from pyrouq.errors import InputError, UnsupportedError, warn
+from pyrouq.fitting.arviz_compat import arviz
+from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.result import Fit
+
+_LEAST_DRAWS = 50
+
+
+class Loo(NamedTuple):
+    """`log_weights` ``(draw, row)`` turn `draws` into the posterior without each row."""
+
+    draws: Draws
+    log_weights: np.ndarray
+    log_density: np.ndarray
+    pareto_k: np.ndarray
+
+    @property
+    def unreliable(self) -> int:
+        """How many rows have weights too uneven to trust (Vehtari et al. 2024)."""
+        return int((~(self.pareto_k <= min(0.7, 1 - 1 / np.log10(len(self.draws))))).sum())
+
+    def doubt(self, name: str) -> None:
+        if self.unreliable:
+            warn(
+                f"LOO is unreliable for {name}: Pareto k is too high in {self.unreliable:,} of "
+                f"{len(self.pareto_k):,} rows, up to {np.nanmax(self.pareto_k):.2f}, so it is "
+                "likely to flatter the fit. Use held-out rows, or uq.checks.cross_validate."
+            )
+
+
+def check_fit(fit: Any, name: str = "fit") -> Fit:
+    if not isinstance(fit, Fit):
+        raise InputError(f"{name} is a {type(fit).__name__}: give the result of uq.fit.")
+    return fit
+
+
+def posterior_draws(fit: Fit, what: str, instead: str) -> Draws:
+    """Equally weighted draws, where they are of a posterior and so can be reweighted."""
+    check_fit(fit).require_rows(what)
+    reason = fit.bound.not_a_likelihood
+    if fit.draws.kind not in ("chains", "approximation") or len(fit.evaluator) < _LEAST_DRAWS:
+        reason = f"{fit.info['method']!r} gave no sample of {_LEAST_DRAWS} or more from one"
+    if reason:
+        raise UnsupportedError(f"{what} needs a posterior, and {reason}. {instead}.")
+    return fit.evaluator.resampled(max(1000, len(fit.evaluator)))
+
+
+def leave_one_out(fit: Fit) -> Loo:
+    draws = posterior_draws(fit, "LOO", "Use held-out rows")
+    log_likelihood = draws.log_likelihood().flatten(0, 1).numpy()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # High k is reported by `Loo.doubt`.
+        log_weights, k = _psis(log_likelihood.T)
+    log_weights = special.log_softmax(log_weights.T, 0)
+    return Loo(draws, log_weights, special.logsumexp(log_weights + log_likelihood, 0), k)
+
+
+def _psis(log_likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Smoothed log weights ``(row, draw)``, and k. ArviZ 1.x negates its argument itself."""
+    log_weights, k = np.zeros_like(log_likelihood), np.zeros(len(log_likelihood))
+    varies = np.ptp(log_likelihood, 1) > 1e-9
+    if varies.any() and hasattr(arviz(), "psens"):
+        log_weights[varies], k[varies] = arviz().psislw(-log_likelihood[varies])
+    elif varies.any():
+        from arviz_stats.base import array_stats
+
+        log_weights[varies], k[varies] = array_stats.psislw(log_likelihood[varies])
+    return log_weights, k
