@@ -103,7 +103,8 @@ class Loader:
         n = room = 0
         for item in self.loader:
             rows = _rows_in(item)
-            held.append(rows)
+            # A copy: a dataset may reuse its buffer, and a worker's tensor holds a file open.
+            held.append(rows.take(np.arange(rows.n_rows)))
             n, room = n + rows.n_rows, room or rows.room
             self.batch_size = self.batch_size or n
             if n >= room:
@@ -131,8 +132,6 @@ def _tidy(value: Any, what: str) -> Any:
             return part
         return as_frame(part, name) if is_table(part) else as_array(part, name)
 
-    if isinstance(value, torch.Tensor):
-        return as_array(value, what)
     # A DataLoader collates text into a tuple, which is one column and no set of inputs.
     if isinstance(value, tuple | list) and value and isinstance(value[0], str):
         return np.array(value, dtype=object)

@@ -81,6 +81,8 @@ class _Landmarks:
                 yield from self._new_labels(name, values[:, 0])
             if values.dtype.kind in ("iuf" if name.startswith("y") else "iu"):
                 yield from self._new_extremes(name, values)
+            if values.dtype.kind == "f" and name.startswith("y"):  # One fraction spoils counts.
+                yield from self._new_extremes(f"{name} is whole", values == values.round())
 
     def _new_labels(self, name: str, values: np.ndarray) -> list[int]:
         if (known := self.labels.setdefault(name, set())) is None:

@@ -86,9 +86,14 @@ class Draws:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The same random numbers every time, and no trace left in global state."""
-        with isolated(self.seed, self.bound.dtype), poutine.block(), validation(False):
-            with torch.no_grad(), self.bound.points.using(self.points):
-                yield
+        with (
+            isolated(self.seed, self.bound.dtype),
+            poutine.block(),
+            validation(False),
+            torch.no_grad(),
+            self.bound.points.using(self.points),
+        ):
+            yield
 
     @property
     def has_row_sites(self) -> bool:

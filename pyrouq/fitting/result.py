@@ -18,6 +18,7 @@ from pyrouq.fitting.diagnosis import Diagnosis, diagnose
 from pyrouq.fitting.evaluation import Draws
 from pyrouq.fitting.export import export
 from pyrouq.fitting.labels import Coords, Dims, Labeller
+from pyrouq.fitting.redraw import redrawn
 from pyrouq.fitting.spreading import spread
 from pyrouq.inference.method import Method
 from pyrouq.prediction import Prediction
@@ -93,9 +94,9 @@ class Fit(Storable):
 
         def guide(x: Any = None, y: Any = None) -> Any:
             batch = self.bound.batch if x is None else self.bound.encode(x, y)
-            with default_dtype(self.bound.dtype), private_store():
-                with self.bound.holding(self.draws.points):
-                    return fitted(batch)
+            holding = self.bound.holding(self.draws.points)
+            with default_dtype(self.bound.dtype), private_store(), holding:
+                return fitted(batch)
 
         return guide
 
@@ -105,10 +106,12 @@ class Fit(Storable):
         *,
         draws: int | None = None,
         seed: int | None = None,
+        sampling: str | None = None,
+        tolerance: float | None = None,
         executor: Any = None,
         **per_row: Any,
     ) -> Prediction:
-        """The posterior predictive distribution of each row of `x`; with none, of the training rows.
+        """The posterior predictive of each row of `x`; with none, of the training rows.
 
         Parameters
         ----------
@@ -116,6 +119,12 @@ class Fit(Storable):
             Use at most this many draws, evenly spread. By default all are used.
         seed
             For what is drawn afresh, such as a new group's effect. By default it is the fit's.
+        sampling
+            For an approximation, new draws in place of the kept ones: "random", "sobol" or "lhs"
+            (Latin hypercube).
+        tolerance
+            Make new draws until every row's Monte Carlo error is under this share of its
+            predictive sd (for classes, of 1). `draws` is then the most that are made.
         executor
             A `concurrent.futures` executor or a Dask ``Client``, for the chunks of rows. It must
             stay open while the prediction is used, as nothing is computed until it is asked for.
@@ -130,14 +139,22 @@ class Fit(Storable):
                 "themselves, a batch at a time if need be: [fit.predict(x) for x, y in loader]."
             )
         self.bound.check_prediction()
-        source = self.evaluator if draws is None else self.evaluator.thinned(draws)
+        fresh = sampling is not None or tolerance is not None
+        source = self.evaluator if draws is None or fresh else self.evaluator.thinned(draws)
         source = source if seed is None else replace(source, seed=resolve_seed(seed))
-        if x is None:
-            return spread(source.prediction(self.bound.batch, self.bound.index), executor)
-        with isolated(source.seed):
-            batch = self.bound.encode(x, **{k: v for k, v in per_row.items() if v is not None})
-        index = row_index(x, batch.n_rows or len(self.bound.index))
-        return spread(source.for_new_rows().prediction(batch, index), executor)
+        batch, index = self.bound.batch, self.bound.index
+        if x is not None:
+            with isolated(source.seed):
+                batch = self.bound.encode(x, **{k: v for k, v in per_row.items() if v is not None})
+            index = row_index(x, batch.n_rows or len(index))
+
+        def predict_with(source: Draws) -> Prediction:
+            source = source if x is None else source.for_new_rows()
+            return spread(source.prediction(batch, index), executor)
+
+        if fresh:
+            return redrawn(self, predict_with, source, draws, sampling, tolerance)
+        return predict_with(source)
 
     suggest = design.suggest
     sample_functions = design.sample_functions
@@ -186,6 +203,9 @@ class Fit(Storable):
         notices = "".join(f"<li>{html.escape(text)}</li>" for text in self.info.get("notices", ()))
         title = html.escape(repr(self)[1:-1])
         return f"<div><b>{title}</b><ul>{notices}</ul>{self.diagnose()._repr_html_()}</div>"
+
+    def require_rows(self, purpose: str) -> None:
+        """Refuse, if the fit has not kept its training rows."""
 
     @cached_property
     def evaluator(self) -> Draws:

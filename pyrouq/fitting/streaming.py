@@ -71,7 +71,7 @@ class Source:
             )
         shards = tuple(one.n_rows for one in surveys)
         size = self.ranks.gather(self.loader.batch_size if self.loader else _SHARD_BATCH)[0]
-        rows = self._encoded(bound, shards[self.ranks.own], seed)
+        rows = self._encoded(bound, shards[self.ranks.own])
         # Where a method takes a first look at "all" the rows, the sample stands for them.
         sample = bound.batch._replace(weights=torch.full((held,), n / held, dtype=bound.dtype))
         stream = Stream(rows, shards, size, survey.checksum, self.ranks)
@@ -86,7 +86,7 @@ class Source:
         again = self._survey(seed + 1)
         return again is None or again.checksum == survey.checksum
 
-    def _encoded(self, bound: BoundModel, n_rows: int, seed: int) -> Any:
+    def _encoded(self, bound: BoundModel, n_rows: int) -> Any:
         if (loader := self.loader) is None:
             assert self.rows is not None
             return bound.encode(*self.rows)
@@ -102,8 +102,8 @@ class Source:
                 done += chunk.n_rows
             if abs(done - n_rows) > n_rows / 100:
                 raise InputError(
-                    f"The DataLoader gave {n_rows:,} rows on its first pass and {done:,} on a later "
-                    "one. Its dataset must start afresh each time that __iter__ is called."
+                    f"The DataLoader gave {n_rows:,} rows on its first pass and {done:,} on a "
+                    "later one. Its dataset must start afresh each time that __iter__ is called."
                 )
 
         return read

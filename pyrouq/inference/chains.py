@@ -96,6 +96,8 @@ class Chains(Generic[State]):
         compile = False if gradient.density.compile is False else "auto"
         fields = [field[0] for field in state]
         kernel = compile_kernel(step, example + fields, calls=steps * n_in_all, compile=compile)  # type: ignore[arg-type]
+        if kernel.why_slow:  # So that a silent fallback shows in the fit's info.
+            gradient.density.kernels["step", update.__name__] = kernel
 
         def runner(chains: slice) -> Callable[[int], None]:
             at = gradient.bind(z[chains], jacobian, shuffle, self._taken)

@@ -123,7 +123,7 @@ class Slot:
             self.checkpoint.keep(self.name, {k: np.array(v) for k, v in plain.items()})
 
     def save_state(self, tensors: Mapping[str, Tensor], **more: Any) -> None:
-        """As `save`, for a loop that updates `tensors` in place and draws from torch's generator."""
+        """As `save`, for a loop that updates `tensors` in place and uses torch's generator."""
         self.save({**tensors, **more, "_random": torch.get_rng_state()})
 
     def restore_state(self, tensors: Mapping[str, Tensor]) -> Mapping[str, np.ndarray]:

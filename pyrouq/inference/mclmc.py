@@ -1,6 +1,7 @@
 """Microcanonical Langevin Monte Carlo."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from pyrouq.data.limits import require_room_for_draws
 from pyrouq.density import Density, compile_gradient
 from pyrouq.errors import FitError
 from pyrouq.inference import isokinetic
-from pyrouq.inference.chains import Chains
+from pyrouq.inference.chains import Chains, Look, Stretch
 from pyrouq.inference.isokinetic import State
 from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import find_modes
@@ -23,6 +24,7 @@ from pyrouq.runtime.settings import require_counts, require_positive
 _DENSE_UP_TO = 100
 _WINDOWS = 5
 _LOOKS_PER_WINDOW = 100
+_WATCHED, _SUMS = ("position", "log_prob", "step_size"), ("error", "rejected")
 
 
 @dataclass(frozen=True)
@@ -88,31 +90,30 @@ class MCLMC(Sampler):
         target = self.energy_error or (5e-3 if net else 1e-5)
         state = isokinetic.initial(starts, scale.to(starts.dtype), 0.01, length, target)
 
-        kept: list[tuple[Tensor, ...]] = []
+        kept: list[Look] = []
         restarted: set[int] = set()
         chains = Chains(gradient, isokinetic.step, state, run.seeds(n), steps=steps, noise_size=dim)
         with chains, run.progress.bar("MCLMC", steps) as bar:
 
-            def look(steps: int) -> tuple[Tensor, ...]:
-                """Advance; give the position, log density, step size, error and undone share."""
-                state.error.zero_(), state.rejected.zero_()
-                chains.advance(steps)
-                bar.update(steps)
-                now = state.position, state.log_prob, state.step_size
-                return *map(Tensor.clone, now), state.error / steps, state.rejected / steps
+            def looks(count: int, steps: int, fields: tuple[str, ...]) -> Iterator[Look]:
+                """These fields after each `steps`, and the mean error and undone share of those."""
+                plan = [Stretch(steps, {"error": 0, "rejected": 0})] * count
+                for *now, error, undone in chains.follow(plan, (*fields, *_SUMS), run, bar):
+                    yield *now, error / steps, undone / steps
 
             try:
                 for window in range(_WINDOWS):
                     state.tuning_rate.fill_(0.02 / 2.5**window)
-                    looks = min(_LOOKS_PER_WINDOW, -(-warmup // _WINDOWS))
-                    seen = _stacked([look(-(-warmup // (_WINDOWS * looks))) for _ in range(looks)])
+                    count = min(_LOOKS_PER_WINDOW, -(-warmup // _WINDOWS))
+                    # Only the preconditioner needs these positions, and a net's are large.
+                    fields = _WATCHED[1:] if net else _WATCHED
+                    seen = _stacked(list(looks(count, -(-warmup // (_WINDOWS * count)), fields)))
                     if window in (1, 2):
                         restarted |= _restart_stuck(state, seen)
                     if not net and window < _WINDOWS - 1:
-                        _precondition(state, seen[0][:, looks // 4 :])
+                        _precondition(state, seen[0][:, count // 4 :])
                 state.tuning_rate.fill_(5e-4 if net else 0)
-                while len(kept) < draws:
-                    kept.append(look(thin))
+                kept.extend(looks(draws, thin, _WATCHED))
             except KeyboardInterrupt:
                 if not kept:
                     return Samples(torch.zeros(0, 0, 0), 0, interrupted=True)
@@ -156,14 +157,14 @@ def _net_thin(work: int) -> int:
     return int(np.clip(50 * math.sqrt(1e6 / max(work, 1)), 30, 150))
 
 
-def _stacked(looks: list[tuple[Tensor, ...]]) -> list[Tensor]:
+def _stacked(looks: list[Look]) -> list[Tensor]:
     """Each quantity as ``(chain, time, ...)``."""
     return [torch.stack(quantity, 1) for quantity in zip(*looks, strict=True)]
 
 
 def _restart_stuck(state: State, seen: list[Tensor]) -> set[int]:
     """Move each stuck chain to where a sound one is. Its own noise soon takes it elsewhere."""
-    _, log_prob, step_size, _, rejected = (
+    *_, log_prob, step_size, _, rejected = (
         quantity[:, quantity.shape[1] // 2 :] for quantity in seen
     )
     stuck = stuck_chains(log_prob, step_size, rejected)

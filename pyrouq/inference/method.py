@@ -11,6 +11,7 @@ from pyrouq.data.batch import Batch
 from pyrouq.density import Density
 from pyrouq.errors import UnsupportedError
 from pyrouq.inference.checkpoint import Checkpoint
+from pyrouq.inference.noise import Pushforward
 from pyrouq.protocols import BoundModel, Outputs, Posterior
 from pyrouq.runtime.progress import Progress
 from pyrouq.runtime.storable import Storable
@@ -71,6 +72,10 @@ class Method(ABC, Storable):
 
     def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
         """The function of one draw, where that is not simply ``model.outputs``."""
+        return None
+
+    def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward | None:
+        """The posterior as a function of standard normal noise, where new draws can be made."""
         return None
 
     def fitted_guide(

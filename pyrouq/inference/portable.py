@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pyro import poutine
 
@@ -26,4 +27,5 @@ class Portable:
     def running(self, seed: int) -> Iterator[GradientKernel]:
         """The gradient, in the surroundings that a fit gives it."""
         with isolated(seed, self.density.model.dtype), poutine.block(), validation(False):
-            yield compile_gradient(self.density, self.calls, self.rows)
+            own = getattr(self.density, "compiled", None)  # As a density that draws noise has.
+            yield (own or partial(compile_gradient, self.density))(self.calls, self.rows)

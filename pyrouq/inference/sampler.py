@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from pyrouq.density import Density, compile_gradient
-from pyrouq.errors import FitError, UnsupportedError, warn
+from pyrouq.errors import FitError, UnsupportedError, notice, warn
 from pyrouq.inference.method import Method, Run
-from pyrouq.inference.optimize import find_modes, minimise
+from pyrouq.inference.optimize import minimise
+from pyrouq.inference.starts import net_starts
 from pyrouq.protocols import BoundModel, Posterior
 
 _EM_PARTICLES = 32
@@ -58,6 +59,8 @@ class Sampler(Method):
         if density.model.points:
             points, evaluations = fit_points(density, run)
             held = density.holding(points)
+            if density.model.stream:
+                notice(f"Point sites may rest on a sample of {density.model.batch.n_rows:,} rows.")
         samples = self.sample(held, run)
         density.kernels.update(held.kernels)
         problems = samples.problems
@@ -87,12 +90,12 @@ class Sampler(Method):
 def fit_points(density: Density, run: Run) -> tuple[dict[str, Tensor], int]:
     """Values for the point sites, and the gradients that it took to find them.
 
-    A net's are those of its MAP fit. Other models maximise a mean-field bound on the marginal
+    A net's are those of its start. Other models maximise a mean-field bound on the marginal
     likelihood, as the joint mode would shrink a point-valued prior scale to nothing.
     """
     if not density.model.identifiable:
-        modes = find_modes(density, 1, run)
-        return density.points(modes.z[0]), modes.evaluations
+        z, evaluations = net_starts(density, 1, run)
+        return density.points(z[0]), evaluations
     # With the same standardised noise at every step, the bound is a smooth function to maximise.
     half = torch.randn(_EM_PARTICLES // 2, density.dim, dtype=torch.float64)
     noise = torch.cat([half, -half]) / half.square().mean(0).sqrt()
@@ -117,5 +120,4 @@ def starting_points(density: Density, chains: int, run: Run) -> tuple[Tensor, in
     """Random starts, which for a net are then trained: from afar it takes a sampler too long."""
     if density.model.identifiable:
         return density.start(chains), 0
-    modes = find_modes(density, chains, run)
-    return modes.z, modes.evaluations
+    return net_starts(density, chains, run)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.density import Density, compile_gradient
 from pyrouq.errors import FitError, InputError
-from pyrouq.inference.chains import Chains
+from pyrouq.inference.chains import Chains, Look, Stretch
 from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import find_modes
 from pyrouq.inference.sampler import Sampler, Samples
@@ -95,6 +95,7 @@ class SGHMC(Sampler):
     momentum: float = 0.95
 
     name = "sghmc"
+    least_streamed_steps = 20_000
 
     def __post_init__(self) -> None:
         require_counts(self, "chains", "draws", "steps", "cycles", "batch_size")
@@ -118,22 +119,21 @@ class SGHMC(Sampler):
         state = State(*fields, each.double() + 0, each + 0)
         peak = self.step_size or (0.01 if net else 0.02)
 
-        kept: list[tuple[Tensor, ...]] = []
+        kept: list[Look] = []
         chains = Chains(gradient, step, state, run.seeds(n), steps=steps, noise_size=density.dim)
-        plan = _schedule(steps, draws, self.cycles)
-        with chains, run.progress.bar("SGHMC", sum(count for count, _, _ in plan)) as bar:
+        plan = [Stretch(20, {"forgetting": 0.2}, False)]  # With no step, this measures the mass.
+        for count, height, keep in _schedule(steps, draws, self.cycles):
+            values = {"step_size": peak * height, "forgetting": 0 if keep else 0.002}
+            plan.append(Stretch(count, values | {"log_prob": 0, "undone": 0}, keep))
+        with chains, run.progress.bar("SGHMC", sum(stretch.steps for stretch in plan)) as bar:
             try:
-                state.forgetting.fill_(0.2)
-                chains.advance(20)  # With a step size of 0, this only measures the mass.
-                for count, height, keep in plan:
-                    state.step_size.fill_(peak * height)
-                    state.forgetting.fill_(0 if keep else 0.002)
-                    state.log_prob.zero_(), state.undone.zero_()
-                    chains.advance(count)
-                    bar.update(count)
-                    if keep:
-                        now = state.previous.clone(), state.step_size.clone()
-                        kept.append((*now, state.log_prob / count, state.undone / count))
+                looks = chains.follow(
+                    plan, ("previous", "step_size", "log_prob", "undone"), run, bar
+                )
+                for (*now, log_prob, undone), count in zip(
+                    looks, [stretch.steps for stretch in plan if stretch.keep], strict=True
+                ):
+                    kept.append((*now, log_prob / count, undone / count))
             except KeyboardInterrupt:
                 if not kept:
                     return Samples(torch.zeros(0, 0, 0), 0, interrupted=True)

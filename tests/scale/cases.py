@@ -1,12 +1,27 @@
 """Models and data for the tests of scale, with the closed form that they are held to."""
 
+from concurrent.futures import Executor
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
 
+import pyrouq as uq
+
 # So narrow a prior moves the posterior by many sds if it is counted twice.
 PRIOR_SD, NOISE_SD = 0.1, 1.0
+
+
+class Counting(Executor):
+    """Passes jobs on to another executor."""
+
+    def __init__(self, inner):
+        self.inner, self.jobs = inner, 0
+
+    def submit(self, *args):
+        self.jobs += 1
+        return self.inner.submit(*args)
 
 
 def table(n, seed=0):
@@ -24,6 +39,22 @@ def linear_model(prior_sd=PRIOR_SD):
             pyro.sample("y", dist.Normal(x @ w, NOISE_SD), obs=y)
 
     return model
+
+
+def small_net():
+    return uq.BNN(hidden=[4])
+
+
+METHODS = {
+    "nuts": (linear_model(), uq.NUTS(chains=3, draws=50, warmup=50)),
+    "nuts by pyro": (linear_model(), uq.NUTS(chains=2, draws=20, warmup=20, backend="pyro")),
+    "mclmc": (linear_model(), uq.MCLMC(chains=3, draws=100, warmup=500, thin=5)),
+    "mclmc on a net": (small_net(), uq.MCLMC(chains=3, draws=20, warmup=100, thin=20)),
+    "sghmc": (linear_model(), uq.SGHMC(chains=3, draws=20, steps=2000, batch_size=32)),
+    "map": (small_net(), uq.MAP(starts=2, steps=1000, batch_size=32)),
+    "svi": (linear_model(), uq.SVI(batch_size=32)),
+    "laplace": (small_net(), uq.Laplace(steps=800)),
+}
 
 
 def conjugate(x, y, prior_sd=PRIOR_SD):
