@@ -134,7 +134,7 @@ class UQRegressor(RegressorMixin, _Estimator):
         return self._fit(x, y[:, 0] if self._column else y, sample_weight)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictive mean and, if asked, the predictive sd: aleatoric and epistemic together."""
+        """The predictive mean and, if asked, the total predictive sd, noise included."""
         pred = self.predict_distribution(X)
         columns = (slice(None), None) if self._column else ...
         mean = np.array(pred.mean)[columns]

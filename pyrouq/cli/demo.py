@@ -17,7 +17,7 @@ from pyrouq.runtime.isolation import resolve_seed
 
 _METRICS = ["nll", "rmse", "coverage_90"]
 _METHODS = {
-    "NUTS": uq.NUTS(chains=2, warmup=200, draws=200, max_tree_depth=8),
+    "NUTS": uq.NUTS(chains=2, warmup=200, draws=300, target_accept=0.9, max_tree_depth=8),
     "SVI": uq.SVI(),
     "Laplace": uq.Laplace(),
 }
@@ -60,7 +60,7 @@ def _toy(band_axes: Any, noise_ax: Any, calibration_ax: Any, seed: int) -> None:
     span = np.ptp(toy.y)
     band_axes[0].set_ylim(toy.y.min() - span / 2, toy.y.max() + span / 2)
     noise_ax.set(title="Toy problem: the noise", xlabel="x", ylabel="aleatoric sd")
-    noise_ax.legend()
+    noise_ax.legend(frameon=False)
 
 
 def _diabetes(ax: Any, seed: int) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 import pyrouq as uq
 from pyrouq.cli.models import Recipe, recipe
 from pyrouq.cli.tables import hold_out, reading_options
-from pyrouq.data.frames import counted, match_columns
+from pyrouq.data.frames import counted, match_columns, numeric_array
 from pyrouq.data.kinds import kind_of
 from pyrouq.data.reader import read_table
 from pyrouq.errors import InputError, notice
@@ -53,10 +53,12 @@ def _rows_with_target(path: str, arguments: Namespace) -> pd.DataFrame:
         raise InputError(f"{path}: no row has a value for {', '.join(map(repr, targets))}.")
     if empty.any():
         notice(f"Dropped {counted(empty.sum(), 'row')} of {len(table):,} with no target.")
-    # A stray word is reported now, and not after the fit if its row happens to be held out.
+    # A bad cell is reported now, and not after the fit if its row happens to be held out.
     for name, column in table[~empty].items():
         if column.notna().any():
             kind_of(column.dropna(), f"{path}: Column {name!r}")
+        if column.dtype.kind == "f":
+            numeric_array(column.dropna(), f"{path}: Column {name!r}")
     return table[~empty]
 
 
@@ -71,7 +73,7 @@ def _fit(chosen: Recipe, table: pd.DataFrame, arguments: Namespace) -> Any:
     if not sys.stderr.isatty():  # A terminal has had them, with the progress bar.
         for message in fit.info["notices"]:
             notice(message)
-    fit.info["prepared"] = chosen.prepare is not None
+    fit.info.update(prepared=chosen.prepare is not None, keep_case=arguments.keep_case)
     labelled = [name for name, column in table.items() if column.dtype == "category"]
     fit.info["categorical"] = [name for name in labelled if name not in pd.DataFrame(y)]
     return fit

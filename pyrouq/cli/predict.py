@@ -27,7 +27,9 @@ def run(arguments: Namespace) -> None:
     # Labels and kept columns are read as text, so that a code such as 007 stays as it is.
     kept = [name for name in arguments.keep if fold_name(name) not in map(fold_name, used)]
     as_text = [*fit.info.get("categorical", ()), *labels] + ([] if chosen.prepare else kept)
-    options = replace(reading_options(arguments), categorical=tuple(as_text))
+    # An encoder matches labels to the training ones itself, exact spellings first.
+    keep_case = arguments.keep_case or fit.info.get("keep_case", False) or any(labels)
+    options = replace(reading_options(arguments), categorical=tuple(as_text), keep_case=keep_case)
     needed = [*used, *arguments.keep]
     table = read_table(arguments.table, options, needed=needed, only_needed=bool(used))
     copied = table.iloc[:, match_columns(arguments.keep, table.columns, arguments.table)]

@@ -61,6 +61,15 @@ def test_fit_then_predict(run, tmp_path):
     assert run("predict out new.csv --out new.csv")[0] == 2
 
 
+def test_labels_that_differ_in_case_stay_apart_at_prediction(run, tmp_path):
+    (tmp_path / "genes.csv").write_text(
+        "g,y\n" + "".join(f"AA,1.{i}\nAa,9.{i}\n" for i in range(9))
+    )
+    assert run("fit genes.csv --target y --out out --model linear --method map --keep-case")[0] == 0
+    means = pd.read_csv(io.StringIO(run("predict out genes.csv")[1]))["mean"]
+    assert means[:2].tolist() == pytest.approx([1.4, 9.4], abs=0.3)
+
+
 def test_a_model_file_with_its_guide(run, tmp_path):
     (tmp_path / "line.py").write_text(MODEL)
     assert run("fit trial.csv --target gain --out out --model line.py --test trial.csv")[0] == 0
@@ -79,7 +88,7 @@ def test_a_model_file_with_its_guide(run, tmp_path):
         ("fit trial.csv --target gain --out trial.csv", "trial.csv"),
         ("fit trial.csv --target gain --out out --model forest", "stacked-gp"),
         ("fit trial.csv --target gain --out out --method guess", "laplace"),
-        ("fit trial.csv --target gain --out out --head poisson", "line"),
+        ("fit trial.csv --target gain --out out --head poisson", "needs counts"),
         ("fit trial.csv --target gain --out out --head hat", "poisson"),
         ("fit word.csv --target y --out out", "line 4 has 'lost'"),
         ("fit few.csv --target y --out out", "too few"),

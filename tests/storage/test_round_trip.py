@@ -78,6 +78,8 @@ def test_packaged_models_need_no_model_argument(name, tmp_path):
     loaded = again(fit, tmp_path)
     assert_same(fit, loaded)
     assert loaded.predict().mean["row"].values.tolist() == X.index.tolist()
+    with pytest.raises(uq.InputError, match="needs no model="):
+        uq.load(tmp_path / "saved.nc", line)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +115,24 @@ def test_a_bare_net_will_do_and_another_net_is_refused(tmp_path):
     for other in (net(nn.ReLU), nn.Linear(1, 2), uq.BNN()):
         with pytest.raises(uq.InputError, match=r"is not the model|which model= lacks"):
             uq.load(tmp_path / "saved.nc", other)
+
+
+class Graph(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = nn.Linear(1, 2)
+
+    def forward(self, x):
+        return self.out(x["nodes"].index_add(0, x["edges"][0], x["nodes"][x["edges"][1]]))
+
+
+def test_structured_inputs_groups_and_weights(tmp_path):
+    graph = {"nodes": DOSE, "edges": np.array([[0, 1, 2], [1, 2, 3]])}
+    fit = fitted(uq.BNN(Graph()), graph)
+    assert again(fit, tmp_path, Graph()).predict(graph).sd.equals(fit.predict(graph).sd)
+    fit = fitted(uq.BNN(hidden=()), groups="site", weights=np.arange(24))
+    for data in (True, False):
+        assert_same(fit, again(fit, tmp_path, data=data))
 
 
 def test_an_edited_function_is_refused(tmp_path):

@@ -109,7 +109,8 @@ def _bare(texts: pd.Series) -> pd.Series:
     """Without currency signs, and with a plain minus for each way of writing a negative."""
     if not texts.str.contains(r"[^\d.,a-zA-Z+-]|-$").any():
         return texts
-    texts = texts.str.normalize("NFKC").str.replace(r" ?[$€£¥] ?", "", regex=True).str.replace("[−–]", "-", regex=True)
+    texts = texts.str.normalize("NFKC").str.replace(r" ?[$€£¥] ?", "", regex=True)
+    texts = texts.str.replace("[−–]", "-", regex=True)
     negative = texts.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     return negative.str.replace(r"^(\d.*)-$", r"-\1", regex=True).str.replace(" %", "%")
 

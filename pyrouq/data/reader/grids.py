@@ -65,12 +65,12 @@ def workbook_grid(raw: bytes, options: Options, expected: Collection[str]) -> Gr
     }
     name = _sheet(grids, options.sheet, expected)
     for (number, cells), written in zip(grids[name], _sheets(raw, False)[name], strict=False):
-        if any(str(w).startswith("=") and not c for c, w in zip(cells, written, strict=False)):
-            if not any('""' in str(w) for w in written):
-                raise InputError(
-                    f"Row {number} has a formula with no stored result. Open the workbook in a "
-                    "spreadsheet and save it again."
-                )
+        blank = [str(formula) for cell, formula in zip(cells, written, strict=False) if not cell]
+        if any(formula.startswith("=") and '""' not in formula for formula in blank):
+            raise InputError(
+                f"Row {number} has a formula with no stored result. Open the workbook in a "
+                "spreadsheet and save it again."
+            )
     return grids[name]
 
 
@@ -118,9 +118,9 @@ def _delimiter(text: str) -> str:
     """The one that splits most rows into the same number of cells."""
     sample = text[:200_000]
     lines = [line.strip() for line in sample.splitlines() if line.strip()]
-    if lines and not re.search("[,;\t|]", lines[0]):
-        if all(re.fullmatch(r"[-+]?\d+(,\d+)?|\w+", line) for line in lines[1:]):
-            return ";"  # One column, perhaps with decimal commas.
+    one_name = lines and not re.search("[,;\t|]", lines[0])
+    if one_name and all(re.fullmatch(r"[-+]?\d+(,\d+)?|\w+", line) for line in lines[1:]):
+        return ";"  # One column, perhaps with decimal commas.
 
     def agreement(delimiter: str) -> float:
         try:

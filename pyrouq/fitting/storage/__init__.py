@@ -77,6 +77,12 @@ def load(path: str | PathLike[str], model: Any = None) -> Any:
         raise InputError(f"Cannot load {path}: {error}") from None
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise netcdf.damaged(path, error) from error
+    if saved is None and model is not None and isinstance(value, Fit):
+        fitted = type(value.bound.source)
+        if not isinstance(getattr(model, "source", model), fitted):
+            raise InputError(
+                f"{path} holds a {fitted.__name__} that needs no model=: leave it out."
+            )
     if saved is not None and (how := difference(value, saved)):
         raise InputError(f"model= is not the model that {path} was fitted with: {how}.")
     return value
