@@ -43,9 +43,10 @@ class Packaged(BoundModel):
         dtype: torch.dtype,
         standardize: bool = True,
         tabular: bool = True,
+        any_length: bool = False,
     ) -> dict[str, Any]:
         """This class's fields, learnt from training data, for a subclass to add its own to."""
-        x, y, per_row = training_rows(x, y, **per_row)
+        x, y, per_row = training_rows(x, y, any_length=any_length, **per_row)
         encoder = Encoder.learn(x, standardize=standardize, tabular=tabular)
         head = head.bind(y, standardize)
         values = head.target.read(y)

@@ -131,6 +131,7 @@ class BNN(Model):
             dtype=dtype,
             standardize=standardize,
             tabular=self.net is None,
+            any_length=self.net is not None,
         )
         widths: tuple[int, ...] = ()
         if self.net is None:

@@ -141,7 +141,8 @@ class _Quantiles(Component):
         return self.fn
 
     def parameters(self) -> dict[str, Tensor]:
-        return {"quantile": unwrapped(self.fn).quantiles}
+        quantiles = unwrapped(self.fn).quantiles
+        return {"middle_quantile": quantiles[..., quantiles.shape[-1] // 2], "quantile": quantiles}
 
     def cdf(self, y: Tensor) -> Tensor:
         return unwrapped(self.fn).cdf(y)

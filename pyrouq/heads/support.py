@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import constraints
 
+from pyrouq.data.frames import as_frame, row_at
 from pyrouq.data.target import Scaling
 from pyrouq.errors import InputError
 
@@ -39,5 +40,5 @@ def require_rows(valid: Tensor, values: Tensor, y: Any, needs: str) -> None:
     valid = valid.reshape(len(values), -1).all(-1)
     if not valid.all():
         at = int(valid.int().argmin())
-        label = y.index.tolist()[at] if hasattr(y, "iloc") else at
-        raise InputError(f"y is {values[at].tolist()} in row {label!r}, and {needs}.")
+        where = row_at(as_frame(y, "y").index, at)
+        raise InputError(f"y is {values[at].tolist()} in {where}, and {needs}.")
