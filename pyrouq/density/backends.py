@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from pyrouq.density.native import Library
 from pyrouq.density.tracing import Function
+from pyrouq.runtime.isolation import borrowed_turn
 from pyrouq.runtime.torch_internals import op_name
 
 
@@ -60,6 +61,7 @@ class Looped:
             for block in range(blocks)
         ]
 
+        @borrowed_turn()  # nutpie calls from a thread of its own.
         def run() -> None:
             for args, targets, block in calls:
                 try:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import pyro
@@ -19,7 +18,7 @@ from pyrouq.handwritten.family import Family, OneByOne
 from pyrouq.handwritten.structure import Structure
 from pyrouq.protocols import BoundModel, Component, Draw, FromDistribution, Outputs, Site
 from pyrouq.runtime import handlers
-from pyrouq.runtime.isolation import default_dtype, isolated, validation
+from pyrouq.runtime.isolation import cached_property, default_dtype, isolated, validation
 from pyrouq.runtime.vectorize import map_draws
 
 

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -22,7 +21,7 @@ from pyrouq.protocols.component import Component, Rescaled
 from pyrouq.protocols.layers import DropoutLayer, Layer
 from pyrouq.protocols.sites import Draw, Site, central_value
 from pyrouq.runtime import handlers
-from pyrouq.runtime.isolation import default_dtype, isolated, validation
+from pyrouq.runtime.isolation import cached_property, default_dtype, isolated, validation
 from pyrouq.runtime.points import Points
 from pyrouq.runtime.storable import Storable
 from pyrouq.runtime.vectorize import draws_at_once, largest_tensor, map_draws
@@ -48,7 +47,7 @@ class Model(ABC, Storable):
                     f"{type(self).__name__} sizes itself from its data: call it once with y, or "
                     "call model.bind(x, y) and use the result."
                 )
-            with poutine.block(), isolated(0):
+            with isolated(0), poutine.block():
                 vars(self)["_bound"] = self.bind(x, y)
         return vars(self)["_bound"](x, y)
 
