@@ -41,9 +41,10 @@ def _toy(band_axes: Any, noise_ax: Any, calibration_ax: Any, seed: int) -> None:
     toy, held = uq.datasets.changing_noise(200, seed), uq.datasets.changing_noise(1000, seed + 1)
     low, high = float(toy.x.min()), float(toy.x.max())
     grid = np.linspace(low - (high - low) / 4, high + (high - low) / 4, 200)
-    inside, truth = (grid >= low) & (grid <= high), toy.truth(grid[:, None])
+    inside = (grid >= low) & (grid <= high)
+    truth: Any = toy.truth(grid[:, None])
     fits = _fits("toy problem", uq.BNN(hidden=(12,)), toy.x, toy.y, seed)
-    known = toy.truth(held.x)
+    known: Any = toy.truth(held.x)
     best = uq.Prediction.from_gaussians(known.mean[None], known.sd[None])
     title = "A toy problem with known noise: 200 rows to fit, 1,000 held out"
     _score(title, fits, held.x, held.y, {"the truth": best}, calibration_ax)

@@ -16,7 +16,8 @@ from pyrouq.errors import InputError
 
 def reading_options(arguments: Namespace) -> Options:
     given: dict[str, Any] = {f.name: getattr(arguments, f.name, f.default) for f in fields(Options)}
-    return Options(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    return Options(**given)
 
 
 def hold_out(table: pd.DataFrame, share: float, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -100,7 +100,7 @@ class Encoder(Storable):
         return bool(np.any(self.loc != 0) or np.any(self.scale != 1))
 
     def _as_is(self, x: Any, dtype: torch.dtype, what: str) -> Any:
-        if isinstance(x, str) or (getattr(x, "ndim", 0) and 0 in x.shape and what != "x"):
+        if isinstance(x, str) or (0 in getattr(x, "shape", ()) and what != "x"):
             return x if isinstance(x, str) else to_tensor(as_array(x, what), dtype, what)
         return plain_tensors(as_array(x, what) if isinstance(x, list) else x, dtype, what)
 

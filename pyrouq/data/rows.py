@@ -81,9 +81,10 @@ def with_per_row(batch: Batch, dtype: torch.dtype, **per_row: Any) -> Batch:
     given = {name: value for name, value in per_row.items() if value is not None}
     if unknown := given.keys() - {"weights", "y_sd", "offset"}:
         raise InputError(f"{min(unknown)}= is not one of weights=, y_sd= and offset=.")
-    return batch._replace(
-        **{name: to_tensor(_per_row(name, v, batch), dtype, name) for name, v in given.items()}
-    )
+    tensors: dict[str, Any] = {
+        name: to_tensor(_per_row(name, v, batch), dtype, name) for name, v in given.items()
+    }
+    return batch._replace(**tensors)
 
 
 def _per_row(name: str, value: Any, batch: Batch) -> np.ndarray:

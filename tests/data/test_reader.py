@@ -124,6 +124,8 @@ def test_options_settle_ambiguities(read):
 
 
 def test_small_cases(read):
+    assert rows(read('a,b\n5,"one, two\nthree, four"\n')) == [[5, "one, two three, four"]]
+    assert read("pooling,v\nmax,1\nmean,2\n")["v"].tolist() == [1, 2]
     assert rows(read("dose\n1,5\n2,25\n")) == [[1.5], [2.25]]
     assert rows(read("zip,b\n02134,5%\n10001,12.5%\n")) == [["02134", 0.05], ["10001", 0.125]]
     assert rows(read("a b\n 1.5   2\n3 4\n")) == [[1.5, 2], [3, 4]]

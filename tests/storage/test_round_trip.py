@@ -213,6 +213,7 @@ def test_files_of_every_format_still_load(path):
     np.testing.assert_allclose(summary(uq.load(path, model), x), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same(tmp_path):
     fit = fitted(uq.StackedGP(inducing=5), DOSE, Y, uq.SVI(steps=10, draws=8))
     fit.save(tmp_path / "fit.nc")

@@ -44,7 +44,8 @@ def text_grid(raw: bytes, options: Options) -> tuple[Grid, str]:
     delimiter = delimiter or _delimiter(text)
     if len(delimiter) != 1:
         raise InputError(f"--delimiter {delimiter!r}: give one character, or 'tab'.")
-    reader, grid, line = _reader(text, delimiter), [], 1
+    reader, line = _reader(text, delimiter), 1
+    grid: Grid = []
     try:
         for cells in reader:
             if reader.line_num > line and _swallows_rows(cells, delimiter, grid):
@@ -111,7 +112,9 @@ def _swallows_rows(cells: list[str], delimiter: str, before: Grid) -> bool:
     """Whether a cell of several lines is really whole rows behind a stray quote."""
     width = max((len(row) for _, row in before[-5:]), default=0)
     inner = [line for cell in cells for line in cell.splitlines()[1:]]
-    return width > 1 and bool(inner) and all(line.count(delimiter) >= width - 1 for line in inner)
+    unclosed = len(cells) != width or cells[-1].endswith(("\n", "\r"))
+    like_rows = bool(inner) and all(line.count(delimiter) >= width - 1 for line in inner)
+    return width > 1 and unclosed and like_rows
 
 
 def _delimiter(text: str) -> str:

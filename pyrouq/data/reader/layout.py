@@ -83,7 +83,8 @@ def _without_footer(body: Grid, names: list[str], unit: str) -> Grid:
         above = {fold(row[position]) for _, row in body[-200:-1] if position < len(row)}
         note = _filled(cells) == 1 and not _values(cells) and len(first) > 4
         note &= number > previous + 1 or len(first.split()) > 2 or ":" in first
-        if fold(first) in above or not (note or _SUMMARY.fullmatch(first)):
+        summary = _SUMMARY.fullmatch(first) and not above & {"min", "max", "median"}
+        if fold(first) in above or not (note or summary):
             break
         notice(f"{unit.capitalize()} {number} ({first[:40]!r}) is taken for a footer, and skipped.")
         body = body[:-1]
