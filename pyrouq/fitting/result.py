@@ -3,7 +3,6 @@
 import html
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -24,7 +23,7 @@ from pyrouq.inference.method import Method
 from pyrouq.prediction import Prediction
 from pyrouq.protocols import BoundModel, Posterior
 from pyrouq.runtime.handlers import private_store
-from pyrouq.runtime.isolation import default_dtype, isolated, resolve_seed
+from pyrouq.runtime.isolation import cached_property, default_dtype, isolated, resolve_seed
 from pyrouq.runtime.storable import Storable
 
 

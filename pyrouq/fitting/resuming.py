@@ -54,9 +54,7 @@ def claim(checkpoint: Checkpoint, density: Density, method: Method, seed: int) -
 def _digest(model: BoundModel) -> str:
     stream = model.stream and (model.stream.shards, model.stream.checksum)
     digest = hashlib.sha256(repr((model.target, stream)).encode())
-    # A frozen body's features are rounded differently from one processor to the next.
-    inputs = [values for values, _ in model.constant_data().values()]
-    for values in inputs + tensors_in(model.batch._replace(x=None)):
+    for values in tensors_in(model.batch):
         values = values if values.layout == torch.strided else values.to_sparse_coo().coalesce()
         for part in (values.indices(), values.values()) if values.is_sparse else (values,):
             digest.update(repr(part.shape).encode() + part.numpy(force=True).tobytes())

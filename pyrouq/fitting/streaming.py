@@ -53,6 +53,11 @@ class Source:
         surveys = self.ranks.gather(self._survey(seed))
         if empty := [rank for rank, survey in enumerate(surveys) if survey is None]:
             raise InputError("x has no rows" + f" on rank {empty[0]}" * (len(surveys) > 1) + ".")
+        if len({survey.checksum for survey in surveys}) < len(surveys):
+            raise InputError(
+                "Two ranks have the same rows, which would then count twice. Give each its own "
+                "shard, such as x[rank::world_size], or give the loader a DistributedSampler."
+            )
         survey = Survey.merged(surveys)
         bound, n, held = bind(*survey.sample), survey.n_rows, len(survey.keys)
         if len(surveys) == 1 and held == n and self._repeats(survey, seed):

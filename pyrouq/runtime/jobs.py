@@ -62,8 +62,9 @@ def map_jobs(
     sender = _Sender(_process_name(os.getpid()), torch.get_default_dtype(), torch.is_grad_enabled())
     pending = {}
     try:
-        for number, job in enumerate(jobs):
-            pending[executor.submit(_work, shared, _packed(job), sender)] = number
+        with isolated():  # A pool may fork here, and another thread's turn would never end there.
+            for number, job in enumerate(jobs):
+                pending[executor.submit(_work, shared, _packed(job), sender)] = number
         for future in as_completed(pending):
             number, reply = pending.pop(future), future.result()
             results[number] = fn(jobs[number]) if reply is None else _received(reply)
