@@ -115,7 +115,16 @@ def _held_out(
 
 def was_trained_on(fit: Fit, y: Any) -> bool:
     """Whether `y` is the fit's own training target."""
-    return _same(fit.bound.observed, fit.bound.target.read(y))
+    return _same(training_target(fit), fit.bound.target.read(y))
+
+
+def training_target(fit: Fit) -> torch.Tensor | None:
+    """None where the fit streamed its rows, or was saved without them."""
+    try:
+        fit.require_rows("This")
+    except UnsupportedError:
+        return None
+    return fit.bound.observed
 
 
 def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:

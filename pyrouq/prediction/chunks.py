@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from pyrouq.data.target import Target
 from pyrouq.errors import InputError, warn
 from pyrouq.prediction.mixture import Mixture
 from pyrouq.protocols import ROW, Component
-from pyrouq.runtime.isolation import validation
+from pyrouq.runtime.isolation import cached_property, validation
 
 
 def rows_per_chunk(n_draws: int) -> int:

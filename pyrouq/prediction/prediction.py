@@ -1,7 +1,6 @@
 """Prediction: what every model and method returns, and what every check takes."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from html import escape
 from typing import Any, Literal
 
@@ -18,7 +17,7 @@ from pyrouq.prediction.arguments import check_count, check_probability
 from pyrouq.prediction.chunks import Chunks, rows_per_chunk
 from pyrouq.prediction.mixture import Mixture, attempt, choose_draws
 from pyrouq.protocols import ROW, Component
-from pyrouq.runtime.isolation import isolated, resolve_seed
+from pyrouq.runtime.isolation import cached_property, isolated, resolve_seed
 
 
 class Prediction:

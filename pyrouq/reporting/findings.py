@@ -10,6 +10,7 @@ import pandas as pd
 
 from pyrouq import checks, plots
 from pyrouq.checks import Check
+from pyrouq.checks.comparison import training_target
 from pyrouq.checks.marginal import against_marginal
 from pyrouq.checks.result import ALPHA
 from pyrouq.data.frames import as_frame, is_table
@@ -88,7 +89,7 @@ def by_region(pred: Prediction, x: Any, y: Any, output: str | None) -> Iterator[
 
 
 def sharpness(fit: Fit, pred: Prediction, y: Any, output: str | None) -> Iterator[Finding]:
-    known = fit.bound.observed
+    known = training_target(fit)
     if known is None or (pred.classes and known.ndim > 1):
         known = pred.chunks.read(y)
     check = against_marginal(pred, y, known.numpy(), output, ALPHA)

@@ -11,7 +11,7 @@ import torch
 
 from pyrouq import __version__
 from pyrouq.checks import Scores, score
-from pyrouq.checks.comparison import was_trained_on
+from pyrouq.checks.comparison import training_target, was_trained_on
 from pyrouq.data.frames import counted
 from pyrouq.errors import InputError
 from pyrouq.fitting import Fit
@@ -83,8 +83,7 @@ def report(
     >>> report(fit, x[150:], (x + noise)[150:]).verdict[:40]
     'On held-out rows the model is calibrated'
     """
-    check_fit(fit).require_rows("The report")
-    pred = fit.predict(x, **per_row)
+    pred = check_fit(fit).predict(x, **per_row)
     y = pred.chunks.aligned(y, "y")
     scores, names = score(pred, y), pred.target.names
     notes = [notes] if isinstance(notes, str) else list(notes)
@@ -101,9 +100,12 @@ def report(
         found += or_why_not("The split", findings.split(pred, output))
     status, verdict = findings.verdict(found, len(pred), was_trained_on(fit, y))
     source = fit.bound.source
+    known = training_target(fit)
+    n_train = fit.info.get("streamed_rows") if known is None else len(known)
     about = (
-        f"{getattr(source, '__name__', type(source).__name__)}, fitted by {fit.info['method']} to "
-        f"{counted(len(fit.bound.index), 'row')} and checked on {len(pred):,}."
+        f"{getattr(source, '__name__', type(source).__name__)}, fitted by {fit.info['method']}"
+        + (f" to {counted(n_train, 'row')}" if n_train else "")
+        + f" and checked on {counted(len(pred), 'row')}."
     )
     footer = " ".join([*fit.info.get("notices", ()), f"Made by pyrouq {__version__}."])
     title = title or f"Uncertainty report: {', '.join(names[:_MOST_TARGETS])}"

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 from torch import nn
 
 import pyrouq as uq
+from pyrouq.inference.registry import NAMED
 
 WANTS = ("both", "aleatoric", "epistemic", "guarantee")
 SNIPPETS = {
@@ -43,5 +45,9 @@ def run(snippet, task):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "snippet"), SNIPPETS, ids=SNIPPETS.values())
-def test_each_snippet_runs(task, snippet):
+def test_each_snippet_runs(task, snippet, monkeypatch):
+    brief = {"steps": 10, "warmup": 10, "draws": 10, "thin": 1, "chains": 2, "max_tree_depth": 2}
+    for name, method in NAMED.items():
+        settings = {key: value for key, value in brief.items() if hasattr(method, key)}
+        monkeypatch.setitem(NAMED, name, replace(method, **settings))
     assert np.isfinite(run(snippet, task))

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import pyrouq as uq
-from benchmarks.check_power import ClosedForm, fit, linear_data
+from benchmarks.check_power import ClosedForm, fit, linear, linear_data
 from pyrouq.reporting import markup
 
 
@@ -79,3 +79,13 @@ def test_every_kind_of_target(rows, head, target, no_pictures):
     fitted = uq.fit(model, x, target(y), method=uq.MAP(steps=30, starts=1), seed=0, compile=False)
     found = uq.report(fitted, x_held, target(y_held)).findings
     assert {"Calibration", "Sharpness"} <= {f.topic for f in found if f.status != "note"}
+
+
+def test_a_fit_saved_without_its_rows(rows, tmp_path, no_pictures):
+    (x, y), held = rows
+    fit(x, y, uq.Laplace(draws=100)).save(tmp_path / "fit.nc", data=False)
+    loaded = uq.load(tmp_path / "fit.nc", model=linear)
+    report = uq.report(loaded, *held)
+    assert "better than a baseline" in report.verdict and "to 7 rows" not in report.html
+    with pytest.raises(uq.UnsupportedError, match="training rows"):
+        uq.checks.loo_pit(loaded)
