@@ -45,8 +45,8 @@ def redrawn(
         push = fit.method.pushforward(fit.bound, fit.draws)
     if push is None:
         raise UnsupportedError(
-            f"sampling= and tolerance= make new draws, and a fit by {fit.info['method']!r} has only "
-            "those that it kept. They work for Laplace, SWAG, dropout, and SVI with uq.guides."
+            f"sampling= and tolerance= make new draws, and a fit by {fit.info['method']!r} has "
+            "only those it kept. They work for Laplace, SWAG, dropout, and SVI with uq.guides."
         )
 
     def fresh(count: int, replicate: int) -> dict[str, Tensor]:

@@ -120,7 +120,7 @@ def stack(
 
 
 def best_weights(log_density: np.ndarray) -> np.ndarray:
-    """argmax Σ_row log Σ_fit w p over the simplex, from ``(fit, row)``. It is concave; this is EM."""
+    """argmax Σ_row log Σ_fit w p over the simplex, from ``(fit, row)``, by EM."""
     usable = np.isfinite(log_density.max(0))
     if not usable.any():
         raise InputError("No fit gives any of these rows a density. Check that y is their target.")
@@ -151,8 +151,8 @@ def _weights(parts: Sequence[Fit | Stack], weights: Any) -> np.ndarray:
         given = np.zeros(0)
     if given.shape != (len(parts),) or not ((given >= 0).all() and 0 < given.sum() < np.inf):
         raise InputError(
-            f"weights={weights!r}: give 'equal', 'holdout', 'loo', or {len(parts)} numbers that are "
-            "not negative and not all zero."
+            f"weights={weights!r}: give 'equal', 'holdout', 'loo', or {len(parts)} numbers that "
+            "are not negative and not all zero."
         )
     return given / given.sum()
 

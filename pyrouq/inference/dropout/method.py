@@ -182,7 +182,7 @@ def _some_rows(model: BoundModel) -> Batch:
 
 
 def _score(density: Density, masks: Masks, z: Tensor, rate: float | None, rows: Batch) -> _Trial:
-    """The held-out log density at the best noise level. Training's own counts the masks as noise."""
+    """The held-out log density at the best noise level. Training's counts the masks as noise."""
     model, noise, draw = density.model, entries(density, [NOISE]), density.draw(z)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):  # The same numbers for each rate.
         drawn = masks.from_normal(torch.randn(_TRIAL_DRAWS, masks.layout.size), masks.rates(rate))

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
+from pyro import poutine
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
@@ -18,6 +19,8 @@ from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import default_batch_size, find_modes
 from pyrouq.inference.pretrained import all_outputs
 from pyrouq.protocols import BoundModel, Draw
+from pyrouq.runtime.isolation import isolated, validation
+from pyrouq.runtime.jobs import map_jobs
 
 _STAGE = "_stage{}."
 
@@ -49,8 +52,36 @@ class Members:
         """``(member, ...)`` for each site of each stage."""
         if not self.bootstrap and self.stages == 1:
             return as_draws(self.density, self._modes(self.objective, count, steps, count))
-        members = [self._one(steps, count) for _ in range(count)]
+        members = self._apart(count, steps)
+        self.evaluations += sum(int(member.pop("_evaluations")) for member in members)
+        self.converged &= all([bool(member.pop("_converged")) for member in members])  # noqa: C419
+        self.losses = [member.pop("_losses") for member in members][-1].numpy()
         return {name: torch.cat([member[name] for member in members]) for name in members[0]}
+
+    def _apart(self, count: int, steps: int | None) -> list[dict[str, Tensor]]:
+        """Each member is a job with its own seed. The checkpoint keeps those that are finished."""
+        run, seeds = self.run, torch.randint(2**31, (count,)).tolist()
+        slots = [run.checkpoint.slot(seed, steps) for seed in seeds]
+        members = [{k: torch.tensor(v) for k, v in slot.saved.items()} for slot in slots]
+        left = [i for i, member in enumerate(members) if not member]
+        maker = replace(self, run=Run(run.seed, run.progress))
+        if run.executor is not None:
+            plain, climbed = (replace(d, kernels={}) for d in (self.density, self.objective))
+            maker = replace(maker, density=plain, objective=climbed, run=Run(run.seed))
+
+        def keep(number: int, member: dict[str, Tensor]) -> None:
+            members[left[number]] = member
+            slots[left[number]].save(member)
+
+        map_jobs(partial(maker._job, steps, count), [seeds[i] for i in left], run.executor, keep)
+        return members
+
+    def _job(self, steps: int | None, count: int, seed: int) -> dict[str, Tensor]:
+        self.evaluations, self.converged = 0, True
+        with isolated(seed, self.density.model.dtype), poutine.block(), validation(False):
+            member = self._one(steps, count)
+        done = {"_evaluations": self.evaluations, "_converged": self.converged}
+        return member | {k: torch.tensor(v) for k, v in (done | {"_losses": self.losses}).items()}
 
     def _one(self, steps: int | None, count: int) -> dict[str, Tensor]:
         model, n = self.density.model, self.density.model.batch.n_rows

@@ -88,6 +88,11 @@ class Ensemble(Method):
                 "An ensemble trains its members from random starts, and the net is pretrained. "
                 "Use method='laplace', 'swag' or 'dropout', or drop pretrained=True."
             )
+        if model.identifiable and model.stream is not None:
+            raise UnsupportedError(
+                "The model has one mode, so its members would need bootstrap samples, which "
+                "streamed rows cannot give. Use method='svi' or 'sghmc'."
+            )
         apart, x = model.independent_rows and model.batch.n_rows > 0, model.batch.x
         held = apart and model.stream is None
         needs = {

@@ -24,8 +24,9 @@ from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
 from pyrouq.inference.optimize import default_batch_size
 from pyrouq.inference.pretrained import is_net
 from pyrouq.inference.svi import tempering
+from pyrouq.inference.svi.checks import doubts, users_guide
 from pyrouq.inference.svi.problem import Problem
-from pyrouq.inference.svi.start import Beginning, begin, begin_net
+from pyrouq.inference.svi.start import Beginning, begin, begin_at_meanfield, begin_net
 from pyrouq.inference.svi.training import Schedule, Trained
 from pyrouq.protocols import BoundModel, Posterior
 from pyrouq.runtime.isolation import isolated
@@ -34,7 +35,7 @@ from pyrouq.runtime.settings import require_counts, require_one_of, require_posi
 from pyrouq.runtime.vectorize import map_draws
 
 _ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
-_NET_BATCH = 128
+_NET_BATCH, _REFINING_RATE = 128, 0.002
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,14 @@ class SVI(Method):
     def run(self, density: Density, run: Run) -> Posterior:
         defaults = density.model.svi_defaults().items()
         settings = replace(self, **{k: v for k, v in defaults if getattr(self, k) is None})
+        family = settings._family(density.model)
+        if (
+            is_net(density.model)
+            and family
+            and family.n_centres == 1
+            and family.name != "meanfield"
+        ):
+            return settings._refine(density, run)
         return settings._fit(density, run)
 
     def fitted_guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any]:
@@ -169,7 +178,7 @@ class SVI(Method):
             return Guided(family(model.program, start))
         if not callable(self.guide):
             return Guided(model.guide())  # type: ignore[arg-type]
-        return Guided(_users_guide(self.guide, model), model.guide_arguments)
+        return Guided(users_guide(self.guide, model), model.guide_arguments)
 
     def _fit(self, density: Density, run: Run) -> Posterior:
         model, family = density.model, self._family(density.model)
@@ -201,20 +210,44 @@ class SVI(Method):
                     "uq.SVI(temperature=1) for the plain ELBO."
                 )
         trained = problem.train(schedule)
-        problems = _doubts(trained, family, beginning)
+        problems = doubts(trained, family, beginning)
         if judged:
             problems += tempering.behind_map(problem, trained.z, held_out, rival)
-        evaluations = (steps + trained.steps) * schedule.particles
-        info = {
-            "gradient_evaluations": evaluations + (beginning.evaluations if beginning else 0),
+        before = steps * schedule.particles + (beginning.evaluations if beginning else 0)
+        info = self._info(model, schedule, trained, before)
+        start = beginning.start if family and beginning else None
+        return replace(self._posterior(problem, trained, start), info=info, problems=(*problems,))
+
+    def _refine(self, density: Density, run: Run) -> Posterior:
+        """On a net, a richer guide sets out from a mean-field fit, whose gradients are quieter."""
+        first = replace(self, guide="meanfield", draws=2)._fit(density, run)
+        beginning, model = begin_at_meanfield(first), density.model
+        rate = self.learning_rate or _REFINING_RATE
+        settings = replace(
+            self, temperature=first.info["temperature"], learning_rate=rate, warmup=0
+        )
+        schedule = settings._schedule(model, net=True)
+        problem = self._problem(density, beginning, schedule, self.batch_size or _NET_BATCH, run)
+        trained = problem.train(schedule)
+        info = self._info(model, schedule, trained, beginning.evaluations)
+        problems = tuple(dict.fromkeys([*first.problems, *doubts(trained, None, None)]))
+        return replace(
+            self._posterior(problem, trained, beginning.start), info=info, problems=problems
+        )
+
+    def _info(
+        self, model: BoundModel, schedule: Schedule, trained: Trained, evaluations: int
+    ) -> dict[str, Any]:
+        family = self._family(model)
+        return {
+            "gradient_evaluations": evaluations + trained.steps * schedule.particles,
+            "method": "flow" if self.guide == "flow" else self.name,
             "guide": family.name if family else "custom" if self.guide else "model",
             "estimator": self._estimator(model),
             "temperature": schedule.temperature,
             "steps": trained.steps,
             "elbo": -float(np.nanmean(trained.losses[-4:])),
         }
-        start = beginning.start if family and beginning else None
-        return replace(self._posterior(problem, trained, start), info=info, problems=(*problems,))
 
     def _schedule(self, model: BoundModel, net: bool) -> Schedule:
         plain = model.identifiable and model.guide() is None
@@ -264,39 +297,3 @@ class SVI(Method):
 def _start_in(posterior: Posterior) -> Start | None:
     parts = [posterior.arrays.get(f"start.{name}") for name in Start._fields]
     return None if parts[0] is None else Start(*parts)  # type: ignore[arg-type]
-
-
-def _users_guide(factory: Callable[..., Any], model: BoundModel) -> Callable[..., Any]:
-    advice = (
-        "SVI(guide=...) takes a function from the model to a guide, such as AutoNormal. For a "
-        "guide that is already written, pass guide=lambda model: my_guide."
-    )
-    if isinstance(factory, torch.nn.Module):
-        raise InputError(advice)
-    try:
-        with poutine.trace() as seen:
-            guide = factory(model.guide_model())
-    except (TypeError, AttributeError) as error:
-        raise InputError(f"{advice} Called with the model, it raised: {error}") from error
-    if not callable(guide) or seen.trace.stochastic_nodes:
-        raise InputError(advice)
-    return guide
-
-
-def _doubts(trained: Trained, family: Family | None, beginning: Beginning | None) -> list[str]:
-    doubts = []
-    if not trained.converged:
-        doubts.append(
-            f"The ELBO was not seen to level off in {trained.steps:,} steps. Raise SVI(steps=...)."
-        )
-    if trained.skipped > 0.01:
-        doubts.append(
-            f"The model gives no density to {trained.skipped:.0%} of the guide's draws. State the "
-            "bound as the support of a site's prior, or use method='nuts'."
-        )
-    if family and beginning and beginning.modes > 1 and not family.multimodal:
-        doubts.append(
-            f"The posterior has at least {beginning.modes} modes, and a Gaussian guide covers one. "
-            "Use guide='mixture' or 'flow', or order the sites that can swap places."
-        )
-    return doubts

@@ -10,6 +10,7 @@ from pyrouq.inference.guides.family import Start
 from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import adam, lbfgs
 from pyrouq.inference.pretrained import net_modes
+from pyrouq.protocols import Posterior
 
 _NET_SD, _BLIND_SD = 0.03, 0.1
 _NET_STEPS = 400  # Longer, and a heteroscedastic net has given up on its hardest rows for good.
@@ -34,6 +35,16 @@ def begin_net(density: Density, centres: int, run: Run) -> Beginning:
         sd = _NET_SD * unit * z[0, : len(unit)].abs().median().clamp(1e-3, 1)
     start = Start(z[:, : density.n_latent], unit, sd)
     return Beginning(start, density.points(z[0]), evaluations)
+
+
+def begin_at_meanfield(fitted: Posterior) -> Beginning:
+    """At the mean and the sds of a mean-field fit."""
+    arrays = fitted.arrays
+    loc = arrays["start.centres"][0] + arrays["start.unit"] * arrays["guide.loc"]
+    start = Start(
+        loc[None], arrays["start.unit"], arrays["start.sd"] * arrays["guide.log_scale"].exp()
+    )
+    return Beginning(start, fitted.points, fitted.info["gradient_evaluations"])
 
 
 def begin(density: Density, run: Run, batch_size: int | None) -> Beginning:

@@ -12,11 +12,12 @@ from pyrouq.inference.svi.problem import Problem
 from pyrouq.inference.svi.start import Beginning
 from pyrouq.inference.svi.training import Schedule
 
-_TEMPERATURES = (1.0, 0.3, 0.1, 0.03, 0.01)
+_TEMPERATURES = (1.0, 0.7, 0.4, 0.15, 0.04, 0.01)
 _TRIAL_STEPS, _DRAWS = 3000, 100
 # In nats a row. Too cold a guide fails on rare rows, which a few held-out ones may not include,
 # so a small gain does not justify it.
-_MARGIN = 0.25
+_MARGIN = 0.05
+_FAR_BEHIND = 0.25
 
 
 def choose_temperature(
@@ -43,7 +44,7 @@ def choose_temperature(
 def behind_map(problem: Problem, z: Tensor, held_out: Batch, rival: Tensor) -> list[str]:
     """A doubt, if the guide does worse on rows that it saw than a MAP fit that did not see them."""
     own = row_scores(problem.elbo.model, problem.draws(z, _DRAWS), held_out)
-    if not clearly_better(rival - _MARGIN, own):
+    if not clearly_better(rival - _FAR_BEHIND, own):
         return []
     return [
         f"The fit is well behind a MAP fit, by {float((rival - own).mean()):.1f} nats a row: the "
