@@ -101,10 +101,10 @@ class BNN(Model):
             raise InputError("pretrained=True needs the trained net: uq.BNN(net, pretrained=True).")
         if self.hidden is None:
             return
-        widths = tuple(self.hidden) if hasattr(self.hidden, "__iter__") else (self.hidden,)
-        if not all(isinstance(w, Integral) and w > 0 and w is not True for w in widths):
+        widths: Any = tuple(self.hidden) if hasattr(self.hidden, "__iter__") else (self.hidden,)
+        if not all(isinstance(w, Integral) and int(w) > 0 and w is not True for w in widths):
             raise InputError(f"hidden={self.hidden!r}: give whole numbers above 0, as (16, 16).")
-        object.__setattr__(self, "hidden", tuple(map(int, widths)))  # type: ignore[arg-type]
+        object.__setattr__(self, "hidden", tuple(map(int, widths)))
 
     def bind(self, x: Any, y: Any, **per_row: Any) -> BoundBNN:
         """A new bound model for these data, with its net sized, copied and checked."""

@@ -16,7 +16,7 @@ from pyrouq.errors import InputError
 def tensors_of(net: nn.Module) -> dict[str, Tensor]:
     """Each distinct parameter and dense buffer, under the first name that it has."""
     named = [*net.named_parameters(), *net.named_buffers()]
-    if any(isinstance(t, nn.parameter.UninitializedTensorMixin) for _, t in named):
+    if any(nn.parameter.is_lazy(t) for _, t in named):
         raise InputError("net has lazy layers with no size yet: call it once on some rows first.")
     return {name: t for name, t in named if t.layout == torch.strided}
 
@@ -50,7 +50,7 @@ def reinitialised(net: nn.Module) -> nn.Module:
             reset()
         else:
             for own in module.parameters(recurse=False):
-                own += 0.5 * own.std(correction=0) * torch.randn_like(own)
+                own.add_(0.5 * own.std(correction=0) * torch.randn_like(own))
     return fresh
 
 

@@ -112,8 +112,12 @@ def circle(n: int = 2000, seed: int | None = 0) -> Toy:
     rng = generator(n, seed)
     angle = rng.uniform(0, 2 * np.pi, n)
     x = np.stack([np.cos(angle), np.sin(angle)], 1)
-    return Toy(x, _circle(x).mean + rng.normal(0, _CIRCLE_SD, n), _circle)
+    return Toy(x, rng.normal(_surface(x), _CIRCLE_SD), _circle)
+
+
+def _surface(x: np.ndarray) -> np.ndarray:
+    return np.cos(x[:, 0]) + np.sin(x[:, 1])
 
 
 def _circle(x: np.ndarray) -> Truth:
-    return Truth(np.cos(x[:, 0]) + np.sin(x[:, 1]), np.full(len(x), _CIRCLE_SD))
+    return Truth(_surface(x), np.full(len(x), _CIRCLE_SD))
