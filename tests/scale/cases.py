@@ -49,10 +49,16 @@ METHODS = {
     "nuts": (linear_model(), uq.NUTS(chains=3, draws=50, warmup=50)),
     "nuts by pyro": (linear_model(), uq.NUTS(chains=2, draws=20, warmup=20, backend="pyro")),
     "mclmc": (linear_model(), uq.MCLMC(chains=3, draws=100, warmup=500, thin=5)),
-    "mclmc on a net": (small_net(), uq.MCLMC(chains=3, draws=20, warmup=100, thin=20)),
+    "mclmc on a net": (small_net(), uq.MCLMC(chains=3, draws=20, warmup=100, thin=300)),
     "sghmc": (linear_model(), uq.SGHMC(chains=3, draws=20, steps=2000, batch_size=32)),
     "map": (small_net(), uq.MAP(starts=2, steps=1000, batch_size=32)),
     "svi": (linear_model(), uq.SVI(batch_size=32)),
+    "metropolis": (linear_model(), uq.Metropolis(chains=2, draws=200, warmup=100)),
+    "hmc": (linear_model(), uq.HMC(chains=3, draws=20, warmup=20)),
+    "ensemble": (small_net(), uq.Ensemble(2, steps=1000, batch_size=32)),
+    "bagging": (linear_model(), uq.Ensemble(8)),
+    "dropout": (small_net(), uq.Dropout(0.1, steps=600, draws=20)),
+    "swag": (linear_model(), uq.SWAG(steps=600, draws=20)),
     "laplace": (small_net(), uq.Laplace(steps=800)),
 }
 

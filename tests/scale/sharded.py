@@ -32,6 +32,11 @@ def main(folder, rank):
     rows = TensorDataset(torch.tensor(X), torch.tensor(Y))
     loader = DataLoader(rows, batch_size=50, sampler=DistributedSampler(rows))
     results["loader"] = uq.fit(linear_model(), loader, **options).posterior["w"].to_numpy()
+
+    try:
+        uq.fit(linear_model(), X, Y, **options)
+    except uq.InputError as error:
+        results["twice"] = str(error)
     np.savez(f"{folder}/{rank}.npz", **results)
 
 

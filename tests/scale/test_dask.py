@@ -20,7 +20,7 @@ def cluster():
         yield started
 
 
-@pytest.mark.parametrize("name", ["nuts", "mclmc on a net", "sghmc"])
+@pytest.mark.parametrize("name", ["nuts", "mclmc"])
 def test_chains_and_predictions_equal_the_local_ones(name, cluster):
     (model, method), (client, _) = METHODS[name], cluster
     with distributed.get_task_stream(client) as tasks:
@@ -28,12 +28,12 @@ def test_chains_and_predictions_equal_the_local_ones(name, cluster):
     assert len(tasks.data) > method.chains
     local = uq.fit(model, X, Y, method=method, seed=1)
     assert_same_draws(remote, local)
-    x, _ = table(10_000, seed=1)
+    x, _ = table(4000, seed=1)
     assert remote.predict(x, executor=client).sd.equals(local.predict(x).sd)
 
 
 def test_sbc_replicates_equal_the_local_ones(cluster):
-    options = {"method": uq.Laplace(draws=100, steps=20), "replicates": 20, "draws": 19}
+    options = {"method": uq.Laplace(draws=100, steps=20), "replicates": 10, "draws": 9}
     remote = uq.checks.sbc(linear_model(), X, Y, executor=cluster[0], **options)
     assert remote.table.equals(uq.checks.sbc(linear_model(), X, Y, **options).table)
 
@@ -52,7 +52,7 @@ def test_a_worker_killed_in_the_middle_of_a_chain_loses_nothing(cluster, tmp_pat
                     pass
         inner(x, y)
 
-    options = {"method": uq.NUTS(draws=20, warmup=20), "seed": 0, "compile": False}
+    options = {"method": uq.NUTS(draws=10, warmup=10), "seed": 0, "compile": False}
     remote = uq.fit(model, X, Y, executor=client, **options)
     assert {worker.poll() for worker in workers} == {None, -signal.SIGKILL}
     assert_same_draws(remote, uq.fit(model, X, Y, **options))

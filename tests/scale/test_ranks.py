@@ -47,6 +47,11 @@ def test_a_loader_with_a_distributed_sampler(ranks):
     assert errors(ranks[0]["loader"], X, Y)[0] < 0.2
 
 
+@pytest.mark.slow
+def test_ranks_that_hold_the_same_rows_are_refused(ranks):
+    assert "count twice" in str(ranks[0]["twice"])
+
+
 def test_without_torchrun_it_says_how_to_start(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(uq.InputError, match="torchrun"):

@@ -62,6 +62,37 @@ def test_methods_that_need_all_rows_refuse(name):
         uq.fit(small_net(), in_batches(X, Y), method=name)
 
 
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [
+        (small_net(), uq.SVI(steps=100, draws=50)),
+        (small_net(), uq.Ensemble(2, steps=100)),
+        (small_net(), uq.Dropout(0.05, steps=100, draws=50)),
+        (small_net(), uq.SWAG(steps=200, draws=50)),
+        (uq.GP(inducing=16), uq.SVI(steps=30, draws=50)),
+    ],
+    ids=["svi", "ensemble", "dropout", "swag", "sparse gp"],
+)
+def test_packaged_models_learn_from_all_the_rows(model, method):
+    passes = []
+    counted = loader_of(lambda: passes.append(None) or in_batches(X, Y))
+    fit = uq.fit(model, counted, method=method, seed=0)
+    assert len(passes) > 2
+    x, y = table(300, seed=1)
+    assert uq.score(fit.predict(x), y)["rmse"] < 1.2  # The noise is 1, and the target's sd 1.5.
+
+
+def test_a_stream_resumes_and_knows_a_change_outside_its_sample(tmp_path):
+    options = BRIEFLY | {"checkpoint": tmp_path / "c"}
+    first, again = (uq.fit(linear_model(), in_batches(X, Y), **options) for _ in range(2))
+    assert again.posterior.equals(first.posterior)
+    for row in range(3):
+        moved = X.copy()
+        moved[row, 0] += 1
+        with pytest.raises(uq.InputError, match="differs in its data"):
+            uq.fit(linear_model(), in_batches(moved, Y), **options)
+
+
 def test_each_row_comes_once_in_a_pass_whatever_the_sizes():
     def read(seed):
         return (Batch(y=rows) for rows in torch.arange(100).split(13))
