@@ -1,5 +1,6 @@
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -46,7 +47,8 @@ def run(snippet, task):
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "snippet"), SNIPPETS, ids=SNIPPETS.values())
 def test_each_snippet_runs(task, snippet, monkeypatch):
-    brief = {"steps": 10, "warmup": 10, "draws": 10, "thin": 1, "chains": 2, "max_tree_depth": 2}
+    monkeypatch.setattr(uq, "fit", partial(uq.fit, compile=False))
+    brief = {"steps": 20, "warmup": 10, "draws": 10, "thin": 1, "chains": 2, "max_tree_depth": 2}
     for name, method in NAMED.items():
         settings = {key: value for key, value in brief.items() if hasattr(method, key)}
         monkeypatch.setitem(NAMED, name, replace(method, **settings))

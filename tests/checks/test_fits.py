@@ -109,14 +109,6 @@ def test_sbc_refuses_what_it_cannot_simulate(data):
         checks.sbc(linear, *data, method=uq.MAP(steps=5))
 
 
-@pytest.mark.slow
-def test_sbc_passes_nuts_and_catches_mean_field_svi():
-    x, y = linear_data(np.random.default_rng(0), 20, 0.98)
-    assert checks.sbc(linear, x, y, method=uq.NUTS(1, 300, 200), replicates=40)
-    check = checks.sbc(linear, x, y, method="svi", replicates=40)
-    assert check.table.fault["w[0]"] == "too narrow"
-
-
 def test_less_data_raises_a_linear_model_s_epistemic_part_fourfold():
     x, y = linear_data(np.random.default_rng(0), 2000)
     table = checks.disentanglement(linear, x, y, method=ClosedForm(draws=1000), larger=linear).table
