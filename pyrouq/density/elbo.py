@@ -7,6 +7,7 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
+import pyro
 import torch
 from pyro import poutine
 from pyro.infer.util import MultiFrameTensor
@@ -40,6 +41,22 @@ class Guided:
             self.guide(*self.arguments(batch))
             return self.guide.get_traces()[1]
         return poutine.trace(self.guide).get_trace(*self.arguments(batch))
+
+    def draw(self, batch: Batch, observed: Batch) -> Any:
+        """Sample the latent sites, in view of outer handlers.
+
+        A messenger guide runs the model, and would take a missing y for one more latent site, so it
+        runs on `observed` rows and out of view.
+        """
+        if not isinstance(self.guide, GuideMessenger):
+            return self.guide(*self.arguments(batch))
+        with poutine.block():
+            sites = filter(handlers.is_latent, self.trace(observed).nodes.values())
+        with handlers.Choose(lambda site: site["infer"].pop("value")):
+            return {
+                s["name"]: pyro.sample(s["name"], s["fn"], infer={"value": s["value"]})
+                for s in sites
+            }
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -123,7 +140,7 @@ class Elbo(Density):
             )
         for name, site in drawn.items():
             if name in self.model.sites:
-                _require_match(site, model.nodes[name], self.model.sites[name].shape)
+                _require_support(site, model.nodes[name])
             elif not site["infer"].get("is_auxiliary"):
                 raise InputError(
                     f"The guide samples {name!r}, which is no latent site of the model. Remove it, "
@@ -144,6 +161,8 @@ class Elbo(Density):
 
     def _traces(self, batch: Batch) -> tuple[Any, Any]:
         guide = self.guided.trace(batch)
+        for name in self.model.sites.keys() & guide.nodes.keys():
+            _require_shape(guide.nodes[name], self.model.sites[name].shape)
         with poutine.trace() as seen, poutine.replay(trace=guide), self.around():
             self.model.program(batch._replace(fresh_noise=True))
         return guide, seen.trace
@@ -184,13 +203,17 @@ def _is_term(site: handlers.Message) -> bool:
     return handlers.is_latent(site) or handlers.is_observed(site)
 
 
-def _require_match(guide: handlers.Message, model: handlers.Message, shape: Any) -> None:
+def _require_shape(guide: handlers.Message, shape: tuple[int, ...]) -> None:
     name, value = guide["name"], guide["value"]
     if tuple(value.shape) != shape:
         raise InputError(
             f"The guide gives {name!r} the shape {tuple(value.shape)}, and the model gives it "
             f"{shape}. Give the guide's distribution the model's plates and event shape."
         )
+
+
+def _require_support(guide: handlers.Message, model: handlers.Message) -> None:
+    name, value = guide["name"], guide["value"]
     ours, theirs = (_innermost(site["fn"].support) for site in (guide, model))
     unbounded = ours is torch.distributions.constraints.real and ours is not theirs
     point = isinstance(handlers.unwrapped(guide["fn"]), handlers.dist.Delta)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.density import Density
+from pyrouq.density.shifted import terms_at
 from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import find_modes
 from pyrouq.protocols import BoundModel
@@ -81,5 +82,5 @@ def all_outputs(model: BoundModel, draw: dict[str, Tensor]) -> Tensor:
 def log_likelihood(model: BoundModel, outputs: Tensor) -> Tensor:
     """Of the training rows, weighted, on the model's scale."""
     batch = model.batch
-    terms = model.component(outputs.double(), batch).log_prob(batch.y)  # type: ignore[arg-type]
+    terms = terms_at(model, outputs.double(), batch)
     return (terms if batch.weights is None else terms * batch.weights).sum()

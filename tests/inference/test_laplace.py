@@ -138,6 +138,14 @@ def test_a_centred_hierarchical_scale_is_never_passed_off_as_a_gaussian():
         uq.fit(schools, method="laplace", seed=0)
 
 
+def test_a_head_with_no_density_gets_a_gaussian_and_a_warning():
+    model = uq.BNN(hidden=(), head=uq.heads.Quantile())
+    fit = uq.fit(model, conjugate.X, conjugate.Y, method=uq.Laplace("full", draws=50), seed=0)
+    assert "log_marginal_likelihood" not in fit.info and "heuristic" in fit.diagnose().problems[0]
+    median = fit.predict(conjugate.X).quantile(0.5)
+    assert np.abs(median - conjugate.DESIGN @ conjugate.MEAN).mean() < conjugate.NOISE / 2
+
+
 def test_the_limit_on_dense_curvature():
     with pytest.raises(uq.InputError, match="kronecker"):
         uq.fit(uq.BNN(hidden=(100, 100)), conjugate.X, conjugate.Y, method=uq.Laplace("full"))

@@ -30,9 +30,10 @@ def fisher(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
     outputs = outputs.detach().double()
     with torch.enable_grad():
         try:
-            information = _from_kl(model, outputs, batch)
-        except NotImplementedError:
-            information = _from_samples(model, outputs, batch)
+            try:
+                information = _from_kl(model, outputs, batch)
+            except NotImplementedError:
+                information = _from_samples(model, outputs, batch)
         except UnsupportedError:
             information = _from_loss(model, outputs, batch)
     return information if batch.weights is None else information * batch.weights[:, None, None]

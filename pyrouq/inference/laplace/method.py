@@ -179,7 +179,7 @@ class Laplace(Method):
         return JointGuide(model.program, sample)
 
     def _form(self, model: BoundModel) -> str:
-        if self.curvature or model.identifiable:
+        if self.curvature or (model.identifiable and not model.not_a_likelihood):
             return self.curvature or "exact"
         size = sum(math.prod(site.shape) for site in model.sites.values())
         if any(layer.weight in model.sites for layer in model.layers()):

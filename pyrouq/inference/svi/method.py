@@ -142,7 +142,7 @@ class SVI(Method):
 
         def guide(batch: Batch) -> Any:
             with parameters.using(posterior.arrays | posterior.points):
-                return elbo.guided.guide(*elbo.guided.arguments(batch))
+                return elbo.guided.draw(batch, model.example)
 
         return guide
 
