@@ -42,7 +42,7 @@ class MCLMC(Sampler):
     draws, thin
         The draws that each chain keeps, and the steps from one to the next.
     warmup
-        The steps before that, which tune the step size and, except on nets, a preconditioner.
+        The steps before that, which tune the step size and a preconditioner.
     energy_error
         The variance of one step's energy error, per dimension, that the step size is tuned to.
         Lower is more exact, and slower to mix.
@@ -104,14 +104,13 @@ class MCLMC(Sampler):
             try:
                 for window in range(_WINDOWS):
                     state.tuning_rate.fill_(0.02 / 2.5**window)
-                    count = min(_LOOKS_PER_WINDOW, -(-warmup // _WINDOWS))
-                    # Only the preconditioner needs these positions, and a net's are large.
-                    fields = _WATCHED[1:] if net else _WATCHED
+                    count = min(_LOOKS_PER_WINDOW, max(10, 10**6 // dim), -(-warmup // _WINDOWS))
+                    fields = ("gradient", *_WATCHED[1:]) if net else _WATCHED
                     seen = _stacked(list(looks(count, -(-warmup // (_WINDOWS * count)), fields)))
                     if window in (1, 2):
                         restarted |= _restart_stuck(state, seen)
-                    if not net and window < _WINDOWS - 1:
-                        _precondition(state, seen[0][:, count // 4 :])
+                    if window < _WINDOWS - 1:
+                        (_balance if net else _precondition)(state, seen[0][:, count // 4 :])
                 state.tuning_rate.fill_(5e-4 if net else 0)
                 kept.extend(looks(draws, thin, _WATCHED))
             except KeyboardInterrupt:
@@ -196,3 +195,13 @@ def _precondition(state: State, positions: Tensor) -> None:
     state.proposal.copy_(state.position)
     state.z.copy_(state.position[:, : state.z.shape[1]])
     state.log_prob.fill_(torch.nan)
+
+
+def _balance(state: State, gradients: Tensor) -> None:
+    """Slow each chain of a net along the weights where its own gradient is large.
+
+    The mean squared gradient is the mean curvature, and the stiffest weights limit the step. A
+    fourth root goes half of the way: the curvature changes too fast to trust it with more.
+    """
+    scale = (gradients.square().mean(1) + 1).pow(-0.25)
+    state.scale.copy_(scale / scale.square().mean(1, keepdim=True).sqrt())
