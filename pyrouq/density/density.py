@@ -12,7 +12,7 @@ from torch.distributions import biject_to
 from pyrouq.data.batch import Batch
 from pyrouq.density.kernel import Compile, Kernel
 from pyrouq.density.layout import Layout
-from pyrouq.density.terms import split_log_density
+from pyrouq.density.terms import require_in_support, split_log_density
 from pyrouq.errors import FitError, InputError
 from pyrouq.protocols import BoundModel
 from pyrouq.protocols.sites import central_value
@@ -134,7 +134,7 @@ class Density:
                 with validation(False):
                     trace, _ = self._run(z, self._start_rows)
                 for site in filter(handlers.is_observed, trace.nodes.values()):
-                    _require_in_support(site, self.model)
+                    require_in_support(site, self.model.index)
                 with validation(True):
                     self.terms(z, self._start_rows)
         except InputError:
@@ -187,19 +187,3 @@ def _changing_sites(name: str) -> InputError:
         f"The model samples the site {name!r} on some runs and not on others. Sample every latent "
         "site before any branch, and let the branch choose which of them to use."
     )
-
-
-def _require_in_support(site: handlers.Message, model: BoundModel) -> None:
-    fn = handlers.unwrapped(site["fn"])
-    masked = site["mask"] is not None or isinstance(site["fn"], handlers.dist.MaskedDistribution)
-    if masked or handlers.is_factor(site):
-        return
-    outside = torch.atleast_1d(~fn.support.check(site["value"]))
-    if outside.any():
-        place = tuple(outside.nonzero()[0].tolist())
-        row = model.index[place[0]] if model.is_row_term(site) else place[0]
-        value = torch.atleast_1d(site["value"])[place[: site["value"].ndim]].tolist()
-        raise InputError(
-            f"The site {site['name']!r} observes {value} in row {row}, which a "
-            f"{type(fn).__name__} cannot give. Correct that value, or choose another distribution."
-        )

@@ -1,12 +1,13 @@
 """A trace's log density, in two parts: what belongs to rows, and the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from pyrouq.errors import InputError
 from pyrouq.runtime import handlers
 
 
@@ -34,6 +35,27 @@ def row_log_prob(site: handlers.Message) -> Tensor:
     return terms if terms.ndim == 1 else terms.reshape(len(terms), -1).sum(-1)
 
 
+def require_in_support(site: handlers.Message, rows: Sequence[Any]) -> None:
+    """Refuse an observed value that the site's distribution cannot give, and name its row."""
+    if _is_masked(site) or handlers.is_factor(site):
+        return
+    fn, value = handlers.unwrapped(site["fn"]), torch.atleast_1d(site["value"])
+    outside = torch.atleast_1d(~fn.support.check(site["value"]))
+    if outside.any():
+        place = tuple(outside.nonzero()[0].tolist())
+        row = rows[place[0]] if len(value) == len(rows) else place[0]
+        raise InputError(
+            f"The site {site['name']!r} observes {value[place[: value.ndim]].tolist()} in row "
+            f"{row}, which a {type(fn).__name__} cannot give. Correct that value, or choose "
+            "another distribution."
+        )
+
+
+def _is_masked(site: handlers.Message) -> bool:
+    """Masked entries may hold anything."""
+    return site["mask"] is not None or isinstance(site["fn"], handlers.dist.MaskedDistribution)
+
+
 def _log_prob(site: handlers.Message) -> Tensor:
     """As Pyro's, but −inf where its checks would raise: they are off, and formulas carry on."""
     fn = handlers.unwrapped(site["fn"])
@@ -42,8 +64,8 @@ def _log_prob(site: handlers.Message) -> Tensor:
         parameters = {name: t for name, t in vars(fn).items() if getattr(t, "requires_grad", False)}
         checks += [(rule, parameters[n]) for n, rule in _rules(fn).items() if n in parameters]
     log_prob = handlers.site_log_prob(site)
-    if isinstance(site["fn"], handlers.dist.MaskedDistribution) or site["mask"] is not None:
-        return log_prob  # Masked entries may hold anything.
+    if _is_masked(site):
+        return log_prob
     for rule, value in checks:
         if isinstance(rule, _BOUNDS) and value.is_floating_point():
             log_prob = log_prob + torch.where(rule.check(value), 0.0, -torch.inf).sum()

@@ -87,7 +87,10 @@ def _bind(
     batch = draft.encode(x, y, **per_row)
     with poutine.block(), isolated(0, dtype), validation(False), torch.no_grad():
         structure = find_structure(
-            lambda latents, rows: draft.trace(latents, {}, rows), batch, target
+            lambda latents, rows: draft.trace(latents, {}, rows),
+            batch,
+            row_index((x, y), batch.n_rows),
+            target,
         )
     if y is not None and not structure.observed:
         raise InputError(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
-from pyrouq.density.terms import row_log_prob
+from pyrouq.density.terms import require_in_support, row_log_prob
 from pyrouq.errors import InputError
 from pyrouq.protocols.sites import central_value
 from pyrouq.runtime import handlers
@@ -48,13 +48,15 @@ class Structure(Storable):
     is_net: bool = False
 
 
-def find_structure(trace: Trace, batch: Batch, target: str | None) -> Structure:
+def find_structure(trace: Trace, batch: Batch, index: Any, target: str | None) -> Structure:
     """Run the model on all its rows, and again on a shuffled part of them, and compare."""
     whole = trace(handlers.Choose(lambda site: central_value(site, jitter=1.0)), batch)
     observed = {name: site for name, site in whole.nodes.items() if handlers.is_observed(site)}
     latents = {name: site for name, site in whole.nodes.items() if handlers.is_latent(site)}
     for site in observed.values():
         _refuse_broadcast(site)
+        if _has_fixed_support(site):  # Otherwise it is for the start of the fit to find one.
+            require_in_support(site, index)
     target = _choose_target(observed, target)
     values = {name: site["value"].detach() for name, site in latents.items()}
     is_net = _is_net(trace, batch, values, whole)
@@ -86,6 +88,11 @@ def _shape(site: handlers.Message) -> tuple[int, ...]:
     fn = handlers.unwrapped(site["fn"])
     value = site["value"].shape[: site["value"].ndim - len(fn.event_shape)]
     return tuple(torch.broadcast_shapes(fn.batch_shape, value))
+
+
+def _has_fixed_support(site: handlers.Message) -> bool:
+    support = handlers.unwrapped(site["fn"]).support
+    return support.is_discrete or not tensors_in(list(vars(support).values()))
 
 
 def _refuse_broadcast(site: handlers.Message) -> None:
