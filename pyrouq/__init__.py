@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from pyrouq.checks import advise, compare, score
     from pyrouq.data import datasets
     from pyrouq.errors import FitError, InputError, UnsupportedError, UQWarning
-    from pyrouq.fitting import Fit, fit, load, prior_predictive
+    from pyrouq.fitting import Fit, load, prior_predictive
+    from pyrouq.fitting.fit import fit
     from pyrouq.gp import GP, DeepKernel, StackedGP, kernels, means
     from pyrouq.inference import (
         HMC,
