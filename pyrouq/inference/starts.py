@@ -16,7 +16,13 @@ from pyrouq.inference.optimize import AdamState, adam_step, default_batch_size, 
 
 _STEPS_PER_LOOK = 50
 _PATIENCE = 6
-_ROWS_PER_WEIGHT = 5  # From here on, a net cannot pass through its data.
+_ROWS_PER_WEIGHT = 5
+
+
+def can_overfit(density: Density) -> bool:
+    """Whether a net has so many weights that it could pass through its rows."""
+    model = density.model
+    return model.stream is None and model.batch.n_rows < _ROWS_PER_WEIGHT * density.dim
 
 
 def net_starts(
@@ -26,7 +32,7 @@ def net_starts(
     model = density.model
     if model.pretrained:
         return density.start(chains), 0
-    safe = model.stream is not None or model.batch.n_rows >= _ROWS_PER_WEIGHT * density.dim
+    safe = not can_overfit(density)
     if safe or not heldout.can_hold_out(model):
         steps = steps if safe else min(steps, _STEPS_PER_LOOK)
         modes = find_modes(density, chains, run, steps=steps, batch_size=batch_size)

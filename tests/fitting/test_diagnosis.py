@@ -75,3 +75,8 @@ def test_a_density_with_no_mode_is_caught():
         pyro.sample("y", dist.Normal(theta, 5.0).to_event(1), obs=torch.ones(4))
 
     assert "'tau'" in " ".join(uq.fit(centred, method="map", seed=0).diagnose().problems)
+
+
+def test_a_net_trained_to_its_mode_on_few_rows_is_not_passed():
+    fit = uq.fit(uq.BNN(), *line_data(), method=uq.MAP(steps=5), seed=0)
+    assert "338 weights" in " ".join(fit.diagnose().problems)

@@ -94,8 +94,10 @@ def test_a_nets_export_is_in_the_targets_units(net):
     )
     mixed = np.log(np.exp(data.log_likelihood["y"]).mean(("chain", "draw")))
     np.testing.assert_allclose(mixed, pred.log_prob(100 + 10 * Y), atol=1e-4)
-    # The true model's LOO is about −50 (log 5 + 1.42).
-    assert -165 < elpd(data) < -140
+    truth, blind = (
+        stats.norm.logpdf(10 * e, 0, 10 * e.std()).sum() for e in (Y - 2 * X, Y - Y.mean())
+    )
+    assert (truth + blind) / 2 < elpd(data) < truth + 5
     assert len(az.summary(data, var_names=["f_mean"])) == 50
 
 

@@ -180,3 +180,17 @@ def test_a_net_with_more_weights_than_rows_is_not_overconfident(method):
     )
     assert score["nll"] < 1.2  # Ignoring x gives 1.6.
     assert score["coverage_90"] > 0.82
+
+
+@pytest.mark.slow
+def test_a_notebook_shows_a_bar_and_the_fit():
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    code = (
+        "import pyro, pyro.distributions as dist, pyrouq as uq\n"
+        "uq.fit(lambda: pyro.sample('a', dist.Normal(0.0, 1.0)), seed=0)"
+    )
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    shown = [output.get("data", {}) for output in notebook.cells[0].outputs]
+    assert any("NUTS" in data.get("text/plain", "") for data in shown[:-1])
+    assert "no problem found" in shown[-1]["text/html"]
