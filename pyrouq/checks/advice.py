@@ -93,7 +93,8 @@ def _fitting(model: str, method: str, *more: str) -> str:
 
 def _new_models(needs: Needs) -> Iterator[tuple[float, Choice]]:
     head = f"head=uq.heads.{'Categorical' if needs.classes else 'Heteroscedastic'}()"
-    net, gp = f"uq.BNN({head})", f"uq.GP({head * needs.classes})"
+    net = f"uq.BNN({head})"
+    gp = f"uq.GP({head}, inducing=100)" if needs.classes else "uq.GP()"
     small, large = needs.rows <= 500, needs.rows > 30_000
     if needs.want == "aleatoric":
         yield (
