@@ -137,7 +137,7 @@ def report_speed(kernel: Kernel, compile: Compile) -> None:
     if kernel.why_slow:
         say = warn if compile is True else notice
         say(
-            f"The model is not compiled, so it runs slower, with the same result: {kernel.why_slow}."
+            f"The model is not compiled, so the same result takes longer: {kernel.why_slow}."
         )
 
 

@@ -166,9 +166,9 @@ def _judge_function(fit: "Fit", result: Diagnosis) -> None:
         )
     elif typical > _R_HAT:
         result.notes.append(
-            f"The chains stay in different modes (R-hat {typical:.2f}): the draws are an ensemble of "
-            "local posteriors, equally weighted, and not the converged posterior. Check their "
-            "calibration on held-out rows."
+            f"The chains stay in different modes (R-hat {typical:.2f}): the draws are an "
+            "ensemble of local posteriors, equally weighted, and not the converged posterior. "
+            "Check their calibration on held-out rows."
         )
 
 
@@ -192,8 +192,8 @@ def _judge_trajectories(
         result.table["divergences"] = count = int(stats["diverging"].sum())
         if count:
             result.problems.append(
-                f"{count} of {stats['diverging'].size} draws diverged, so part of the posterior may "
-                "be missed. Raise target_accept, or write hierarchical sites non-centred."
+                f"{count} of {stats['diverging'].size} draws diverged, so part of the posterior "
+                "may be missed. Raise target_accept, or write hierarchical sites non-centred."
             )
     if (share := np.mean(stats.get("reached_max_treedepth", 0))) > 0.1:
         result.notes.append(

@@ -56,7 +56,7 @@ def groups(
         names = set(GROUPS) - {"log_likelihood", "prior_predictive", "posterior_predictive"}
         warn(
             "The groups with a value for every draw and row would each take over 2 GB, and are "
-            "left out. To have one anyway, name it: to_arviz(groups=['posterior', 'log_likelihood'])."
+            "left out. To have one anyway, name it, as in to_arviz(groups=['log_likelihood'])."
         )
     attrs = {"inference_library": "pyrouq", "inference_library_version": __version__}
     for name in GROUPS:

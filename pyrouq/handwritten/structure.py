@@ -18,7 +18,8 @@ from pyrouq.runtime.torch_internals import Observer, op_name, tensors_in
 
 Trace = Callable[[handlers.Choose, Batch], Any]
 
-_ACTIVATIONS = set("tanh relu gelu silu elu leaky_relu softplus sigmoid sin mish hardtanh".split())
+_ACTIVATIONS = {"tanh", "hardtanh", "sigmoid", "sin", "softplus", "mish"}
+_ACTIVATIONS |= {"relu", "leaky_relu", "gelu", "silu", "elu"}
 _PRODUCTS = {"mm", "addmm", "bmm", "mv", "addmv", "convolution"}
 
 
@@ -102,7 +103,10 @@ def _refuse_broadcast(site: handlers.Message) -> None:
         tuple(site["value"].shape),
         tuple(site["fn"].batch_shape + site["fn"].event_shape),
     )
-    shapes = f"The site {site['name']!r} observes values of shape {given} with a distribution of shape {expected}"
+    shapes = (
+        f"The site {site['name']!r} observes values of shape {given} with a distribution of "
+        f"shape {expected}"
+    )
     try:
         size = math.prod(torch.broadcast_shapes(given, expected))
     except RuntimeError:
