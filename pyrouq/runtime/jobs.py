@@ -20,6 +20,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _IMPORTED_IN = os.getpid()
+_SENT_WITH_EACH_JOB = 8_000_000  # Bytes.
 
 
 def check_executor(executor: Any) -> Any:
@@ -56,8 +57,10 @@ def map_jobs(
 
     shared: Any = _packed(fn)
     if not isinstance(executor, Executor):
-        # As a task and not as scattered data, so that Dask can make it again if a worker dies.
-        shared = executor.submit(bytes, shared, pure=False)
+        # Dask sends jobs to the worker that holds their input, so only a large one is shared. It
+        # is a task and not scattered data, so that it can be made again if that worker dies.
+        if len(shared) > _SENT_WITH_EACH_JOB:
+            shared = executor.submit(bytes, shared, pure=False)
         executor = executor.get_executor(pure=False)
     sender = _Sender(_process_name(os.getpid()), torch.get_default_dtype(), torch.is_grad_enabled())
     pending = {}

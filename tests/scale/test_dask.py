@@ -2,11 +2,14 @@
 
 import os
 import signal
+import time
 
+import numpy as np
 import pytest
 
 import pyrouq as uq
 from benchmarks.clusters import LOOPBACK, dask_cluster
+from pyrouq.runtime.jobs import map_jobs
 from tests.scale.cases import METHODS, assert_same_draws, linear_model, table
 
 distributed = pytest.importorskip("distributed")
@@ -38,6 +41,12 @@ def test_sbc_replicates_equal_the_local_ones(cluster):
     assert remote.table.equals(uq.checks.sbc(linear_model(), X, Y, **options).table)
 
 
+def test_jobs_reach_both_workers_and_a_large_input_reaches_its_jobs(cluster):
+    assert len(set(map_jobs(lambda _: time.sleep(0.2) or os.getpid(), range(4), cluster[0]))) == 2
+    large = np.arange(1_100_000)
+    assert map_jobs(lambda i: large[i], [3, -1], cluster[0]) == [3, len(large) - 1]
+
+
 def test_a_worker_killed_in_the_middle_of_a_chain_loses_nothing(cluster, tmp_path):
     (client, workers), inner, caller, calls = cluster, linear_model(), os.getpid(), []
 
@@ -60,7 +69,8 @@ def test_a_worker_killed_in_the_middle_of_a_chain_loses_nothing(cluster, tmp_pat
 
 def test_a_worker_in_the_callers_process_does_not_deadlock():
     model, method = METHODS["nuts"]
-    inside = {"processes": False, "host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0"}
+    inside = {"processes": False, "protocol": "tcp://", "host": LOOPBACK}
+    inside["dashboard_address"] = f"{LOOPBACK}:0"
     with distributed.Client(n_workers=1, worker_dashboard_address=f"{LOOPBACK}:0", **inside) as c:
         fit = uq.fit(model, X, Y, method=method, seed=1, executor=c)
     assert_same_draws(fit, uq.fit(model, X, Y, method=method, seed=1))
