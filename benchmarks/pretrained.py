@@ -75,12 +75,16 @@ def first_lines(owner):
     return np.random.default_rng(0).permutation(lines)[:EACH].tolist()
 
 
+def tokens_of(tokenizer, line):
+    """Cut or padded to one length, with the closing token kept."""
+    *first, last = (token for token in tokenizer.encode(line).ids if token)
+    return [*first[: TOKENS - 1], last, *[0] * TOKENS][:TOKENS]
+
+
 def main():
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(TOKENS)
-    tokenizer.enable_padding(length=TOKENS)
     groups = [first_lines(owner) for owner in (pd.DataFrame, signal, nn.Module)]
-    x = torch.tensor([tokenizer.encode(line).ids for group in groups for line in group])
+    x = torch.tensor([tokens_of(tokenizer, line) for group in groups for line in group])
     y = torch.tensor([label for label, group in enumerate(groups) for _ in group])
     test = torch.arange(len(y)) % 4 == 0
     torch.manual_seed(0)

@@ -19,6 +19,7 @@ LEAST_ROWS = 25
 """With fewer, a fifth of them says too little to choose a setting by."""
 
 _MOST_HELD_OUT = 2_000
+_PAST_THE_BEST = 0.1  # Nats a row.
 
 
 def reweighable(density: Density) -> Density:
@@ -93,3 +94,8 @@ def clearly_better(first: Tensor, second: Tensor, errors: float = 1.0) -> bool:
     """Whether one set of row scores beats another by this many standard errors."""
     gain = first - second
     return bool(gain.mean() > errors * gain.std() / len(gain) ** 0.5)
+
+
+def past_the_best(best: Tensor, latest: Tensor) -> bool:
+    """Whether a search may stop. Fits that all ignore the data can still differ a little."""
+    return clearly_better(best - _PAST_THE_BEST, latest)

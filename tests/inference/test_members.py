@@ -52,7 +52,9 @@ def test_adversarial_rows_move_against_the_fit():
     density, z = Adversarial(model, reach=torch.tensor(0.1)), torch.tensor(MEAN).float()
     residual = np.abs(Y - DESIGN @ MEAN)
     loss = ((residual + 0.1 * np.abs(MEAN[:2]).sum()) ** 2 - residual**2).sum() / (4 * NOISE**2)
-    assert float(Density(model).terms(z)[2] - density.terms(z)[2]) == pytest.approx(loss, rel=1e-4)
+    assert (Density(model).terms(z)[2] - density.terms(z)[2]).item() == pytest.approx(
+        loss, rel=1e-4
+    )
 
 
 def test_boosting_fits_what_is_left_and_the_sum_is_one_draw():

@@ -140,7 +140,9 @@ def banana():
 
 def bimodal():
     sides = dist.Normal(torch.tensor([[-2.0, -2.0], [2.0, 2.0]]), 0.7).to_event(1)
-    pyro.sample("z", dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), sides))
+    wide = dist.Normal(0.0, 3.0).expand([2]).to_event(1)
+    z = pyro.sample("z", wide)
+    pyro.factor("modes", sides.log_prob(z).logsumexp(0) - np.log(2) - wide.log_prob(z))
 
 
 @pytest.mark.slow

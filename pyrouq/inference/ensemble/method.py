@@ -171,7 +171,7 @@ class Ensemble(Method):
                 terms = self._terms(model, maker.train(count, steps), rows)
                 scores[steps] = heldout.mixed(terms, rows)
                 best = max(scores.values(), key=Tensor.mean)
-                if heldout.clearly_better(best, scores[steps]):
+                if heldout.past_the_best(best, scores[steps]):
                     break
         steps = next(s for s, own in scores.items() if not heldout.clearly_better(best, own))
         notice(f"Each member trains for {steps:,} steps, chosen on held-out rows.")

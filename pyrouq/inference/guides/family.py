@@ -55,7 +55,7 @@ class Family(ABC, Storable):
                 unit = torch.ones_like(centres[0])
                 found.append(Start(centres, unit, 0.1 * unit))
             unit = found[0].unit
-            return self.push(torch.randn(self.n_noise(len(unit)), dtype=unit.dtype), found[0])
+            return self.push(torch.randn(self.n_noise(found[0]), dtype=unit.dtype), found[0])
 
         return JointGuide(model, sample)
 
@@ -67,8 +67,9 @@ class Family(ABC, Storable):
     def n_parameters(self, dim: int) -> int:
         """How many numbers are learnt."""
 
-    def n_noise(self, dim: int) -> int:
-        return dim
+    def n_noise(self, start: Start) -> int:
+        """How many standard normals a draw takes."""
+        return len(start.unit)
 
     @property
     def n_centres(self) -> int:

@@ -16,6 +16,7 @@ from pyrouq.inference.guides.family import (
     zeros,
 )
 from pyrouq.inference.guides.joint import Sample
+from pyrouq.inference.guides.mixture import equal_mixture
 from pyrouq.runtime.settings import require_counts, require_one_of
 
 _SMALL = 20
@@ -25,7 +26,8 @@ _SMALL = 20
 class Flow(Family):
     """z = μ + σ f(ε), where each layer of f bends one half of the vector, given the other half.
 
-    f starts as the identity, and its size grows only in proportion to the number of sites.
+    f starts as the identity, and its size grows only in proportion to the number of sites. Where
+    `uq.SVI` has found several modes, ε has a bump at each.
 
     Parameters
     ----------
@@ -55,14 +57,17 @@ class Flow(Family):
         require_counts(self, "hidden")
 
     def push(self, noise: Tensor, start: Start) -> Sample:
-        # It begins wide enough to reach every centre.
         centre = start.centres.mean(0)
         between = ((start.centres - centre) ** 2).mean(0)
         unit, sd = ((part**2 + between).sqrt() for part in (start.unit, start.sd))
         loc, log_scale = loc_and_log_scale(centre, unit, sd)
         dim = len(loc)
-        halves = list(noise.split((dim + 1) // 2))
-        log_q = standard_log_prob(noise) - log_scale.sum()
+        if len(start.centres) > 1:  # From one bump, training would slide into one of the modes.
+            narrow = (start.sd / sd).log().expand_as(start.centres)
+            noise, log_q, _ = equal_mixture(noise, (start.centres - centre) / sd, narrow)
+        else:
+            log_q = standard_log_prob(noise)
+        halves, log_q = list(noise.split((dim + 1) // 2)), log_q - log_scale.sum()
         for layer in range(self.layers):
             moved = (layer + 1) % len(halves)
             given = halves[1 - moved] if dim > 1 else torch.ones_like(noise)
@@ -83,6 +88,9 @@ class Flow(Family):
             x, bend = spline.rational_quadratic(x, raw[2:] / 2)
             log_slope = stretch + bend
         return raw[0] + stretch.exp() * x, log_slope.sum()
+
+    def n_noise(self, start: Start) -> int:
+        return len(start.unit) + (len(start.centres) > 1)
 
     def _per_entry(self, dim: int) -> int:
         kind = self.kind or ("spline" if dim <= _SMALL else "affine")

@@ -97,8 +97,8 @@ class LowRank(Family):
         log_q = standard_log_prob(mixed) + 0.5 * (inner**2).sum() - root.diagonal().log().sum()
         return Sample(loc + log_scale.exp() * mixed, log_q - log_scale.sum())
 
-    def n_noise(self, dim: int) -> int:
-        return dim + min(self.rank, dim)
+    def n_noise(self, start: Start) -> int:
+        return len(start.unit) + min(self.rank, len(start.unit))
 
     def n_parameters(self, dim: int) -> int:
         return dim * (2 + min(self.rank, dim))

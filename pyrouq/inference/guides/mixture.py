@@ -36,15 +36,10 @@ class Mixture(Family):
         count = self.components
         centres = torch.stack([start.centres[i % len(start.centres)] for i in range(count)])
         locs, log_scales = loc_and_log_scale(centres, start.unit, start.sd)
-        level = count * (1 + torch.erf(noise[-1] / math.sqrt(2))) / 2
-        index = torch.arange(count)
-        chosen = (level >= index) & ((level < index + 1) | (index == count - 1))
-        z = (chosen[:, None] * (locs + log_scales.exp() * noise[:-1])).sum(0)
-        each = standard_log_prob((z - locs) / log_scales.exp()) - log_scales.sum(-1)
-        return Sample(z, each.logsumexp(0) - math.log(count))
+        return equal_mixture(noise, locs, log_scales)
 
-    def n_noise(self, dim: int) -> int:
-        return dim + 1
+    def n_noise(self, start: Start) -> int:
+        return len(start.unit) + 1
 
     def n_parameters(self, dim: int) -> int:
         return 2 * dim * self.components
@@ -52,3 +47,14 @@ class Mixture(Family):
     @property
     def n_centres(self) -> int:
         return self.components
+
+
+def equal_mixture(noise: Tensor, locs: Tensor, log_scales: Tensor) -> Sample:
+    """A draw from diagonal Gaussians ``(component, dim)``. The last of `noise` picks among them."""
+    count = len(locs)
+    level = count * (1 + torch.erf(noise[-1] / math.sqrt(2))) / 2
+    index = torch.arange(count)
+    chosen = (level >= index) & ((level < index + 1) | (index == count - 1))
+    z = (chosen[:, None] * (locs + log_scales.exp() * noise[:-1])).sum(0)
+    each = standard_log_prob((z - locs) / log_scales.exp()) - log_scales.sum(-1)
+    return Sample(z, each.logsumexp(0) - math.log(count))

@@ -16,7 +16,14 @@ from pyrouq.data.batch import Batch
 from pyrouq.density import Density, compile_gradient
 from pyrouq.density.shifted import Shifted, with_offsets
 from pyrouq.errors import FitError
-from pyrouq.inference.heldout import clearly_better, hold_out, output_scores, reweighable, reweighed
+from pyrouq.inference.heldout import (
+    clearly_better,
+    hold_out,
+    output_scores,
+    past_the_best,
+    reweighable,
+    reweighed,
+)
 from pyrouq.inference.laplace.evidence import Evidence
 from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.laplace.prior import Sharpened
@@ -88,7 +95,7 @@ class Trainer:
                 z = self._turns(None, factor, 3)
                 tried.append((_held_out_scores(self._evidence(z), rows), z, factor))
                 best = max((scores for scores, _, _ in tried), key=Tensor.mean)
-                if clearly_better(best, tried[-1][0]):
+                if past_the_best(best, tried[-1][0]):
                     break
         _, z, factor = next(t for t in tried if not clearly_better(best, t[0]))
         return self._turns(z, factor, 2)

@@ -150,7 +150,7 @@ class SVI(Method):
         family, start = self._family(model), _start_in(posterior)
         if family is None or start is None:
             return None
-        size, held = family.n_noise(len(start.unit)), Density(model).holding(posterior.points)
+        size, held = family.n_noise(start), Density(model).holding(posterior.points)
         parameters = Points(lambda: family.push(start.unit.new_zeros(size), start))
 
         def draw(noise: Tensor) -> dict[str, Tensor]:
