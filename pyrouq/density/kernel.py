@@ -136,9 +136,7 @@ def report_speed(kernel: Kernel, compile: Compile) -> None:
     """Say why a model runs on a slow path: as a warning, if the user asked for the fast one."""
     if kernel.why_slow:
         say = warn if compile is True else notice
-        say(
-            f"The model is not compiled, so the same result takes longer: {kernel.why_slow}."
-        )
+        say(f"The model is not compiled, so the same result takes longer: {kernel.why_slow}.")
 
 
 def _backends(

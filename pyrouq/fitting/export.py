@@ -159,11 +159,13 @@ class _Exporter:
         return draws and replace(draws, points=self.draws.points)
 
     def prior(self) -> xr.Dataset | None:
-        return self._prior_draws and self.fit.labelled(self._prior_draws)
+        return None if self._prior_draws is None else self.fit.labelled(self._prior_draws)
 
     def prior_predictive(self) -> xr.Dataset | None:
+        if self._prior_draws is None:
+            return None
         try:
-            return self._prior_draws and self._rows(self._target, self._prior_draws, _sample)
+            return self._rows(self._target, self._prior_draws, _sample)
         except RuntimeError:  # A wide prior can overflow a rate, and then no count can be drawn.
             return None
 

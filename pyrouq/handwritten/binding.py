@@ -51,10 +51,10 @@ def bind_function(
                 break
     if not bound:
         # With float32 tensors of its own, the first error is about dtypes and hides the real one.
-        error = errors[-1] if "double" in str(errors[0]).lower() else errors[0]
+        cause = errors[-1] if "double" in str(errors[0]).lower() else errors[0]
         given = (parts_of(x, "x") | parts_of(y, "y")).items()
         shapes = ", ".join(f"{k} {tuple(v.shape)}" for k, v in given if hasattr(v, "shape"))
-        raise InputError(f"The model fails on its data ({shapes or 'none'}): {error}") from error
+        raise InputError(f"The model fails on its data ({shapes or 'none'}): {cause}") from cause
     return bound.get(torch.float32) or bound[torch.float64]
 
 

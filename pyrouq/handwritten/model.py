@@ -108,7 +108,7 @@ class Handwritten(BoundModel):
         return handlers.pinned(draw, self.structure.row_latents + self.structure.observed)
 
     @cached_property
-    def observed(self) -> Tensor | None:  # type: ignore[override]
+    def observed(self) -> Tensor | None:
         if self.target_site not in self.structure.row_terms:
             return None
         with poutine.block(), isolated(0, self.dtype), validation(False), torch.no_grad():

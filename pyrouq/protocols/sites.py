@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import biject_to, constraints
 
 from pyrouq.runtime.handlers import Message
+from pyrouq.runtime.torch_internals import tensors_in
 
 Draw = Mapping[str, Tensor]
 """One value for each latent site (constrained) and each point site (unconstrained)."""
@@ -48,6 +49,14 @@ def _axes(frame: Any, site: Message) -> list[int]:
         return []
     # `pyro.deterministic` calls its whole value one event, so a plate may also count from the end.
     return [frame.dim - site["fn"].event_dim, frame.dim]
+
+
+@biject_to.register(constraints.MixtureSameFamilyConstraint)
+def _to_mixture_support(support: Any) -> Any:
+    """Torch has no map for a mixture, so none could be a prior."""
+    if tensors_in(list(vars(support.base_constraint).values())):
+        raise NotImplementedError("A latent mixture's components must all have the same support.")
+    return biject_to(support.base_constraint)
 
 
 def central_value(site: Message, jitter: float = 0.0) -> Tensor:

@@ -189,3 +189,13 @@ def test_weight_two_is_a_repeated_row():
     fit = uq.fit(line, x, y, weights=weights, method="map", seed=0)
     wanted = line_posterior(np.r_[x, x[:20]], np.r_[y, y[:20]])[0]
     assert fit.posterior["slope"].item() == pytest.approx(wanted, abs=1e-6)
+
+
+def test_a_mixture_as_a_prior():
+    def model():
+        parts = dist.Normal(torch.tensor([-1.0, 1.0]), 1.0)
+        pyro.sample(
+            "a", dist.MixtureSameFamily(dist.Categorical(torch.tensor([0.25, 0.75])), parts)
+        )
+
+    assert_draws_match(uq.fit(model, seed=0).posterior["a"], 0.5, np.sqrt(1.75))
