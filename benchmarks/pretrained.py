@@ -1,6 +1,6 @@
 """Post-hoc last-layer Laplace on all-MiniLM-L6-v2, with a head that is trained here.
 
-    pip install huggingface_hub safetensors tokenizers
+    pip install huggingface_hub safetensors "tokenizers<0.23"
     python benchmarks/pretrained.py
 
 The task needs no data set: tell which library the first line of a docstring comes from.

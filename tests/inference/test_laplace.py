@@ -138,6 +138,17 @@ def test_a_centred_hierarchical_scale_is_never_passed_off_as_a_gaussian():
         uq.fit(schools, method="laplace", seed=0)
 
 
+def test_a_classifier_that_fits_its_rows_perfectly_is_not_blurred():
+    net, x, _, _ = trained(3)
+    for parameter in net[2].parameters():
+        parameter.data *= 3000
+    labels = net(x).argmax(-1)
+    model = post_hoc(net, uq.heads.Categorical(classes=[0, 1, 2]), stochastic="last")
+    fit = uq.fit(model, x, labels, method="laplace", seed=0)
+    assert uq.score(fit.predict(x), labels, metrics=["nll"])["nll"] < 0.15
+    assert "blurred" in " ".join(fit.info["notices"])
+
+
 def test_a_head_with_no_density_gets_a_gaussian_and_a_warning():
     model = uq.BNN(hidden=(), head=uq.heads.Quantile())
     fit = uq.fit(model, conjugate.X, conjugate.Y, method=uq.Laplace("full", draws=50), seed=0)

@@ -19,7 +19,7 @@ from pyrouq.inference.laplace import exact
 from pyrouq.inference.laplace.gaussian import Gaussian
 from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.laplace.prior import Sharpened
-from pyrouq.inference.laplace.training import Trainer, evidence_at
+from pyrouq.inference.laplace.training import Trainer, evidence_at, restrain
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
 from pyrouq.inference.optimize import find_modes
@@ -243,6 +243,8 @@ class Laplace(Method):
             if tune:
                 factor, shift = evidence.best()
                 density.factor.fill_(factor)
+                if model.target.classes and self._linearizes(model):
+                    restrain(evidence)
         elif model.guide() is not None:
             z, losses, evaluations = self._guide_mean(plain, run)
             evidence = evidence_at(density, z, form)

@@ -15,7 +15,7 @@ from torch import Tensor
 from pyrouq.data.batch import Batch
 from pyrouq.density import Density, compile_gradient
 from pyrouq.density.shifted import Shifted, with_offsets
-from pyrouq.errors import FitError
+from pyrouq.errors import FitError, notice
 from pyrouq.inference.heldout import (
     clearly_better,
     hold_out,
@@ -33,6 +33,7 @@ from pyrouq.inference.optimize import adam, default_batch_size
 from pyrouq.inference.pretrained import chunks
 from pyrouq.runtime.vectorize import map_draws
 
+_WATCHED_ROWS, _MOST_BLUR = 100, 0.1  # The second is in nats a row.
 _FACTORS = (27.0, 9.0, 3.0, 1.0, 0.3, 0.1)
 _STEPS, _EVIDENCE_TURNS, _FIRST_SPREAD = 500, 7, 0.3
 _MOST_OUTPUTS, _DRAWS, _DENSE_WHILE_TRAINING = 6, 400, 1000
@@ -121,6 +122,25 @@ class Trainer:
             self.evaluations += modes.evaluations
         assert z is not None
         return z
+
+
+def restrain(evidence: Evidence) -> None:
+    """Strengthen the prior until a classifier is again about as sure of its rows as it was.
+
+    Rows that are fitted perfectly have almost no curvature, so the evidence takes a very wide
+    prior, and the draws' logits then swamp the net's own.
+    """
+    model = evidence.net.model
+    every = -(-model.batch.n_rows // _WATCHED_ROWS) if model.independent_rows else 1
+    rows = model.batch.take(slice(None, None, every))
+    own = output_scores(model, evidence.outputs[None, ::every], rows).mean()
+    for _ in range(30):
+        if _held_out_scores(evidence, rows).mean() > own - _MOST_BLUR:
+            return
+        evidence.net.density.factor.mul_(2)  # type: ignore[attr-defined]
+        notice(
+            "The evidence's own prior blurred the net's classes, so Laplace took a stronger one."
+        )
 
 
 def _held_out_scores(evidence: Evidence, rows: Batch) -> Tensor:
