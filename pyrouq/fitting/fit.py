@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -106,8 +105,11 @@ def fit(
     seed = ranks.gather(resolve_seed(saved.header.get("seed") if seed is None else seed))[0]
     per_row = {"weights": weights, "y_sd": y_sd, "offset": offset, "groups": groups}
     source = streaming.Source.of(x, y, ranks, **per_row)
+
+    def to_rows(x: Any, y: Any) -> BoundModel:
+        return bind(model, x, y, target=target, **per_row)
+
     with _notices(Progress(progress)) as notices, isolated(seed):
-        to_rows = partial(bind, model, target=target, **per_row)
         bound = source.bind(to_rows, seed) if source else to_rows(x, y)
         if bound.stream:
             method = streaming.for_stream(method, bound, bound.stream)

@@ -80,13 +80,13 @@ class Chains(Generic[State]):
         self.state, n = state, len(seeds)
         self._gradient, self._taken = gradient, 0
         n_in_all, shuffle = together = together or (n, seeds[0])
-        settings = {"steps": steps, "noise_size": noise_size, "jacobian": jacobian}
-        self._like = partial(Chains, update=update, together=together, **settings)  # type: ignore[arg-type]
+        settings: dict[str, Any] = {"steps": steps, "noise_size": noise_size, "jacobian": jacobian}
+        self._like = partial(Chains, update=update, together=together, **settings)
         self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         z = state[0]
 
         def step(value: Tensor, grad: Tensor, noise: Tensor, *fields: Tensor) -> Sequence[Tensor]:
-            return update(type(state)(*fields), value, grad, noise)  # type: ignore[arg-type]
+            return update(type(state)(*fields), value, grad, noise)
 
         example = [
             z.new_zeros((), dtype=torch.float64),
@@ -172,7 +172,7 @@ class Chains(Generic[State]):
         """As `_here`, with a job for each chain."""
         n, steps = len(self.generators), sum(stretch.steps for stretch in leg)
         seeds, noise = run.seeds(n, purpose=2 + self._taken), self._noise
-        parts = [type(self.state)(*(f[i : i + 1].clone() for f in self.state)) for i in range(n)]  # type: ignore[arg-type]
+        parts = [type(self.state)(*(f[i : i + 1].clone() for f in self.state)) for i in range(n)]
         jobs = [
             _Job(self._like, parts[i], noise[i : i + 1].clone(), seeds[i], self._taken, leg, fields)
             for i in range(n)

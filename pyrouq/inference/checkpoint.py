@@ -23,6 +23,7 @@ from pyrouq.data.atomic import replacing
 from pyrouq.errors import InputError
 
 _HEADER = "pyrouq checkpoint"
+_WRITING = threading.RLock()  # Chains finish in several threads.
 _PERIOD = 5.0
 _WORK_PER_WRITE = 20  # So that writing takes at most 5% of the time, however large the file.
 
@@ -48,7 +49,7 @@ class Checkpoint:
         if self.path is not None and self.path.is_file():
             self._read(self.path)
         self.resumed = bool(self.slots)
-        self._taken, self._unwritten, self._lock = 0, False, threading.RLock()
+        self._taken, self._unwritten = 0, False
         self._written, self._cost = time.monotonic(), 0.0
 
     def slot(self, *about: Any) -> "Slot":
@@ -63,7 +64,7 @@ class Checkpoint:
         return self.writes and time.monotonic() - self._written >= wait
 
     def keep(self, name: str, arrays: dict[str, np.ndarray]) -> None:
-        with self._lock:
+        with _WRITING:
             self.slots[name], self._unwritten = arrays, True
             if self.due(period=0):
                 self.write()
@@ -76,7 +77,7 @@ class Checkpoint:
     def write(self) -> None:
         if not self.writes or self.path is None:
             return
-        with self._lock:
+        with _WRITING:
             started = time.monotonic()
             arrays = {f"{s}/{k}": v for s, slot in self.slots.items() for k, v in slot.items()}
             arrays[_HEADER] = np.array(json.dumps(self.header))

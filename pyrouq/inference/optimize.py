@@ -30,7 +30,7 @@ class AdamState(NamedTuple):
     previous: Tensor
     mean: Tensor  # Running moments of the gradient.
     square: Tensor
-    count: Tensor
+    count: Tensor  # type: ignore[assignment]
     rate: Tensor
     log_prob: Tensor
 
