@@ -115,7 +115,7 @@ def stack(
         y = preds[0].chunks.aligned(y, "y")
         y = y.reset_index(drop=True) if hasattr(y, "reset_index") else y
         return Stack(parts, None, fit(meta, _features(preds), y, method=method, seed=seed))
-    join(preds, np.ones(len(preds))).chunks.first  # noqa: B018 - refuses counts beside densities
+    join(preds, [1.0] * len(preds)).chunks.first  # noqa: B018 - refuses counts beside densities
     return Stack(parts, best_weights(np.stack([pred.log_prob(y).values for pred in preds])))
 
 

@@ -157,6 +157,14 @@ def test_a_head_with_no_density_gets_a_gaussian_and_a_warning():
     assert np.abs(median - conjugate.DESIGN @ conjugate.MEAN).mean() < conjugate.NOISE / 2
 
 
+def test_the_fitted_guide_works_in_stock_predictive():
+    fit = uq.fit(conjugate.packaged(), conjugate.X, conjugate.Y, method="laplace", seed=0)
+    with isolated(0):
+        y = pyro.infer.Predictive(fit.model, guide=fit.guide, num_samples=40)(conjugate.X)["y"]
+    error = y.mean(0).numpy().ravel() - conjugate.DESIGN @ conjugate.MEAN
+    assert np.abs(error).max() < 4.5 * conjugate.NOISE / 40**0.5
+
+
 def test_the_limit_on_dense_curvature():
     with pytest.raises(uq.InputError, match="kronecker"):
         uq.fit(uq.BNN(hidden=(100, 100)), conjugate.X, conjugate.Y, method=uq.Laplace("full"))

@@ -55,7 +55,7 @@ class Flipout(_Layerwise):
         loc = self.normals[layer.weight][0]
         shift = None
         if layer.bias in self.normals:
-            bias, shift = self.normals[layer.bias][0], bias - self.normals[layer.bias][0]  # type: ignore[operator]
+            bias, shift = self.normals[layer.bias][0], bias - self.normals[layer.bias][0]
         change = layer.apply(x * _signs(layer, x), weight - loc, shift)
         return layer.apply(x, loc, bias) + change * _signs(layer, change)
 

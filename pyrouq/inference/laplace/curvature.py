@@ -37,7 +37,8 @@ def diagonal(net: Linearized, index: Tensor) -> list[Curvature]:
 
 
 def full(net: Linearized, index: Tensor) -> list[Curvature]:
-    size, kept = len(index), []
+    size = len(index)
+    kept: list[Tensor] = []
     matrix, count = net.mode.new_zeros(size, size, dtype=torch.float64), 0
     for root in _roots(net, index):
         root = root.double()

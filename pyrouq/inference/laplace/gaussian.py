@@ -10,9 +10,9 @@ from torch import Tensor
 
 
 class Block(NamedTuple):
-    """The entries `index` ``(a, b)`` of z are left @ (sd × ε) @ right; None stands for I."""
+    """The `entries` ``(a, b)`` of z are left @ (sd × ε) @ right; None stands for I."""
 
-    index: Tensor
+    entries: Tensor
     sd: Tensor
     left: Tensor | None = None
     right: Tensor | None = None
@@ -47,7 +47,7 @@ class Gaussian:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Tensor]) -> "Gaussian":
-        count = sum(name.endswith(".index") for name in arrays)
+        count = sum(name.endswith(".entries") for name in arrays)
         parts = [[arrays.get(f"block{i}.{k}") for k in Block._fields] for i in range(count)]
         return cls(arrays["mode"], [Block(*part) for part in parts], arrays["log_det"])  # type: ignore[arg-type]
 
@@ -55,7 +55,7 @@ class Gaussian:
     def of(cls, mode: Tensor, factored: list[tuple[Block, Tensor]]) -> "Gaussian":
         """Factors are made in float64, and kept in the model's precision."""
         blocks = [
-            Block(block.index, *(None if t is None else t.to(mode.dtype) for t in block[1:]))  # type: ignore[arg-type]
+            Block(block.entries, *(None if t is None else t.to(mode.dtype) for t in block[1:]))  # type: ignore[arg-type]
             for block, _ in factored
         ]
         return cls(mode, blocks, torch.stack([log_det for _, log_det in factored]).sum())

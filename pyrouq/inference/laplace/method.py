@@ -176,7 +176,8 @@ class Laplace(Method):
             noise = torch.randn_like(gaussian.mode)
             return Sample(gaussian.push(noise[None])[0], gaussian.log_prob(noise).to(noise))
 
-        return JointGuide(model.program, sample)
+        # On observed rows, since it would take a missing y for one more latent site.
+        return JointGuide(lambda _: model.program(model.example), sample)
 
     def _form(self, model: BoundModel) -> str:
         if self.curvature or (model.identifiable and not model.not_a_likelihood):
