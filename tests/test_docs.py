@@ -6,14 +6,18 @@ such as one that needs a cluster, is fenced ``py``, and need only parse.
 One page: ``pytest "tests/test_docs.py::test_page_runs[heads]"``.
 """
 
+import inspect
 import re
 import textwrap
+from functools import reduce
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pyro
 import pytest
 import torch
+
+import pyrouq as uq
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -66,3 +70,35 @@ def test_blocks_share_names_and_fail_at_their_own_line(tmp_path):
     with pytest.raises(ZeroDivisionError) as raised:
         run(page)
     assert (raised.traceback[-1].path, raised.traceback[-1].lineno + 1) == (page, 10)
+
+
+def named(path):
+    """What ``uq.<path>`` is."""
+    return reduce(getattr, path.split("."), uq)
+
+
+def public_names(module=uq, prefix=""):
+    for name in module.__all__:
+        if inspect.ismodule(value := getattr(module, name)):
+            yield from public_names(value, f"{prefix}{name}.")
+        elif not prefix or getattr(uq, name, None) is not value:
+            yield prefix + name
+
+
+def test_the_reference_has_exactly_the_public_names():
+    text = "".join(
+        page.read_text(encoding="utf-8") for page in PAGES if page.parent.name == "reference"
+    )
+    listed = re.findall(r"^::: pyrouq\.(\S+)", text, re.MULTILINE)
+    assert sorted(listed) == sorted(public_names())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_names_and_keywords_in_the_prose_exist(page):
+    prose = FENCE.sub("", page.read_text(encoding="utf-8"))
+    for path, arguments in re.findall(r"\buq\.(\w+(?:\.\w+)*)(\([^()`]*)?", prose):
+        value = named(path)
+        if keywords := set(re.findall(r"(\w+)=", arguments)):
+            known = inspect.signature(value).parameters
+            takes_any = any(p.kind is p.VAR_KEYWORD for p in known.values())
+            assert takes_any or keywords <= set(known), f"uq.{path}{arguments})"
