@@ -69,10 +69,10 @@ def co2():
     (x, x_test), (y, y_test) = (
         np.split(table[c].values, [-60]) for c in ("decimal_date", "co2_ppm")
     )
-    decades = dist.LogNormal(4.0, 1.0)
     kernel = (
-        kernels.SquaredExponential(decades)
-        + kernels.Periodic(period=1.0) * kernels.SquaredExponential(decades, variance=1.0)
+        kernels.SquaredExponential(dist.LogNormal(4.0, 0.5))
+        + kernels.Periodic(period=1.0)
+        * kernels.SquaredExponential(dist.LogNormal(4.0, 1.0), variance=1.0)
         + kernels.RationalQuadratic(dist.LogNormal(0.0, 1.0))
     )
     fit = uq.fit(uq.GP(kernel), x, y, method=uq.MAP(starts=1), seed=0)
@@ -84,12 +84,12 @@ def co2():
 
 
 def protein():
-    """Peak memory, and the time of 10 passes over more and more rows."""
+    """Peak memory, and the time of 6 passes over half of the rows and over all."""
     x, y, x_test, y_test = load_split("protein", 0)
     for name, model in {"sparse": uq.GP(inducing=100), "stack": uq.StackedGP()}.items():
         uq.fit(model, x[:2000], y[:2000], method=uq.SVI(steps=400), seed=0)  # Compiles.
-        for rows in (len(x) // 4, len(x) // 2, len(x)):
-            started, method = time.process_time(), uq.SVI(steps=10 * rows // 240, draws=100)
+        for rows in (len(x) // 2, len(x)):
+            started, method = time.process_time(), uq.SVI(steps=6 * rows // 240, draws=100)
             fit = uq.fit(model, x[:rows], y[:rows], method=method, seed=0)
             print(f"{name}, {rows:,} rows: {time.process_time() - started:.1f} s")
         nll = uq.score(fit.predict(x_test), y_test, metrics=["nll"])["nll"]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrouq.bnn.checks import rows_are_coupled
-from pyrouq.errors import InputError, UnsupportedError
+from pyrouq.errors import DiagnosisWarning, InputError, UnsupportedError, warn
 from pyrouq.gp import binding
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.hyperparameters import Space
@@ -20,6 +20,8 @@ from pyrouq.protocols import Model
 from pyrouq.runtime.settings import require_counts, require_positive
 
 _PROBE_ROWS = 2000
+# Fitting p weights to n rows hides about p / n of the noise variance, and adds as much error.
+_ROWS_PER_WEIGHT = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,8 @@ class DeepKernel(Model):
     See Wilson et al. (2016), Deep Kernel Learning. The net's weights are point sites, so all the
     epistemic uncertainty is the GP's. It is honest only while the net keeps distinct inputs apart,
     which `spectral_norm` and residual connections encourage (van Amersfoort et al. 2021, On Feature
-    Collapse and Deep Kernel Learning for Single Forward Pass Uncertainty).
+    Collapse and Deep Kernel Learning for Single Forward Pass Uncertainty). With under ten rows for
+    each trainable weight, it warns that the intervals may be too narrow.
 
     Parameters
     ----------
@@ -51,8 +54,8 @@ class DeepKernel(Model):
     Examples
     --------
     >>> import pyrouq as uq, torch
-    >>> net = nn.Sequential(nn.Linear(5, 16), nn.Tanh(), nn.Linear(16, 2))
-    >>> x = torch.linspace(-1, 1, 200).reshape(40, 5)
+    >>> net = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 2))
+    >>> x = torch.linspace(-1, 1, 2000).reshape(400, 5)
     >>> uq.DeepKernel(net, grid=10, spectral_norm=2.0).bind(x, x[:, 0]).sites["inducing"].shape
     (1, 100)
     """
@@ -100,11 +103,21 @@ class DeepKernel(Model):
         fields["n_features"] = h.shape[1]
         # An untrained net's features are small and will grow, so they set no scale below 1.
         space = replace(Space.plain(h.shape[1]), spread=binding.spread_of(h).clamp_min(1))
-        if not self.grid and not self.inducing:
+        support = self._support(h) if self.grid or self.inducing else None
+        self._warn_of_overfitting(batch.n_rows)
+        if support is None:
             return binding.exact(fields, space)
-        return binding.sparse(
-            fields, [Layer("", space, self._support(h), fields["head"].n_outputs)]
-        )
+        return binding.sparse(fields, [Layer("", space, support, fields["head"].n_outputs)])
+
+    def _warn_of_overfitting(self, rows: int) -> None:
+        weights = sum(p.numel() for p in self.net.parameters() if p.requires_grad)
+        if weights * _ROWS_PER_WEIGHT > rows:
+            warn(
+                f"net has {weights:,} trainable weights for {rows:,} rows. As point estimates they "
+                "can fit the noise, and then the intervals are far too narrow. Correct those on "
+                "held-out rows with uq.conformalize, freeze more of the net, or use uq.BNN(net).",
+                DiagnosisWarning,
+            )
 
     def _support(self, h: Tensor) -> Grid | InducingPoints:
         if self.inducing:

@@ -163,7 +163,7 @@ class ExactGP(BoundGP):
         return max(self.n_values, _FLOATS_IN_A_CHUNK // max(n_draws, self.n_values))
 
     @cached_property
-    def example(self) -> Batch:  # type: ignore[override]
+    def example(self) -> Batch:
         return self.batch.take(slice(64))
 
     @property

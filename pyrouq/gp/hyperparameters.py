@@ -81,7 +81,7 @@ class Hyperparameter:
     @classmethod
     def of(cls, name: str, setting: Setting, default: Any) -> "Hyperparameter":
         """`default` is a prior of the full shape. A setting has that shape, or is one for all."""
-        value = default if setting is None else setting
+        value: Any = default if setting is None else setting
         has_prior = isinstance(value, torch.distributions.Distribution)
         value = _in_double(value) if has_prior else torch.as_tensor(value, dtype=torch.float64)
         shape = value.batch_shape + value.event_shape if has_prior else value.shape
@@ -128,7 +128,7 @@ def check_settings(owner: Any, *names: str, positive: bool = True) -> None:
 
 def _is_valid(value: Setting, positive: bool) -> bool:
     if isinstance(value, torch.distributions.Distribution):
-        support = getattr(value.support, "base_constraint", value.support)
+        support: Any = getattr(value.support, "base_constraint", value.support)
         lower = torch.as_tensor(getattr(support, "lower_bound", -torch.inf))
         in_range = not positive or bool((lower >= 0).all())
         return hasattr(value, "to_event") and not support.is_discrete and in_range

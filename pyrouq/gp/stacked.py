@@ -76,7 +76,7 @@ class StackedGP(Model):
         object.__setattr__(self, "kernel", tuple(map(binding.checked_kernel, kernels)))
         if self.width is not None:
             widths = self._one_each("width", self.layers - 1)
-            if not all(isinstance(w, Integral) and w > 0 and w is not True for w in widths):
+            if not all(isinstance(w, Integral) and int(w) > 0 and w is not True for w in widths):
                 raise InputError(f"width={self.width!r}: give whole numbers above 0.")
             object.__setattr__(self, "width", tuple(map(int, widths)))
 

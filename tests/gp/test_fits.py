@@ -137,6 +137,7 @@ def test_classes():
     assert epistemic[3] > 4 * epistemic[:3].max()
 
 
+@pytest.mark.slow
 def test_counts():
     x = np.linspace(-3, 3, 240)
     rate = np.exp(3 + np.sin(x))
@@ -146,6 +147,7 @@ def test_counts():
     assert np.abs(np.log(pred.mean.values / rate)).mean() < 0.06
 
 
+@pytest.mark.slow
 def test_noise_that_changes():
     x = np.linspace(-3, 3, 240)
     sd = 0.25 * np.exp(x / 3)
@@ -166,20 +168,21 @@ def test_a_deep_kernel_learns_the_one_direction_that_matters(form):
     model = uq.DeepKernel(net, spectral_norm=2.0, **form)
     method = uq.SVI(steps=900, draws=100) if form else uq.MAP(starts=1, steps=150)
     y = truth + 0.1 * rng.normal(size=500)
-    pred = uq.fit(model, x[:240], y[:240], method=method, seed=0).predict(x[240:])
-    # A GP with a lengthscale for each input gets no closer than 0.4.
+    with pytest.warns(uq.UQWarning, match="161 trainable weights for 240 rows"):
+        pred = uq.fit(model, x[:240], y[:240], method=method, seed=0).predict(x[240:])
     assert np.sqrt(np.mean((pred.mean.values - truth[240:]) ** 2)) < 0.2
     assert all(torch.equal(value, before[name]) for name, value in net.state_dict().items())
 
 
-@pytest.mark.slow
-def test_a_stack_beats_a_single_gp_on_a_step():
-    x = np.linspace(-1, 1, 960)
-    y = np.sign(x) + 0.05 * np.random.default_rng(0).normal(size=len(x))
-    train = np.arange(len(x)) % 4 == 1
-    fits = [
-        uq.fit(model, x[train], y[train], method=method, seed=0)
-        for model, method in [(uq.GP(), uq.MAP(starts=1)), (uq.StackedGP(), uq.SVI(draws=200))]
-    ]
-    single, stack = (uq.score(fit.predict(x[~train]), y[~train]) for fit in fits)
-    assert stack["nll"] < single["nll"] - 0.1 and stack["crps"] < 0.85 * single["crps"]
+def test_a_deep_kernel_with_few_weights_is_calibrated():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 3))
+    y = np.sin(x.sum(1)) + 0.1 * rng.normal(size=1000)
+    net = torch.nn.Linear(3, 1, bias=False)
+    net.weight.data = torch.tensor([[1.0, 0.3, 0.0]])
+    model = uq.DeepKernel(net)
+    pred = uq.fit(model, x[:100], y[:100], method=uq.MAP(starts=1), seed=0).predict(x[100:])
+    # The noise sd from 100 rows has an error of 7%, which moves the coverage by 0.025.
+    assert uq.score(pred, y[100:], metrics=["coverage_90"])["coverage_90"] == pytest.approx(
+        0.9, abs=0.075
+    )

@@ -178,5 +178,5 @@ class Product(Combination):
 AnyKernel = Kernel | Combination
 
 
-def _joined(op: Any, first: Callable[..., Tensor], second: Callable[..., Tensor]) -> Any:
+def _joined(op: Any, first: Any, second: Any) -> Any:
     return lambda *x: op(first(*x), second(*x))
