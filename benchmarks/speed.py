@@ -14,6 +14,7 @@ import tempfile
 import warnings
 
 import numpy as np
+import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoNormal
 
@@ -39,7 +40,7 @@ def standardised(name):
 
 
 def net(width=16):
-    return uq.BNN(hidden=(width, width), prior=torch.distributions.Normal(0.0, 1.0))
+    return uq.BNN(hidden=(width, width), prior=dist.Normal(0.0, 1.0))
 
 
 def per_gradient(model, x, y, short, long):

@@ -12,7 +12,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer.autoguide import AutoNormal, init_to_uniform
 
 
 def timed(fn):
@@ -48,7 +48,10 @@ def pyro_leapfrog(model, x, y):
         calls.append(time.perf_counter())
         model(*args)
 
-    kernel = NUTS(counted, step_size=1e-6, adapt_step_size=False, max_tree_depth=8)
+    start = init_to_uniform(radius=0.1)
+    kernel = NUTS(
+        counted, step_size=1e-5, adapt_step_size=False, max_tree_depth=8, init_strategy=start
+    )
     MCMC(kernel, 8, warmup_steps=0, disable_progbar=True).run(x, y)
     return (calls[-1] - calls[100]) / (len(calls) - 101)
 
@@ -63,8 +66,9 @@ def pyro_svi_step(x, y, batch_size):
 
 def pyro_predictive(x, draws):
     model = pyro_net()
-    samples = Predictive(model, num_samples=1)(x)
-    samples = {k: v.expand(draws, *v.shape[1:]) for k, v in samples.items() if k != "y"}
+    sites = pyro.poutine.trace(model).get_trace(x).nodes.items()
+    weights = {name: site["value"] for name, site in sites if name[0] in "wb"}
+    samples = {name: torch.randn(draws, *value.shape) for name, value in weights.items()}
     return timed(lambda: Predictive(model, samples)(x))
 
 

@@ -11,7 +11,14 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from pyrouq.bnn.checks import TRIAL_ROWS, check_outputs, output_layer, rows_are_coupled, run
+from pyrouq.bnn.checks import (
+    TRIAL_ROWS,
+    check_outputs,
+    mention_copies,
+    output_layer,
+    rows_are_coupled,
+    run,
+)
 from pyrouq.bnn.effects import group_effects, split_groups
 from pyrouq.bnn.layers import Anatomy, run_layer, with_multipliers, with_stopped_gradient
 from pyrouq.bnn.mlp import default_prior, mlp
@@ -118,6 +125,8 @@ class BoundBNN(Packaged):
             bound = replace(self, coupled=rows_are_coupled(self.network, self.batch))
             check_outputs(bound.network, _inputs(bound._trial), bound._trial.n_rows, self.head)
             bound = replace(bound, batch=bound.prepared(self.batch))
+        elif isinstance(self.batch.x, Tensor):
+            mention_copies(self.batch, self.head)
         if not bound.priors and not bound.selection.trained:
             raise InputError("net has no parameter to fit: all are frozen, or it has none.")
         if self.head.n_leading is not None and bound._output_layer is None:

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from pyrouq.bnn.layers import Anatomy
 from pyrouq.bnn.network import Network
 from pyrouq.data.batch import Batch
-from pyrouq.errors import InputError
+from pyrouq.errors import InputError, notice
 from pyrouq.heads import Head
 from pyrouq.protocols.layers import Layer
 from pyrouq.runtime.isolation import isolated
@@ -90,3 +91,17 @@ def output_layer(network: Network, anatomy: Anatomy, x: Any) -> Layer | None:
     with anatomy.stepping_in(note, None):
         outputs = run(network, x)
     return last if torch.equal(outputs, made[-1]) else None
+
+
+def mention_copies(batch: Batch, head: Head) -> None:
+    """Exact copies of a finely measured value are seldom chance, and say that there is no noise."""
+    target = head.target
+    if target.classes or batch.y is None or target.resolution[0] > 0.01 * target.scale[0]:
+        return
+    tied = torch.tensor(pd.DataFrame(batch.y.cpu().numpy()).duplicated(keep=False).to_numpy())
+    rows = torch.column_stack([batch.x[tied], batch.y[tied]])
+    if copies := int(pd.DataFrame(rows.cpu().numpy()).duplicated().sum()):
+        notice(
+            f"{copies:,} rows are exact copies of others, and count as new evidence, so the noise "
+            "will be too low at their inputs. Drop them unless they were measured separately."
+        )

@@ -194,3 +194,10 @@ def test_a_notebook_shows_a_bar_and_the_fit():
     shown = [output.get("data", {}) for output in notebook.cells[0].outputs]
     assert any("NUTS" in data.get("text/plain", "") for data in shown[:-1])
     assert "no problem found" in shown[-1]["text/html"]
+
+
+def test_exact_copies_of_rows_are_pointed_out():
+    rows, method = np.r_[np.arange(97), 3, 3, 7], uq.MAP(steps=1)
+    assert uq.fit(uq.BNN(), X, Y, method=method, seed=0).info["notices"] == []
+    notices = uq.fit(uq.BNN(), X[rows], Y[rows], method=method, seed=0).info["notices"]
+    assert notices[0].startswith("3 rows are exact copies")
