@@ -12,6 +12,7 @@ import torch
 
 from pyrouq.errors import InputError
 from pyrouq.runtime.handlers import private_store
+from pyrouq.runtime.torch_internals import distribution_checks
 
 # Pyro's handler stack and parameter store, and torch's generator and default dtype, belong to the
 # process, so threads take turns.
@@ -87,10 +88,5 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 @contextmanager
 def validation(enabled: bool) -> Iterator[None]:
     """Switch the checks of distributions on or off. Pyro's own switch does not restore torch's."""
-    with _turn():
-        before = torch.distributions.Distribution._validate_args
-        try:
-            with pyro.validation_enabled(enabled):
-                yield
-        finally:
-            torch.distributions.Distribution.set_default_validate_args(before)
+    with _turn(), distribution_checks(enabled), pyro.validation_enabled(enabled):
+        yield

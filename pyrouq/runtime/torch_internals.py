@@ -1,15 +1,18 @@
 """Every private torch name that pyrouq uses, so that an upgrade has one place to look."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = [
     "Observer",
     "decompositions",
+    "distribution_checks",
     "has_side_effects",
     "make_fx",
     "map_tensors",
@@ -80,3 +83,23 @@ def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 def has_side_effects(op: Any) -> bool:
     """Whether a graph node's operation writes to one of its arguments."""
     return isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable
+
+
+_CHECK_SAMPLE = Distribution._validate_sample
+
+
+@contextmanager
+def distribution_checks(enabled: bool) -> Iterator[None]:
+    """Switch the checks of every distribution, and restore them afterwards.
+
+    Torch's switch misses one that was expanded earlier, such as the prior in a `PyroSample`, which
+    keeps its own copy of the setting.
+    """
+    kind: Any = Distribution
+    before = kind._validate_args, kind._validate_sample
+    kind._validate_args = enabled
+    kind._validate_sample = _CHECK_SAMPLE if enabled else lambda self, value: None
+    try:
+        yield
+    finally:
+        kind._validate_args, kind._validate_sample = before

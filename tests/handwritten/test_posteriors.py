@@ -153,6 +153,7 @@ def test_a_pyro_module():
 
     x, y = line_data()
     fit = uq.fit(Line(), x, y, method=SHORT, seed=0)
+    assert fit.info["backend"] != "eager"
     assert_draws_match(fit.posterior["layer.weight"][..., 0, 0], *line_posterior(x, y))
     assert fit.predict([1.0]).mean.item() == pytest.approx(
         fit.posterior["layer.weight"].mean().item(), 1e-5
