@@ -47,8 +47,8 @@ def model(x, y=None):
         pyro.sample("y", dist.StudentT(2 * alpha, gamma, scale), obs=y)
 
 
-def simulate(n=300, seed=0):
-    """A cubic with noise of variance 0.09 everywhere."""
+def simulate(n=2000, seed=0):
+    """A cubic with noise of variance 0.09. A point fit needs several rows for each weight."""
     rng = np.random.default_rng(seed)
     x = rng.uniform(-1.7, 1.7, n)
     return pd.DataFrame({"x": x, "y": 0.5 * x**3 + 0.3 * rng.normal(size=n)})
