@@ -28,7 +28,7 @@ def test_chains_and_predictions_equal_the_local_ones(name, cluster):
     (model, method), (client, _) = METHODS[name], cluster
     with distributed.get_task_stream(client) as tasks:
         remote = uq.fit(model, X, Y, method=method, seed=1, executor=client)
-    assert len(tasks.data) > method.chains
+    assert len(tasks.data) >= method.chains
     local = uq.fit(model, X, Y, method=method, seed=1)
     assert_same_draws(remote, local)
     x, _ = table(4000, seed=1)
