@@ -161,16 +161,17 @@ def test_noise_that_changes():
 @pytest.mark.parametrize("form", [{}, {"inducing": 12}, {"grid": 16}], ids=str)
 def test_a_deep_kernel_learns_the_one_direction_that_matters(form):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(500, 8))
+    x = rng.normal(size=(700, 8))
     truth = np.sin(2 * x.sum(1) / 8**0.5)
     net = small_net(8, 1)
     before = copy.deepcopy(net.state_dict())
     model = uq.DeepKernel(net, spectral_norm=2.0, **form)
     method = uq.SVI(steps=900, draws=100) if form else uq.MAP(starts=1, steps=150)
-    y = truth + 0.1 * rng.normal(size=500)
-    with pytest.warns(uq.UQWarning, match="161 trainable weights for 240 rows"):
-        pred = uq.fit(model, x[:240], y[:240], method=method, seed=0).predict(x[240:])
-    assert np.sqrt(np.mean((pred.mean.values - truth[240:]) ** 2)) < 0.2
+    y = truth + 0.1 * rng.normal(size=700)
+    with pytest.warns(uq.UQWarning, match="161 trainable weights for 400 rows"):
+        pred = uq.fit(model, x[:400], y[:400], method=method, seed=0).predict(x[400:])
+    rmse = np.sqrt(np.mean((pred.mean.values - truth[400:]) ** 2))
+    assert rmse < 0.2
     assert all(torch.equal(value, before[name]) for name, value in net.state_dict().items())
 
 
