@@ -34,7 +34,7 @@ def _reduced(call: Call, kind: str, value: Value) -> Value:
         first = value.viewed(lambda w: w.as_strided(kept, [0] * ndim))
         return code.formula("({0} * {1})", value.dtype, first, count)
     value = code.in_memory(value)
-    order = sorted(range(ndim), key=lambda d: -value.window.stride(d))
+    order = sorted(range(ndim), key=lambda d: -value.window.stride()[d])
     result = code.allocate(kept, value.dtype, order)
     start, statement = _REDUCTIONS[kind]
     first = value.viewed(lambda w: w[tuple(slice(size) for size in kept)])

@@ -144,7 +144,7 @@ def _order(value: Value) -> list[int]:
     axes = list(range(len(value.shape)))
     fullest = max(value.leaves(), key=lambda leaf: len(leaf.varying_axes()), default=None)
     if fullest is not None:
-        axes.sort(key=lambda d: -(fullest.window.stride(d) or math.inf))
+        axes.sort(key=lambda d: -(fullest.window.stride()[d] or math.inf))
     loops = _merged(value, axes)
     if loops and loops[-1].size < _WORTH_VECTORISING:
         return _long_axis_last(value.shape, axes)
