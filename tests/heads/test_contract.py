@@ -36,9 +36,8 @@ def test_contract(name, method, tmp_path):
     # A sampler would train a net with hidden layers first, at far more cost than all the rest.
     model = uq.BNN(head=case.head, hidden=[] if method == "nuts" else [3])
     options = {"method": METHODS[method], "seed": 0, "compile": False}
-    refused = ("nuts", "laplace") if "density" in case.lacks else ("nuts",)
-    if case.head.not_a_likelihood and method in refused:
-        with pytest.raises(uq.UnsupportedError, match=r"method=|no density"):
+    if case.head.not_a_likelihood and method == "nuts":
+        with pytest.raises(uq.UnsupportedError, match="method="):
             uq.fit(model, X, case.y, **options)
         return
     fit = uq.fit(model, X, case.y, **options)
