@@ -121,7 +121,8 @@ def effective_draws():
         cold, warm, draws = peers.numpyro_draws(name, x, y)
         ess = least_ess(draws)
         with isolated(0, torch.float64):
-            seconds, draws = peers.pyro_draws(model, torch.tensor(x), torch.tensor(y))
+            start = {name: value[0, 0] for name, value in fit.draws.draws.items()}
+            seconds, draws = peers.pyro_draws(model, torch.tensor(x), torch.tensor(y), start)
         print(
             f"Effective draws a second, {name}: {ours:.0f}; NumPyro {ess / warm:.0f} "
             f"({ess / cold:.0f} with compiling); Pyro {least_ess(draws) / seconds:.0f}",

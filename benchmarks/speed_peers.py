@@ -12,7 +12,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
-from pyro.infer.autoguide import AutoNormal, init_to_uniform
+from pyro.infer.autoguide import AutoNormal, init_to_uniform, init_to_value
 
 
 def timed(fn):
@@ -72,9 +72,12 @@ def pyro_predictive(x, draws):
     return timed(lambda: Predictive(model, samples)(x))
 
 
-def pyro_draws(model, x, y):
-    """Seconds, and draws (chain, draw, ...) of one chain."""
-    sampler = MCMC(NUTS(model, full_mass=True), 500, warmup_steps=300, disable_progbar=True)
+def pyro_draws(model, x, y, start):
+    """Seconds, and one chain's draws. It needs a start, as it cannot draw from a flat prior."""
+    options = {"max_plate_nesting": 1, "init_strategy": init_to_value(values=start)}
+    sampler = MCMC(
+        NUTS(model, full_mass=True, **options), 300, warmup_steps=200, disable_progbar=True
+    )
     seconds = timed(lambda: sampler.run(x, y))
     return seconds, {k: v.numpy() for k, v in sampler.get_samples(group_by_chain=True).items()}
 
