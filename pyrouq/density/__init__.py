@@ -1,7 +1,7 @@
 """From a Pyro program to a checked, compiled, pure function."""
 
 from pyrouq.density.density import Density
-from pyrouq.density.gradient import Gradient, GradientKernel, compile_gradient
+from pyrouq.density.gradient import Gradient, GradientKernel, compile_gradient, compile_noisy
 from pyrouq.density.kernel import Compile, Kernel, compile_kernel, report_speed
 from pyrouq.density.layout import Layout
 
@@ -14,5 +14,6 @@ __all__ = [
     "Layout",
     "compile_gradient",
     "compile_kernel",
+    "compile_noisy",
     "report_speed",
 ]

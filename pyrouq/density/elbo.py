@@ -16,9 +16,8 @@ from torch import Tensor
 
 from pyrouq.data.batch import Batch
 from pyrouq.density.density import Density
-from pyrouq.density.gradient import GradientKernel
+from pyrouq.density.gradient import GradientKernel, compile_noisy
 from pyrouq.density.layout import Layout
-from pyrouq.density.noisy import compile_noisy
 from pyrouq.density.terms import row_log_prob, split_log_density
 from pyrouq.errors import InputError, notice
 from pyrouq.runtime import handlers

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyrouq.data.batch import Batch
 from pyrouq.data.stream import shuffled
 from pyrouq.density.density import Density
-from pyrouq.density.kernel import Kernel, all_close, compile_kernel, report_speed
+from pyrouq.density.kernel import Compile, Kernel, all_close, compile_kernel, report_speed
 from pyrouq.runtime.isolation import validation
 from pyrouq.runtime.torch_internals import map_tensors, tensors_in
 
@@ -106,9 +106,7 @@ def compile_gradient(density: Density, calls: int, batch_size: int | None = None
 
     `batch_size` is ignored where the rows are coupled.
     """
-    model = density.model
-    separable = model.independent_rows and model.batch.n_rows > 0
-    rows = min(batch_size or 2**62, model.batch.n_rows) if separable else model.batch.n_rows
+    rows, separable = _rows_in_a_gradient(density, batch_size)
     known = density.gradients.get(rows)
     if known is None or not (
         known.kernel.compiled or known.kernel.why_slow or calls <= known.calls
@@ -119,6 +117,31 @@ def compile_gradient(density: Density, calls: int, batch_size: int | None = None
         density.kernels["gradient", rows] = known.kernel
         report_speed(known.kernel, density.compile)
     return known
+
+
+def compile_noisy(
+    density: Density, z: Tensor, calls: int, batch_size: int | None, compile: Compile
+) -> GradientKernel:
+    """For an objective that draws random numbers, such as an ELBO or a dropout loss.
+
+    It is checked against Pyro near `z`, on the same noise. A minibatch is one block, with one draw.
+    """
+    rows, separable = _rows_in_a_gradient(density, batch_size)
+    block = rows if separable else 0
+    fn, data = _value_and_grad(density, block)
+    nearby = z + 0.02 * torch.cos(torch.arange(len(z)).to(z))
+    args, more = ([point, _shares(1, True), *data] for point in (z, nearby))
+    kernel = compile_kernel(fn, args, calls=calls, compile=compile, also_at=[more])
+    report_speed(kernel, density.compile)
+    density.kernels[type(density).__name__, rows] = kernel
+    return GradientKernel(density, kernel, block, rows, calls)
+
+
+def _rows_in_a_gradient(density: Density, batch_size: int | None) -> tuple[int, bool]:
+    """How many, and whether they can be taken apart."""
+    n = density.model.batch.n_rows
+    separable = density.model.independent_rows and n > 0
+    return min(batch_size or n, n) if separable else n, separable
 
 
 def _build(density: Density, calls: int, rows: int, separable: bool) -> GradientKernel:

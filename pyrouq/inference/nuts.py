@@ -14,7 +14,7 @@ import torch
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.density import Density, Gradient, GradientKernel, compile_gradient
 from pyrouq.inference import nutpie_driver, pyro_driver
-from pyrouq.inference.chains import threads_for
+from pyrouq.inference.lockstep import threads_for
 from pyrouq.inference.method import Run
 from pyrouq.inference.nutpie_driver import Chain
 from pyrouq.inference.portable import Portable

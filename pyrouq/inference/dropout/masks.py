@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
-from pyrouq.density import Density, GradientKernel, Layout
-from pyrouq.density.noisy import compile_noisy
+from pyrouq.density import Density, GradientKernel, Layout, compile_noisy
 from pyrouq.protocols import BoundModel, Draw
 from pyrouq.protocols.layers import DropoutLayer, Layer, wrapping
 
