@@ -31,14 +31,10 @@ def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: 
     """
     check_fit(fit).require_rows("LOO-PIT")
     bound = fit.bound
-    column, left_out = output_column(bound.target, output), getattr(bound, "left_out", None)
+    column = output_column(bound.target, output)
     bound.check_prediction()
     y = bound.observed
-    if (
-        y is None
-        or not (left_out or bound.predicts_rows_apart)
-        or (bound.target.classes and y.ndim > 1)
-    ):
+    if y is None or not bound.predicts_rows_apart or (bound.target.classes and y.ndim > 1):
         raise UnsupportedError("LOO-PIT needs one separate target a row. Use held-out rows.")
     loo, jitter = leave_one_out(fit), jitter_for(y, seed)
     weights = torch.from_numpy(np.exp(loo.log_weights).T.copy())
@@ -47,10 +43,10 @@ def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: 
         cdf = torch.atleast_3d(jittered_cdf(component, y, jitter))[..., column]
         return (weights * cdf.T).sum(1)
 
-    if left_out:
-        with loo.draws.running():
-            u = weighted(left_out(loo.draws.values), y, jitter, weights)
-    else:
+    with loo.draws.running():
+        left_out = bound.left_out(loo.draws.values)
+        u = None if left_out is None else weighted(left_out, y, jitter, weights)
+    if u is None:
         chunks = loo.draws.prediction(bound.batch, bound.index).chunks
         u = chunks.map(lambda m, *rest: weighted(m.component, *rest), y, jitter, weights)
     loo.doubt("this fit")

@@ -115,6 +115,12 @@ class Target(Storable):
             return values
         return ((values - self.column_tensor(self.loc)) / self.column_tensor(self.scale)).to(dtype)
 
+    def decode(self, values: Tensor) -> Tensor:
+        """From the model's scale back to what `read` gives."""
+        if self.classes is not None:
+            return values
+        return self.column_tensor(self.loc) + self.column_tensor(self.scale) * values.double()
+
     @staticmethod
     def column_tensor(values: Sequence[float]) -> Tensor:
         """One number for each column, shaped to broadcast against target values."""

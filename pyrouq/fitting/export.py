@@ -107,11 +107,7 @@ class _Exporter:
     def posterior(self) -> xr.Dataset:
         fit, draws, bound = self.fit, self.draws, self.fit.bound
         sites = fit.posterior if draws is fit.evaluator else fit.labelled(draws)
-        if (
-            bound.observed is None
-            or "f_mean" in sites
-            or (bound.identifiable and not _has_head(fit))
-        ):
+        if bound.observed is None or "f_mean" in sites or not bound.exports_function:
             return sites
         # On large tables, the function at evenly spread rows. Those get an axis of their own.
         step = -(-len(draws) * len(bound.index) // _MOST_FUNCTION_VALUES)
@@ -203,11 +199,6 @@ class _Exporter:
             if value.layout == torch.strided:
                 group[name] = ([labeller.row_dim, *axes[1:]] if per_row else axes, value.numpy())
         return group
-
-
-def _has_head(fit: "Fit") -> bool:
-    """A packaged model has no deterministic site of the user's to show its function in."""
-    return hasattr(fit.bound, "head")
 
 
 def _sample(component: Component) -> Tensor:

@@ -57,7 +57,7 @@ class Grouped(Handwritten):
         return batch
 
     def _check_new_levels(self, batch: Batch, names: list[str]) -> None:
-        name, draw = names[0], self._central_draw
+        name, draw = names[0], self.central_draw
         cure = (
             f"x[{name!r}] has a level that was not in training. To draw it from its population, "
             f"the model must sample each level's sites inside pyro.plate({name!r}, ...), from "

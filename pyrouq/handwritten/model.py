@@ -16,7 +16,7 @@ from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.handwritten.arguments import Arguments
 from pyrouq.handwritten.family import Family, OneByOne
 from pyrouq.handwritten.structure import Structure
-from pyrouq.protocols import BoundModel, Component, Draw, FromDistribution, Outputs, Site
+from pyrouq.protocols import ROW, BoundModel, Component, Draw, FromDistribution, Outputs, Site
 from pyrouq.runtime import handlers
 from pyrouq.runtime.isolation import cached_property, default_dtype, isolated, validation
 from pyrouq.runtime.vectorize import map_draws
@@ -95,6 +95,11 @@ class Handwritten(BoundModel):
     def identifiable(self) -> bool:
         return not self.structure.is_net
 
+    @property
+    def exports_function(self) -> bool:
+        """A statistical model is read by its sites, and may add a deterministic one of its own."""
+        return not self.identifiable
+
     def is_row_term(self, site: handlers.Message) -> bool:
         return site["name"] in self.structure.row_terms
 
@@ -112,7 +117,7 @@ class Handwritten(BoundModel):
         if self.target_site not in self.structure.row_terms:
             return None
         with poutine.block(), isolated(0, self.dtype), validation(False), torch.no_grad():
-            trace = self.trace(self.pinned(self._central_draw), {}, self.batch)
+            trace = self.trace(self.pinned(self.central_draw), {}, self.batch)
         value = trace.nodes[self.target_site]["value"]
         value = value.reshape(len(value), -1).squeeze(-1)
         return value.long() if self.target.classes else value.double()
@@ -169,7 +174,7 @@ class Handwritten(BoundModel):
                 self._target_distribution(batch)
             draw = {name: seen.trace.nodes[name]["value"] for name in self.sites}
             fn = self.component(outputs(draw, batch), batch).distribution()
-        with pyro.plate("row", self._rows(batch)):
+        with pyro.plate(ROW, self._rows(batch)):
             return pyro.sample(self.target_site, fn, obs=batch.y)
 
     def check_prediction(self) -> None:
@@ -200,10 +205,6 @@ class Handwritten(BoundModel):
 
     def _rows(self, batch: Batch) -> int:
         return batch.n_rows or len(self.index)
-
-    @property
-    def _central_draw(self) -> Draw:
-        return {name: self.example_trace.nodes[name]["value"] for name in self.sites}
 
     def _target_distribution(self, batch: Batch) -> Any:
         assert self.target_site is not None

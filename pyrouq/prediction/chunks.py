@@ -48,24 +48,23 @@ class Chunks:
     ) -> dict[str, Tensor]:
         """Join ``compute(mixture, *per_row)`` over chunks, on the first axis.
 
-        A name whose value is None for any chunk is left out.
+        A name that any chunk lacks, or has None for, is left out.
         """
         n = len(self.index)
         results: dict[str, Tensor] = {}
-        missing = set()
         with validation(False), torch.no_grad():
             for start in range(0, n, self.size):
                 rows = slice(start, min(start + self.size, n))
                 mixture = self.mixture(rows) if start else self.first
-                for name, value in compute(mixture, *(t[rows] for t in per_row)).items():
-                    if value is None:
-                        missing.add(name)
-                        continue
-                    # Filled in place: small results left between large temporaries pin the heap.
-                    if name not in results:
-                        results[name] = value.new_empty((n, *value.shape[1:]))
-                    results[name][rows] = value
-        return {name: value for name, value in results.items() if name not in missing}
+                computed = compute(mixture, *(t[rows] for t in per_row))
+                found = {name: value for name, value in computed.items() if value is not None}
+                if not start:
+                    results = {k: v.new_empty((n, *v.shape[1:])) for k, v in found.items()}
+                results = {name: whole for name, whole in results.items() if name in found}
+                # Filled in place: small results left between large temporaries pin the heap.
+                for name, whole in results.items():
+                    whole[rows] = found[name]
+        return results
 
     def map(self, compute: Callable[..., Tensor], *per_row: Tensor) -> Tensor:
         """As `collect`, for one result."""

@@ -14,7 +14,7 @@ from pyrouq.errors import UnsupportedError
 from pyrouq.prediction.mixture import Mixture, attempt
 from pyrouq.protocols import Component
 from pyrouq.protocols.component import Rescaled
-from pyrouq.runtime.handlers import unwrapped
+from pyrouq.runtime.handlers import elementwise, unwrapped
 
 _TAIL = 1e-5
 _PAIRWISE_DRAWS = 128
@@ -61,9 +61,8 @@ def is_gaussian(component: Component) -> bool:
 
 def is_unbounded(component: Component) -> bool:
     """Whether y may be any real number, as far as the component says."""
-    support = getattr(family(component), "support", None)
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint  # type: ignore[union-attr]
+    fn = family(component)
+    support = None if fn is None else elementwise(fn.support)
     return not component.discrete and support in (None, torch.distributions.constraints.real)
 
 

@@ -1,6 +1,7 @@
 """The maths of one chunk of rows, on plain tensors."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
 
@@ -57,14 +58,18 @@ class Mixture:
 
     @cached_property
     def epistemic_var(self) -> Tensor:
-        return self.average((self.means - self.mean) ** 2 + self.component.epistemic_var())
+        return self._var_of_means + self.average(self.component.epistemic_var())
+
+    @cached_property
+    def _var_of_means(self) -> Tensor:
+        return self.average((self.means - self.mean).square_())
 
     @cached_property
     def sd(self) -> Tensor:
-        # A recalibrated component knows its variance, but not how that splits.
-        if total_var := getattr(self.component, "total_var", None):
-            return self.average(total_var() + (self.means - self.mean) ** 2).sqrt()
-        return (self.aleatoric_var + self.epistemic_var).sqrt()
+        variance = attempt(lambda: self.aleatoric_var + self.epistemic_var)
+        if variance is None:
+            variance = self.average(self.component.total_var()) + self._var_of_means
+        return variance.sqrt()
 
     @cached_property
     def probs(self) -> Tensor:
@@ -91,8 +96,9 @@ class Mixture:
         return self._quantiles[q]
 
     def _solve(self, q: float) -> Tensor:
-        if len(self.weights) == 1 and (quantile := getattr(self.component, "quantile", None)):
-            return quantile(q)[0]
+        if len(self.weights) == 1:
+            with suppress(UnsupportedError):
+                return self.component.quantile(q)[0]
         try:
             return invert_cdf(self.cdf, q, *self.location, self.component.discrete)
         except UnsupportedError:

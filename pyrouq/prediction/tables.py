@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 from torch import Tensor
 
+from pyrouq.data.target import Target
 from pyrouq.prediction.chunks import Chunks
 from pyrouq.protocols import ROW
 
@@ -33,12 +34,18 @@ def draws(chunks: Chunks) -> xr.Dataset:
             for name, value in m.component.parameters().items()
         }
     )
-    dim, labels = ("class", target.classes) if target.classes else ("output", target.names)
-    variables = {}
+    declared, variables = chunks.first.component.own_axes, {}
     for name, value in found.items():
-        extra = [f"{name}_dim_{i}" for i in range(value.ndim - 2)]
-        if extra and value.shape[2] == len(labels) > 1:
-            extra[0] = dim
-        variables[name] = chunks.labelled(value.movedim(1, 0), name, "draw", ROW, *extra)
+        own = declared.get(name, {})
+        dims = _leading_dims(name, value.shape[2 : value.ndim - len(own)], target)
+        array = chunks.labelled(value.movedim(1, 0), name, "draw", ROW, *dims, *own)
+        variables[name] = array.assign_coords({k: list(v) for k, v in own.items() if v is not None})
     weight = ("draw", chunks.weights.numpy().copy())
     return xr.Dataset(variables).assign_coords(draw=range(n_draws), weight=weight)
+
+
+def _leading_dims(name: str, shape: tuple[int, ...], target: Target) -> list[str]:
+    """Names for the axes that a component has not named: the first may be the target's."""
+    dim, labels = ("class", target.classes) if target.classes else ("output", target.names)
+    dims = [f"{name}_dim_{i}" for i in range(len(shape))]
+    return [dim, *dims[1:]] if shape and shape[0] == len(labels) > 1 else dims

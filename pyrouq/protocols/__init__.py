@@ -2,9 +2,10 @@
 
 from pyrouq.protocols.component import Component
 from pyrouq.protocols.distribution import FromDistribution
-from pyrouq.protocols.model import ROW, BoundModel, Model, Outputs
+from pyrouq.protocols.model import BoundModel, Model
+from pyrouq.protocols.outputs import Outputs
 from pyrouq.protocols.posterior import Posterior
-from pyrouq.protocols.sites import Draw, Site
+from pyrouq.protocols.sites import ROW, Draw, Site
 
 __all__ = [
     "ROW",

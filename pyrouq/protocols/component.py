@@ -1,10 +1,12 @@
 """Component: what each draw says about y."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import pyro.distributions as dist
 from torch import Tensor
 
+from pyrouq.data.target import Target
 from pyrouq.errors import UnsupportedError
 
 
@@ -24,12 +26,21 @@ class Component:
         True for counts: quantiles are whole numbers and the cdf has steps.
     quantile_range
         The levels between which quantiles are known.
+    own_axes
+        For a parameter with axes of its own, after any ``output`` or ``class``: their names, each
+        with its labels or None.
     """
 
     reason: str = "its head does not define one"
     caveat: str | None = None
     discrete: bool = False
     quantile_range: tuple[float, float] = (0.0, 1.0)
+    own_axes: Mapping[str, Mapping[str, Sequence[Any] | None]] = {}
+
+    def take_after(self, inner: "Component") -> None:
+        """Copy the attributes of the component that this one is made from."""
+        self.reason, self.caveat, self.discrete = inner.reason, inner.caveat, inner.discrete
+        self.quantile_range, self.own_axes = inner.quantile_range, inner.own_axes
 
     def distribution(self) -> Any:
         """The Pyro distribution of y, with batch shape ``(draw, row)``."""
@@ -47,6 +58,10 @@ class Component:
         """P(Y ≤ y), for each output on its own."""
         self._missing("cdf")
 
+    def quantile(self, q: float) -> Tensor:
+        """Where that is quicker than inverting `cdf`."""
+        self._missing("quantile function")
+
     def sample(self) -> Tensor:
         return self.distribution().sample()
 
@@ -58,7 +73,12 @@ class Component:
 
     def epistemic_var(self) -> Tensor:
         """The variance that one draw itself puts down to ignorance, as a GP or evidence does."""
-        return self.mean().new_zeros(()).expand_as(self.mean())
+        mean = self.mean()
+        return mean.new_zeros(()).expand_as(mean)
+
+    def total_var(self) -> Tensor:
+        """A component may know this without knowing how it splits."""
+        return self.aleatoric_var() + self.epistemic_var()
 
     def probs(self) -> Tensor:
         """``(draw, row, class)``."""
@@ -78,8 +98,7 @@ class Rescaled(Component):
 
     def __init__(self, inner: Component, loc: Tensor, scale: Tensor) -> None:
         self.inner, self.loc, self.scale = inner, loc, scale
-        self.reason, self.caveat, self.discrete = inner.reason, inner.caveat, inner.discrete
-        self.quantile_range = inner.quantile_range
+        self.take_after(inner)
 
     def distribution(self) -> Any:
         base = self.inner.distribution()
@@ -103,6 +122,9 @@ class Rescaled(Component):
     def cdf(self, y: Tensor) -> Tensor:
         return self.inner.cdf((y - self.loc) / self.scale)
 
+    def quantile(self, q: float) -> Tensor:
+        return self.loc + self.scale * self.inner.quantile(q)
+
     def sample(self) -> Tensor:
         return self.loc + self.scale * self.inner.sample()
 
@@ -114,3 +136,13 @@ class Rescaled(Component):
 
     def epistemic_var(self) -> Tensor:
         return self.scale**2 * self.inner.epistemic_var()
+
+    def total_var(self) -> Tensor:
+        return self.scale**2 * self.inner.total_var()
+
+
+def in_units(component: Component, target: Target) -> Component:
+    """A component on the model's scale, seen in the target's units."""
+    if not any(target.loc) and set(target.scale) == {1.0}:
+        return component
+    return Rescaled(component, *map(Target.column_tensor, (target.loc, target.scale)))

@@ -1,6 +1,7 @@
 """The component that any Pyro distribution gives."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
+from pyrouq.errors import UnsupportedError
 from pyrouq.protocols.component import Component
 from pyrouq.runtime.handlers import unwrapped
 
@@ -36,7 +38,10 @@ class FromDistribution(Component):
     def parameters(self) -> dict[str, Tensor]:
         if isinstance(unwrapped(self.fn), td.Bernoulli | td.Categorical):
             return {"probs": self.probs()}
-        return {"mean": self.mean(), "aleatoric_sd": self.aleatoric_var().sqrt()}
+        found = super().parameters()
+        with suppress(UnsupportedError):  # Heavy tails have a mean and no variance.
+            found["aleatoric_sd"] = self.aleatoric_var().sqrt()
+        return found
 
     def log_prob(self, y: Tensor) -> Tensor:
         if isinstance(unwrapped(self.fn), td.Bernoulli):
@@ -58,9 +63,9 @@ class FromDistribution(Component):
         return variance if self.own_var is None else (variance - self.own_var).clamp_min(0)
 
     def epistemic_var(self) -> Tensor:
-        return (
-            super().epistemic_var() if self.own_var is None else self.own_var.expand_as(self.mean())
-        )
+        if self.own_var is None:
+            return super().epistemic_var()
+        return self.own_var.expand_as(self.mean())
 
     def probs(self) -> Tensor:
         fn = unwrapped(self.fn)
@@ -73,7 +78,8 @@ class FromDistribution(Component):
             value = getattr(self.fn, name)
         except NotImplementedError:
             self._missing(name)
-        return value if value.isfinite().all() else self._missing(name)
+        # A sum is many times quicker than a test of each entry, and is finite only if they all are.
+        return value if value.sum().isfinite() or value.isfinite().all() else self._missing(name)
 
 
 def _standard(fn: Any, y: Tensor) -> Tensor:
@@ -110,6 +116,8 @@ def marginal_cdf(fn: Any, y: Tensor) -> Tensor:
 
             values = getattr(stats, name).cdf(*(t.detach().numpy() for t in arguments(fn, y)))
             return torch.from_numpy(np.asarray(values))
+    if isinstance(fn, td.Normal):  # Torch's takes six passes, and rounds its lower tail to 0.
+        return torch.special.erfc(((fn.loc - y) / fn.scale).mul_(0.5**0.5)).mul_(0.5)
     lower = getattr(fn.support, "lower_bound", -torch.inf)
     upper = getattr(fn.support, "upper_bound", torch.inf)
     return fn.cdf(y).where(y > lower, 0.0).where(y < upper, 1.0)

@@ -11,26 +11,22 @@ import pyro
 import torch
 from pyro import poutine
 from torch import Tensor
+from torch.distributions import Bernoulli
 
 from pyrouq.data.batch import Batch
 from pyrouq.data.plain import parts_of
 from pyrouq.data.stream import Stream
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
-from pyrouq.protocols.component import Component, Rescaled
-from pyrouq.protocols.layers import DropoutLayer, Layer
-from pyrouq.protocols.sites import Draw, Site, central_value
+from pyrouq.protocols.component import Component, in_units
+from pyrouq.protocols.declarations import Declarations
+from pyrouq.protocols.outputs import Outputs, StackedOutputs
+from pyrouq.protocols.sites import ROW, Draw, Site, central_value
 from pyrouq.runtime import handlers
 from pyrouq.runtime.isolation import cached_property, default_dtype, isolated, validation
 from pyrouq.runtime.points import Points
 from pyrouq.runtime.storable import Storable
 from pyrouq.runtime.vectorize import draws_at_once, largest_tensor, map_draws
-
-ROW = "row"
-"""The name of the plate, and of the dimension, of data rows."""
-
-Outputs = Callable[[Draw, Batch], Tensor]
-"""One draw's function: `BoundModel.outputs`, or a method's wrapping of it."""
 
 
 class Model(ABC, Storable):
@@ -53,11 +49,12 @@ class Model(ABC, Storable):
 
 
 @dataclass(frozen=True, eq=False)
-class BoundModel(ABC, Storable):
+class BoundModel(Declarations, ABC, Storable):
     """A model sized and scaled for its training data.
 
-    A subclass writes `forward`, `component` and `encode`; the rest follows from those. It is saved
-    as its fields, and the user's own code may be in `source` only.
+    A subclass writes `forward`, `component` and `encode`, and changes any of the `Declarations`
+    that do not hold for it. It is saved as its fields, and the user's own code may be in `source`
+    only.
 
     Attributes
     ----------
@@ -106,45 +103,6 @@ class BoundModel(ABC, Storable):
         """The observed sites and factors of each row."""
         pyro.sample(self.target_site, self.component(outputs, batch).distribution(), obs=batch.y)
 
-    # Declarations, which a subclass may change.
-
-    @property
-    def target_site(self) -> str | None:
-        """The observed site to predict."""
-        return "y"
-
-    @property
-    def independent_rows(self) -> bool:
-        """Whether the log density is a prior plus one term a row, so rows can be taken apart."""
-        return True
-
-    @property
-    def predicts_rows_apart(self) -> bool:
-        """Whether a new row's prediction is free of the other new rows, so chunks can be used."""
-        return self.independent_rows
-
-    @property
-    def identifiable(self) -> bool:
-        """False for nets: their sites have many equal modes, and only their outputs converge."""
-        return True
-
-    @property
-    def not_a_likelihood(self) -> str | None:
-        """Why the row terms are a training loss and no likelihood, where that is so."""
-        return None
-
-    def is_row_term(self, site: handlers.Message) -> bool:
-        """Whether an observed site has one log density for each row."""
-        return any(frame.name == ROW for frame in site["cond_indep_stack"])
-
-    def start(self) -> dict[str, Tensor]:
-        """Random starting values for latent sites, where the model knows good ones."""
-        return {}
-
-    def guide(self) -> Callable[[Batch], Any] | None:
-        """A new guide for `program`, where the model has one that beats the general ones."""
-        return None
-
     def guide_model(self) -> Callable[..., Any]:
         """The program that a user's guide is written against."""
         return self.program
@@ -153,57 +111,27 @@ class BoundModel(ABC, Storable):
         """What `guide_model` and its guide are called with."""
         return (batch,)
 
-    def preferred_method(self) -> str | None:
-        """The name of the method that ``method="auto"`` should take, if not the general rule's."""
-        return None
-
-    def svi_defaults(self) -> dict[str, Any]:
-        """Values for the settings of SVI that the user left open."""
-        return {}
-
-    def layers(self) -> tuple[Layer, ...]:
-        """A net's linear and convolutional layers, for methods that use their structure."""
-        return ()
-
-    def dropouts(self) -> tuple[DropoutLayer, ...]:
-        """A net's own dropout layers."""
-        return ()
-
-    @property
-    def pretrained(self) -> bool:
-        """Whether `start` is already the mode, and must not be trained further."""
-        return False
-
     def before_data(self) -> "BoundModel":
         """The model whose `outputs` have not seen y. An exact GP's are conditioned on it."""
         return self
 
-    def rows_at_once(self, n_draws: int) -> int | None:
-        """The rows to predict in one chunk, where each chunk has a large cost of its own."""
-        return None
-
-    def check_prediction(self) -> None:
-        """Refuse, or warn, where predictions for new rows would not be what the user expects."""
-        return None
-
     # What is exported.
+
+    @property
+    def name(self) -> str:
+        """Of the user's function, or of the packaged model's class."""
+        return getattr(self.source, "__name__", type(self.source).__name__)
 
     @property
     def observed(self) -> Tensor | None:
         """The target site's training values, in the user's units or as class codes."""
-        if self.batch.y is None or self.target.classes:
-            return self.batch.y
-        return self._in_user_units(self.batch.y)
+        return None if self.batch.y is None else self.target.decode(self.batch.y)
 
     def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
         """The inputs by name, each with whether its first axis is the rows."""
         parts = parts_of(self.batch.x, "x").items()
         n = self.batch.n_rows
         return {k: (t, t.shape[:1] == (n,)) for k, t in parts if isinstance(t, Tensor)}
-
-    def coords(self) -> dict[str, Any]:
-        """Labels for plates."""
-        return {}
 
     # Derived from the program.
 
@@ -230,6 +158,11 @@ class BoundModel(ABC, Storable):
         nodes = self.example_trace.nodes.items()
         return {n: Site.of(s, self.is_row_term(s)) for n, s in nodes if handlers.is_latent(s)}
 
+    @property
+    def central_draw(self) -> Draw:
+        """The latent values of `example_trace`."""
+        return {name: self.example_trace.nodes[name]["value"] for name in self.sites}
+
     def trace(self, latents: handlers.Choose, points: Draw, batch: Batch) -> Any:
         """Run the program with its latent values from a handler, and its point values given."""
         with self.points.using(points):
@@ -247,8 +180,7 @@ class BoundModel(ABC, Storable):
     def log_likelihood(self, outputs: Outputs, draws: Draw, batch: Batch) -> Tensor:
         """``(draw, row)``, unweighted and in the target's units, for LOO on the training rows."""
         assert batch.y is not None
-        y = batch.y if self.target.classes else self._in_user_units(batch.y)
-        return self.predictive(outputs, draws, batch).log_prob(y)
+        return self.predictive(outputs, draws, batch).log_prob(self.target.decode(batch.y))
 
     def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
         """The components of many draws, in float64 and in the target's units.
@@ -256,10 +188,14 @@ class BoundModel(ABC, Storable):
         Callers that work in chunks give the chunk size as `rows`. Draws are then grouped the same
         way for every chunk, and so get the same random numbers.
         """
-        at_once = draws_at_once(self._floats_per_row * (rows or batch.n_rows))
-        values = map_draws(lambda draw: outputs(draw, batch), draws, at_once)
+        values = outputs.stacked(draws, batch) if isinstance(outputs, StackedOutputs) else None
+        if values is None:
+            at_once = draws_at_once(self._floats_per_row * (rows or batch.n_rows))
+            values = map_draws(lambda draw: outputs(draw, batch), draws, at_once)
+        # Each output lies together in memory, or a head's formulas would not be vectorised.
+        by_output = values.movedim(-1, 0).to(torch.float64, memory_format=torch.contiguous_format)
         with validation(False):
-            return self._rescaled(self.component(values.double(), batch))
+            return in_units(self.component(by_output.movedim(0, -1), batch), self.target)
 
     def __call__(self, x: Any = None, y: Any = None) -> Tensor:
         """The model as a Pyro callable on data in the user's form and units."""
@@ -274,11 +210,9 @@ class BoundModel(ABC, Storable):
             if outputs is not None:
                 draw = {n: seen.trace.nodes[n]["value"] for n in self.sites if n in seen.trace}
                 values = outputs({**points, **draw}, batch)
-        fn = self._rescaled(self.component(values.double(), batch)).distribution()
+        fn = in_units(self.component(values.double(), batch), self.target).distribution()
         observed = None if y is None else self.target.read(y)
-        if observed is not None and isinstance(
-            handlers.unwrapped(fn), pyro.distributions.Bernoulli
-        ):
+        if observed is not None and isinstance(handlers.unwrapped(fn), Bernoulli):
             observed = observed.double()
         with pyro.plate(ROW, batch.n_rows):
             return pyro.sample(self.target_site, fn, obs=observed)
@@ -289,16 +223,7 @@ class BoundModel(ABC, Storable):
 
     @cached_property
     def _floats_per_row(self) -> float:
-        draw = {name: self.example_trace.nodes[name]["value"] for name in self.sites}
+        draw = self.central_draw
         with isolated(0, self.dtype), torch.no_grad():
             size = largest_tensor(lambda: self.outputs(draw, self.example), draw)
         return size / max(self.example.n_rows, 1)
-
-    def _in_user_units(self, y: Tensor) -> Tensor:
-        loc, scale = map(Target.column_tensor, (self.target.loc, self.target.scale))
-        return loc + scale * y.double()
-
-    def _rescaled(self, component: Component) -> Component:
-        if not any(self.target.loc) and set(self.target.scale) == {1.0}:
-            return component
-        return Rescaled(component, *map(Target.column_tensor, (self.target.loc, self.target.scale)))

@@ -11,6 +11,9 @@ from torch.distributions import biject_to, constraints
 from pyrouq.runtime.handlers import Message
 from pyrouq.runtime.torch_internals import tensors_in
 
+ROW = "row"
+"""The name of the plate, and of the dimension, of data rows."""
+
 Draw = Mapping[str, Tensor]
 """One value for each latent site (constrained) and each point site (unconstrained)."""
 

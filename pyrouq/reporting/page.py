@@ -99,11 +99,10 @@ def report(
         found += or_why_not("Sharpness", findings.sharpness(fit, pred, y, output))
         found += or_why_not("The split", findings.split(pred, output))
     status, verdict = findings.verdict(found, len(pred), was_trained_on(fit, y))
-    source = fit.bound.source
     known = training_target(fit)
     n_train = fit.info.get("streamed_rows") if known is None else len(known)
     about = (
-        f"{getattr(source, '__name__', type(source).__name__)}, fitted by {fit.info['method']}"
+        f"{fit.bound.name}, fitted by {fit.info['method']}"
         + (f" to {counted(n_train, 'row')}" if n_train else "")
         + f" and checked on {counted(len(pred), 'row')}."
     )

@@ -42,6 +42,13 @@ def unwrapped(fn: Any) -> Any:
     return fn
 
 
+def elementwise(support: Any) -> Any:
+    """The support of one entry, under any ``independent`` or mixture around it."""
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support
+
+
 def site_log_prob(site: Message) -> Tensor:
     """A site's log density, with its `poutine.scale` and `poutine.mask`, not yet summed."""
     log_prob = site["fn"].log_prob(site["value"], *site["args"], **site["kwargs"])

@@ -53,7 +53,7 @@ class JointGuide:
         values = {}
         for site, value, log_jacobian in _constrained(program, self._layout.split(z)):
             name, fn, infer = site["name"], site["fn"], {}
-            if moments and _is_real(fn.support):
+            if moments and handlers.elementwise(fn.support) is constraints.real:
                 infer[NORMAL] = tuple(part[name] for part in moments)
             with ExitStack() as stack:
                 for frame in site["cond_indep_stack"]:
@@ -114,9 +114,3 @@ def _constrained(
     with suppress(_AllSitesSeen), poutine.block(), handlers.Choose(choose):
         program()
     return found
-
-
-def _is_real(support: Any) -> bool:
-    return support is constraints.real or (
-        isinstance(support, constraints.independent) and _is_real(support.base_constraint)
-    )
