@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyrouq.runtime.handlers import private_store
-from pyrouq.runtime.torch_internals import map_tensors
 
 _IS_TRAINABLE = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
@@ -61,8 +60,14 @@ class _Swap(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _IS_TRAINABLE:  # `pyro.module` skips a parameter that says no.
             return func(*args)
-        args, kwargs = map_tensors(lambda t: self.swaps.get(id(t), t), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        named = {name: self._swapped(value) for name, value in (kwargs or {}).items()}
+        return func(*map(self._swapped, args), **named)
+
+    def _swapped(self, value: Any) -> Any:
+        """By hand, as this runs for every operation, and a pytree takes longer than most do."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self._swapped, value))
+        return self.swaps.get(id(value), value)
 
 
 def _leaves_behind(value: Tensor) -> list[Tensor]:
