@@ -11,8 +11,9 @@ from pyro import poutine
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
-from pyrouq.errors import InputError
+from pyrouq.fitting.compiled import BLOCK, CompiledOutputs, worth_compiling
 from pyrouq.prediction import Prediction, rows_per_chunk
+from pyrouq.prediction.arguments import check_count
 from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior
 from pyrouq.runtime import handlers
 from pyrouq.runtime.isolation import isolated, validation
@@ -29,6 +30,8 @@ class Draws:
         ``(draw, ...)`` for each site.
     chains
         How many equally long chains they are, one after another.
+    compiled
+        Whether the fit ran on generated code, as a large prediction then may.
     """
 
     bound: BoundModel
@@ -38,6 +41,7 @@ class Draws:
     log_weights: Tensor | None
     chains: int
     seed: int
+    compiled: bool = False
 
     @classmethod
     def of(
@@ -46,34 +50,22 @@ class Draws:
         values = {name: value.flatten(0, 1) for name, value in posterior.draws.items()}
         weights = None if posterior.log_weights is None else posterior.log_weights.flatten()
         values = values or {"_none": torch.zeros(1)}  # A model with point sites only.
-        return cls(
-            bound,
-            outputs or bound.outputs,
-            values,
-            posterior.points,
-            weights,
-            posterior.shape[0],
-            seed,
-        )
+        outputs = outputs or bound.outputs
+        return cls(bound, outputs, values, posterior.points, weights, posterior.shape[0], seed)
 
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))
 
     def thinned(self, n: int) -> "Draws":
         """At most `n` draws, evenly spread: by their weights, where they have any."""
-        if n >= len(self):
+        if check_count(n, "draws") >= len(self):
             return self
-        return (
-            self.resampled(n)
-            if self.log_weights is not None
-            else self._at(_spread(n, torch.ones(len(self))))
-        )
+        logits = torch.zeros(len(self)) if self.log_weights is None else self.log_weights
+        return self._at(_spread(n, logits))
 
     def resampled(self, n: int) -> "Draws":
         """Equally weighted draws: `n` of them, if these are weighted."""
-        return (
-            self if self.log_weights is None else self._at(_spread(n, self.log_weights.softmax(0)))
-        )
+        return self if self.log_weights is None else self._at(_spread(n, self.log_weights))
 
     def _at(self, which: Tensor) -> "Draws":
         values = {name: value[which] for name, value in self.values.items()}
@@ -108,16 +100,23 @@ class Draws:
 
     def prediction(self, batch: Batch, index: pd.Index) -> Prediction:
         whole = not self.bound.predicts_rows_apart or self.has_row_sites or not batch.n_rows
-        at_once = 0 if whole else self._chunk_size
+        outputs, at_once = self.outputs, 0 if whole else self._chunk_size
+        if not whole and self._compiles(batch):
+            outputs, at_once = CompiledOutputs(self.bound), max(1, at_once // BLOCK) * BLOCK
 
         def source(rows: slice) -> Component:
             with self.running():
                 part = batch if whole else batch.take(rows)
-                return self.bound.predictive(self.outputs, self.values, part, at_once)
+                return self.bound.predictive(outputs, self.values, part, at_once)
 
         return Prediction(
             source, index, self.bound.target, len(self), self.log_weights, whole, at_once or None
         )
+
+    def _compiles(self, batch: Batch) -> bool:
+        """Not where a method wraps the outputs, or where each call has a large cost of its own."""
+        plain = self.outputs == self.bound.outputs and not self.bound.rows_at_once(len(self))
+        return self.compiled and plain and worth_compiling(self.values, batch.n_rows)
 
     def per_row(self, batch: Batch, fn: Callable[[Component], Tensor]) -> Tensor:
         """``(chain, draw, row, ...)``: `fn` of each chunk's component."""
@@ -189,11 +188,10 @@ class Draws:
         )
 
 
-def _spread(n: int, weights: Tensor) -> Tensor:
+def _spread(n: int, log_weights: Tensor) -> Tensor:
     """Systematic resampling, with no randomness."""
-    if not isinstance(n, int) or n < 1:
-        raise InputError(f"draws={n!r}: give a whole number of at least 1, or None for all.")
-    edges = (weights.double() / weights.sum()).cumsum(0)
-    return torch.searchsorted(edges, (torch.arange(n, dtype=torch.float64) + 0.5) / n).clamp_max(
-        len(edges) - 1
+    weights = (log_weights.double() - log_weights.max()).exp()
+    places = (torch.arange(n, dtype=torch.float64) + 0.5) / n
+    return torch.searchsorted((weights / weights.sum()).cumsum(0), places).clamp_max(
+        len(weights) - 1
     )

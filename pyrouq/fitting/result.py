@@ -188,15 +188,10 @@ class Fit(Storable):
 
     def __repr__(self) -> str:
         chains, draws = self.draws.shape
-        source = self.bound.source
-        name = getattr(source, "__name__", type(source).__name__)
-        size = (
-            f"{chains} chains × {draws} draws"
-            if self.draws.kind == "chains"
-            else f"{chains * draws} draws"
-        )
-        size = "a point" if self.draws.kind == "point" else size
-        return f"<Fit of {name} by {self.info['method']}: {size}, {self.info['seconds']:.1f} s>"
+        sizes = {"chains": f"{chains} chains × {draws} draws", "point": "a point"}
+        size = sizes.get(self.draws.kind, f"{chains * draws} draws")
+        method, seconds = self.info["method"], self.info["seconds"]
+        return f"<Fit of {self.bound.name} by {method}: {size}, {seconds:.1f} s>"
 
     def _repr_html_(self) -> str:
         notices = "".join(f"<li>{html.escape(text)}</li>" for text in self.info.get("notices", ()))
@@ -209,7 +204,8 @@ class Fit(Storable):
     @cached_property
     def evaluator(self) -> Draws:
         """The draws, ready to run the model on."""
-        return Draws.of(self.bound, self._outputs, self.draws, self.info["seed"])
+        draws = Draws.of(self.bound, self._outputs, self.draws, self.info["seed"])
+        return replace(draws, compiled=self.info.get("compiled", False))
 
     @property
     def labeller(self) -> Labeller:
