@@ -1,8 +1,9 @@
 """Training on some of the rows and scoring on the others, with no need to compile again."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,15 +12,19 @@ from pyrouq.data.batch import Batch
 from pyrouq.density import Density
 from pyrouq.density.shifted import terms_at
 from pyrouq.density.terms import row_log_prob
+from pyrouq.errors import notice
 from pyrouq.protocols import BoundModel, Draw
 from pyrouq.runtime import handlers
 from pyrouq.runtime.vectorize import map_draws
+
+Setting = TypeVar("Setting")
 
 LEAST_ROWS = 25
 """With fewer, a fifth of them says too little to choose a setting by."""
 
 _MOST_HELD_OUT = 2_000
 _PAST_THE_BEST = 0.1  # Nats a row.
+_FAR_TOO_FEW, _FEW = 2, 5  # Rows a weight.
 
 
 def reweighable(density: Density) -> Density:
@@ -47,6 +52,25 @@ def can_hold_out(model: BoundModel) -> bool:
     """A pretrained net has seen every row, so none of them is a fair test."""
     whole = model.stream is None and not model.pretrained
     return whole and model.independent_rows and model.batch.n_rows >= LEAST_ROWS
+
+
+def overfitting(density: Density) -> list[str]:
+    """Any problem with a net that was trained with no check on held-out rows.
+
+    Least squares with r rows a weight finds a noise sd of 1 − 1/r times its error on new rows. A
+    90% interval then covers 59% at r = 2 and 81% at 5, and a prior makes that somewhat better.
+    """
+    model = density.model
+    if model.stream is not None or model.pretrained or model.batch.n_rows >= _FEW * density.dim:
+        return []
+    net = f"A net with {density.dim:,} weights, trained on {model.batch.n_rows:,} rows with none"
+    if model.batch.n_rows >= _FAR_TOO_FEW * density.dim:
+        notice(f"{net} held out, may be somewhat too sure of new rows.")
+        return []
+    return [
+        f"{net} held out, learns their noise and is likely to be far too sure. Check it on new "
+        "rows, or use method='auto' or 'laplace'."
+    ]
 
 
 def hold_out(model: BoundModel) -> tuple[Tensor, Batch]:
@@ -94,6 +118,12 @@ def clearly_better(first: Tensor, second: Tensor, errors: float = 1.0) -> bool:
     """Whether one set of row scores beats another by this many standard errors."""
     gain = first - second
     return bool(gain.mean() > errors * gain.std() / len(gain) ** 0.5)
+
+
+def first_good(scores: Mapping[Setting, Tensor]) -> Setting:
+    """The first setting whose row scores no other's clearly beat. The safest should come first."""
+    best = max(scores.values(), key=Tensor.mean)
+    return next(setting for setting, own in scores.items() if not clearly_better(best, own))
 
 
 def past_the_best(best: Tensor, latest: Tensor) -> bool:

@@ -12,10 +12,10 @@ from torch.autograd.functional import jacobian
 from pyrouq.data.batch import Batch
 from pyrouq.density import Density
 from pyrouq.errors import FitError
+from pyrouq.inference.heldout import overfitting
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.optimize import find_modes
 from pyrouq.inference.pretrained import is_net
-from pyrouq.inference.starts import can_overfit
 from pyrouq.protocols import BoundModel, Posterior
 from pyrouq.runtime.isolation import isolated
 from pyrouq.runtime.settings import require_counts, require_positive
@@ -81,13 +81,8 @@ class MAP(Method):
                 f"The density has no mode: it keeps rising as {site!r} nears the edge of its "
                 "support, as it does for a centred hierarchical scale. Use method='nuts'."
             )
-        model = density.model
-        if is_net(model) and can_overfit(density) and not model.pretrained:
-            problems.append(
-                f"A net with {density.dim:,} weights, trained to its mode on "
-                f"{model.batch.n_rows:,} rows, learns their noise and is likely to be far too "
-                "sure. Check it on held-out rows, or use method='auto' or 'laplace'."
-            )
+        if is_net(density.model):
+            problems += overfitting(density)
         return Posterior(
             "point",
             density.constrain(z[None, None]),

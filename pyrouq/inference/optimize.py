@@ -34,6 +34,13 @@ class AdamState(NamedTuple):
     rate: Tensor
     log_prob: Tensor
 
+    @classmethod
+    def at(cls, z: Tensor, rate: float = 0.0) -> "AdamState":
+        """At rest on a copy of ``(start, dim)``."""
+        each, zeros = z.new_zeros(len(z)), torch.zeros_like(z)
+        unseen = each.double() - torch.inf
+        return cls(z.clone(), z.clone(), zeros, zeros.clone(), each, each + rate, unseen)
+
 
 def adam_step(state: AdamState, log_prob: Tensor, grad: Tensor, _: Tensor) -> AdamState:
     """One step uphill (Kingma and Ba, 2015). Where the density is not finite, half a step back."""
@@ -58,22 +65,13 @@ def adam(
     steps: int,
     rate: float = 0.01,
     jacobian: bool = True,
+    settle: bool = True,
 ) -> Modes:
-    """Climb from each row of `z`. The rate falls to zero over the last third of the steps."""
-    zeros, scalar = torch.zeros_like(z), z.new_zeros(len(z))
-    state = AdamState(
-        z.clone(),
-        z.clone(),
-        zeros,
-        zeros.clone(),
-        scalar,
-        scalar.clone(),
-        scalar.double() - torch.inf,
-    )
-    plan = [
-        Stretch(min(_REPORT_EVERY, steps - done), {"rate": rate * min(1, 3 * (1 - done / steps))})
-        for done in range(0, steps, _REPORT_EVERY)
-    ]
+    """Climb from each row of `z`. To `settle`, the rate falls to zero over the last third."""
+    state, plan = AdamState.at(z), []
+    for done in range(0, steps, _REPORT_EVERY):
+        share = min(1, 3 * (1 - done / steps)) if settle else 1
+        plan.append(Stretch(min(_REPORT_EVERY, steps - done), {"rate": rate * share}))
     seeds = run.seeds(len(z), purpose=1)
     chains = Chains(gradient, adam_step, state, seeds, steps=steps, jacobian=jacobian)
     with chains, run.progress.bar("MAP", steps) as bar:
@@ -126,6 +124,7 @@ def find_modes(
     rate: float | None = None,
     batch_size: int | None = None,
     jacobian: bool = True,
+    settle: bool = True,
 ) -> Modes:
     """A mode from each of several random starts, by the optimiser that suits the model.
 
@@ -140,7 +139,7 @@ def find_modes(
     adam_steps = steps if rough else min(steps, 50)
     gradient = compile_gradient(density, starts * (steps if rough else min(steps, 150)), batch_size)
     rate = rate or (0.01 if rough else 0.1)
-    first = adam(gradient, density.start(starts), run, adam_steps, rate, jacobian)
+    first = adam(gradient, density.start(starts), run, adam_steps, rate, jacobian, settle)
     if rough:
         return first
     last = lbfgs(gradient, first.z, steps, jacobian)

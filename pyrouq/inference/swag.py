@@ -1,6 +1,9 @@
 """Stochastic weight averaging with a Gaussian."""
 
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -14,11 +17,12 @@ from pyrouq.inference.method import Method, Run
 from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
 from pyrouq.inference.optimize import AdamState, adam_step
 from pyrouq.inference.pretrained import given_mode, is_net
-from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.inference.widening import best_noise, noise_direction, shifted, with_shift
+from pyrouq.protocols import BoundModel, Outputs, Posterior
 from pyrouq.runtime.settings import require_counts, require_positive
 
 _RATES, _LENGTHS = (0.1, 0.03, 0.01), (400, 1200, 4000)
-_PRETRAINED_RATE, _LOOKS = 1e-4, 100
+_PRETRAINED_RATE, _LOOKS, _TRIAL_DRAWS = 1e-4, 100, 100
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,8 @@ class SWAG(Method):
 
     Its mean is the path's, and its covariance half the path's diagonal plus half that of the last
     `rank` points. The optimiser is Adam. The width follows the learning rate and the batch size,
-    and not the posterior, so by default a net's rate and steps are chosen on held-out rows.
+    and not the posterior, so by default a net's rate and steps are chosen on held-out rows, and
+    its noise is widened if they ask for that.
 
     Parameters
     ----------
@@ -90,25 +95,22 @@ class SWAG(Method):
         density = heldout.reweighable(density) if tuned else density
         gradient, evaluations = compile_gradient(density, lengths[-1], size), 0
         first = given_mode(density) if model.pretrained else density.start(1)[0]
+        direction, shift = noise_direction(model) if tuned else None, 0.0
         if tuned:
-            hidden, rows = heldout.hold_out(model := density.model)
-            scores = {}
-            with heldout.reweighed(model, hidden):
-                for choice in ((s, r) for s in lengths for r in rates):
-                    trial = self._follow(gradient, first, run, *choice)
-                    draws = self._draws(model, trial, 100)
-                    draws |= {k: v.expand(100, *v.shape) for k, v in trial.points.items()}
-                    scores[choice] = heldout.row_scores(model, draws, rows)
-                    evaluations += choice[0]
-            best = max(scores.values(), key=Tensor.mean)
-            steps, rate = next(c for c, s in scores.items() if not heldout.clearly_better(best, s))
+            choices = list(product(lengths, rates))
+            steps, rate, shift = self._choose(gradient, first, run, choices, direction)
+            evaluations = len(rates) * sum(lengths)
             notice(f"SWAG takes {steps:,} steps at a rate of {rate:g}, chosen on held-out rows.")
         else:
             notice(f"SWAG's spread follows its learning rate, {rate:g}: check it on held-out rows.")
         posterior = self._follow(gradient, first, run, steps, rate)
         draws = self._draws(model, posterior, draw_count(self.draws, density.n_latent))
         info = {"gradient_evaluations": evaluations + steps, "steps": steps, "learning_rate": rate}
-        return replace(posterior, draws={k: v[None] for k, v in draws.items()}, info=info)
+        posterior = replace(posterior, draws={k: v[None] for k, v in draws.items()}, info=info)
+        return with_shift(posterior, direction, shift)
+
+    def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
+        return shifted(model, posterior, None)
 
     def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward:
         mean, sd, deviations = (posterior.arrays[name] for name in ("mean", "sd", "deviations"))
@@ -121,6 +123,26 @@ class SWAG(Method):
 
         return Pushforward(len(mean) + len(deviations), draw)
 
+    def _choose(
+        self,
+        gradient: GradientKernel,
+        z: Tensor,
+        run: Run,
+        choices: Sequence[tuple[int, float]],
+        direction: Tensor | None,
+    ) -> tuple[int, float, float]:
+        """Steps, rate and the noise's shift, by trials on held-out rows."""
+        model, scores = gradient.density.model, {}
+        hidden, rows = heldout.hold_out(model)
+        with heldout.reweighed(model, hidden):
+            for steps, rate in choices:
+                trial = self._follow(gradient, z, run, steps, rate)
+                draws = self._draws(model, trial, _TRIAL_DRAWS)
+                draws |= {k: v.expand(_TRIAL_DRAWS, *v.shape) for k, v in trial.points.items()}
+                shift, own = best_noise(model, draws, rows, direction)
+                scores[steps, rate, shift] = own
+        return heldout.first_good(scores)
+
     def _draws(self, model: BoundModel, posterior: Posterior, count: int) -> dict[str, Tensor]:
         push = self.pushforward(model, posterior)
         return push.draw(balanced_normal(count, push.size))
@@ -129,22 +151,20 @@ class SWAG(Method):
         self, gradient: GradientKernel, z: Tensor, run: Run, steps: int, rate: float
     ) -> Posterior:
         """The Gaussian's arrays, with no draws yet."""
-        density, z, scalar = gradient.density, z[None], z.new_zeros(1)
-        state = AdamState(
-            z.clone(), z.clone(), 0 * z, 0 * z, scalar, scalar.clone(), scalar.double().clone()
-        )
+        density, state = gradient.density, AdamState.at(z[None])
         watched = steps if density.model.pretrained else steps // 2
         looks = min(watched, max(_LOOKS, self.rank))
         plan = [Stretch(watched // looks, {"rate": rate})] * looks
         plan.insert(0, Stretch(steps - watched // looks * looks, {"rate": rate}, keep=False))
-        mean, squares, last, losses = 0 * z[0].double(), 0 * z[0].double(), [z[0]][:0], []
+        mean, squares, losses = 0 * z.double(), 0 * z.double(), []
+        last: deque[Tensor] = deque(maxlen=self.rank)
         chains = Chains(gradient, adam_step, state, run.seeds(1), steps=gradient.calls)
         with chains, run.progress.bar("SWAG", steps) as bar:
             for seen, look in enumerate(chains.follow(plan, ["previous", "log_prob"], run, bar), 1):
                 change = look[0][0] - mean  # Welford's update: the mean can dwarf the spread.
                 mean = mean + change / seen
                 squares += change * (look[0][0] - mean)
-                last = [*last, look[0][0]][-self.rank :]
+                last.append(look[0][0])
                 losses.append(-float(look[1]))
         if not (mean.isfinite().all() and squares.any()):
             raise FitError("SWAG's path is not finite, or stands still. Lower its learning_rate.")
@@ -152,7 +172,7 @@ class SWAG(Method):
         arrays = {
             "mean": mean[:n],
             "sd": (squares[:n] / (looks - 1)).sqrt().to(z.dtype),
-            "deviations": (torch.stack(last) - mean)[:, :n],
+            "deviations": (torch.stack(list(last)) - mean)[:, :n],
         }
         return Posterior(
             "approximation", {}, None, density.points(mean), {}, arrays, np.array(losses)

@@ -15,11 +15,12 @@ from pyrouq.data.batch import Batch
 from pyrouq.density import Density
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice
 from pyrouq.inference.dropout.masks import KINDS, Masked, Masks
-from pyrouq.inference.heldout import can_hold_out, hold_out, output_scores, reweighable, reweighed
+from pyrouq.inference.heldout import can_hold_out, hold_out, reweighable, reweighed
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.noise import Pushforward, draw_count
 from pyrouq.inference.optimize import adam
 from pyrouq.inference.pretrained import NOISE, entries, given_mode
+from pyrouq.inference.widening import best_shift, noise_direction, shifted, with_shift
 from pyrouq.protocols import BoundModel, Outputs, Posterior
 from pyrouq.runtime.settings import require_counts, require_one_of, require_positive
 from pyrouq.runtime.vectorize import map_draws
@@ -27,11 +28,14 @@ from pyrouq.runtime.vectorize import map_draws
 _RATES = (0.005, 0.02, 0.06, 0.15, 0.35)
 _UNTUNED_RATE = 0.05
 _TRIAL_DRAWS, _TRIAL_ROWS = 200, 1000
+# Training counts the masks' spread as noise, so the best noise can be less than it found.
+_SHIFTS = np.arange(-2, 2.5, 0.15).tolist()
 
 
 class _Trial(NamedTuple):
     score: float
     rate: float | None
+    shift: float
     log_noise: Tensor
 
 
@@ -105,11 +109,11 @@ class Dropout(Method):
         density = reweighable(density) if split else density
         model, masks = density.model, Masks(density.model, self.kind)
         trainer, noise = _Trainer(self, density, masks, run), entries(density, [NOISE])
-        rates, best = self._rates(masks), None
-        if (split or model.pretrained) and (len(rates) > 1 or len(noise)):
+        rates, best, direction = self._rates(masks), None, _direction(density, trainer.first)
+        if (split or model.pretrained) and (len(rates) > 1 or direction is not None):
             hidden, rows = hold_out(model) if split else (1.0, _some_rows(model))
             with reweighed(model, hidden) if split else nullcontext():
-                trials = [_score(density, masks, trainer(rate), rate, rows) for rate in rates]
+                trials = [_trial(density, masks, trainer(r), r, rows, direction) for r in rates]
             best = max(trials, key=lambda trial: trial.score)
         rate = best.rate if best else min(rates, key=lambda r: abs((r or 0) - _UNTUNED_RATE))
         if len(rates) > 1:
@@ -126,10 +130,11 @@ class Dropout(Method):
         size = masks.layout.size
         count = draw_count(self.draws, density.n_latent + size)
         draws = self.pushforward(model, posterior).draw(torch.randn(count, size))
-        return replace(posterior, draws={name: value[None] for name, value in draws.items()})
+        posterior = replace(posterior, draws={name: value[None] for name, value in draws.items()})
+        return with_shift(posterior, direction, best.shift if best and not len(noise) else 0.0)
 
-    def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs:
-        return Masks(model, self.kind).outputs(posterior.arrays["rates"])
+    def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
+        return shifted(model, posterior, Masks(model, self.kind).outputs(posterior.arrays["rates"]))
 
     def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward:
         masks, values = Masks(model, self.kind), Density(model).constrain(posterior.arrays["z"])
@@ -181,15 +186,29 @@ def _some_rows(model: BoundModel) -> Batch:
     return model.batch.take(torch.randperm(model.batch.n_rows)[:_TRIAL_ROWS])
 
 
-def _score(density: Density, masks: Masks, z: Tensor, rate: float | None, rows: Batch) -> _Trial:
-    """The held-out log density at the best noise level. Training's counts the masks as noise."""
-    model, noise, draw = density.model, entries(density, [NOISE]), density.draw(z)
+def _direction(density: Density, z: Tensor) -> Tensor | None:
+    """How the outputs move with the log of the model precision's sd, or else with any noise."""
+    model, noise = density.model, entries(density, [NOISE])
+    if not len(noise):
+        return noise_direction(model)
+    louder, rows = z.index_put((noise,), z[noise] + 1), model.example
+    with torch.no_grad():
+        return (model.outputs(density.draw(louder), rows) - model.outputs(density.draw(z), rows))[0]
+
+
+def _trial(
+    density: Density,
+    masks: Masks,
+    z: Tensor,
+    rate: float | None,
+    rows: Batch,
+    direction: Tensor | None,
+) -> _Trial:
+    """The held-out log density at the best noise level."""
+    draw = density.draw(z)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):  # The same numbers for each rate.
         drawn = masks.from_normal(torch.randn(_TRIAL_DRAWS, masks.layout.size), masks.rates(rate))
         masked = masks.outputs(masks.rates(rate))
         outputs = map_draws(lambda own: masked(draw | own, rows), drawn)
-        louder = density.draw(z.index_put((noise,), z[noise] + 1))
-        direction = model.outputs(louder, rows) - model.outputs(draw, rows)
-    shifts = np.arange(-2, 2.5, 0.15).tolist() if len(noise) else [0.0]
-    scores = [float(output_scores(model, outputs + s * direction, rows).mean()) for s in shifts]
-    return _Trial(max(scores), rate, z[noise] + shifts[int(np.argmax(scores))])
+    shift, scores = best_shift(density.model, outputs, rows, direction, _SHIFTS)
+    return _Trial(float(scores.mean()), rate, shift, z[entries(density, [NOISE])] + shift)

@@ -1,6 +1,5 @@
 """Training an ensemble's members: together on the same rows, or each on rows of its own."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -17,8 +16,8 @@ from pyrouq.errors import FitError, UnsupportedError
 from pyrouq.inference.heldout import as_draws, reweighed
 from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import default_batch_size, find_modes
-from pyrouq.inference.pretrained import all_outputs
-from pyrouq.protocols import BoundModel, Draw
+from pyrouq.inference.pretrained import all_outputs, is_net
+from pyrouq.protocols import BoundModel, Draw, Outputs
 from pyrouq.runtime.isolation import isolated, validation
 from pyrouq.runtime.jobs import map_jobs
 
@@ -57,6 +56,16 @@ class Members:
         self.converged &= all([bool(member.pop("_converged")) for member in members])  # noqa: C419
         self.losses = [member.pop("_losses") for member in members][-1].numpy()
         return {name: torch.cat([member[name] for member in members]) for name in members[0]}
+
+    def prepare(self, calls: int, density: Density | None = None) -> None:
+        """Compile for all the work to come, where no one part of it would repay that."""
+        compile_gradient(density or self.objective, calls, self._rows_in_a_step)
+
+    @property
+    def _rows_in_a_step(self) -> int | None:
+        model = self.density.model
+        usual = None if model.identifiable else default_batch_size(model.batch.n_rows)
+        return self.batch_size or usual
 
     def _apart(self, count: int, steps: int | None) -> list[dict[str, Tensor]]:
         """Each member is a job with its own seed. The checkpoint keeps those that are finished."""
@@ -106,13 +115,18 @@ class Members:
         return Shifted(model, density.compile, kernels=density.kernels), offsets
 
     def _modes(self, density: Density, starts: int, steps: int | None, count: int) -> Tensor:
-        model, size = density.model, self.batch_size
-        if not model.identifiable:
-            size = size or default_batch_size(model.batch.n_rows)
-        compile_gradient(density, count * (steps or 150), size)  # For all the members at once.
-        run = replace(self.run, seed=int(torch.randint(2**31, ())))
+        self.prepare(count * (steps or 150), density)
         modes = find_modes(
-            density, starts, run, steps=steps, rate=self.rate, batch_size=size, jacobian=False
+            density,
+            starts,
+            replace(self.run, seed=int(torch.randint(2**31, ()))),
+            steps=steps,
+            rate=self.rate,
+            batch_size=self._rows_in_a_step,
+            jacobian=False,
+            # Nets that settle shrink their noise around the rows that they pass through, all
+            # alike. At a constant rate they keep apart, and keep the noise of their own jitter.
+            settle=not is_net(density.model),
         )
         if not (modes.z.isfinite().all() and np.isfinite(modes.losses[-1]).all()):
             raise FitError("A member left the finite numbers. Lower Ensemble(learning_rate=...).")
@@ -121,8 +135,10 @@ class Members:
         return modes.z
 
 
-def summed(model: BoundModel, stages: int) -> Callable[[Draw, Batch], Tensor]:
-    """The outputs of a boosted member: the sum of its stages'."""
+def summed(model: BoundModel, stages: int) -> Outputs | None:
+    """The outputs of a boosted member: the sum of its stages'. None for a member of one stage."""
+    if stages == 1:
+        return None
 
     def outputs(draw: Draw, batch: Batch) -> Tensor:
         total = model.outputs(draw, batch)

@@ -1,4 +1,4 @@
-"""The settings of an ensemble, how long its members train, and how many it needs."""
+"""The settings of an ensemble, and how many members it needs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,28 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrouq.data.batch import Batch
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.density import Density
 from pyrouq.density.shifted import terms_at
 from pyrouq.errors import InputError, UnsupportedError, notice
 from pyrouq.inference import heldout
+from pyrouq.inference.ensemble import tuning
 from pyrouq.inference.ensemble.adversarial import Adversarial
 from pyrouq.inference.ensemble.members import Members, summed
 from pyrouq.inference.method import Method, Run
-from pyrouq.inference.optimize import default_batch_size
 from pyrouq.inference.pretrained import is_net
+from pyrouq.inference.widening import noise_direction, shifted, with_shift
 from pyrouq.protocols import BoundModel, Outputs, Posterior
 from pyrouq.runtime.settings import require_counts, require_one_of, require_positive
 from pyrouq.runtime.vectorize import map_draws
 
-_LENGTHS = (50, 150, 500, 1500, 4000)
-_TRIAL_MEMBERS, _MOST_MEMBERS, _WATCHED_ROWS = 5, 200, 500
+_MOST_MEMBERS, _WATCHED_ROWS = 200, 500
 
 
 @dataclass(frozen=True)
 class Ensemble(Method):
-    """Separate MAP fits from random starts, mixed equally (Lakshminarayanan et al. 2017).
+    """Separate fits from random starts, mixed equally (Lakshminarayanan et al. 2017).
 
     Parameters
     ----------
@@ -46,7 +45,10 @@ class Ensemble(Method):
         Keep adding `members` more until the Monte Carlo error of the predictive density, on the
         training rows, is under this share of it.
     steps, learning_rate, batch_size
-        Of the optimiser. By default a net trains for as long as held-out rows gain from it.
+        Of the optimiser. A net trains at a constant rate, by default for as long as held-out rows
+        gain from it. Other models go to their mode.
+    widen
+        Give a net's members as much more noise as held-out rows ask for. The paper does not.
 
     Examples
     --------
@@ -64,6 +66,7 @@ class Ensemble(Method):
     steps: int | None = None
     learning_rate: float | None = None
     batch_size: int | None = None
+    widen: bool = True
 
     name = "ensemble"
     spreads = resumes = True
@@ -72,6 +75,7 @@ class Ensemble(Method):
     def __post_init__(self) -> None:
         require_counts(self, "members", "stages", "steps", "batch_size")
         require_one_of(self, "bootstrap", [None, True, False])
+        require_one_of(self, "widen", [True, False])
         require_positive(self, "adversarial", "tolerance", below=1)
         require_positive(self, "learning_rate")
         if self.adversarial and self.stages > 1:
@@ -93,7 +97,7 @@ class Ensemble(Method):
                 "The model has one mode, so its members would need bootstrap samples, which "
                 "streamed rows cannot give. Use method='svi' or 'sghmc'."
             )
-        apart, x = model.independent_rows and model.batch.n_rows > 0, model.batch.x
+        apart, x = _rows_apart(model), model.batch.x
         held = apart and model.stream is None
         needs = {
             "bootstrap": (self.bootstrap, held, "independent rows, all in memory"),
@@ -110,30 +114,22 @@ class Ensemble(Method):
                 raise UnsupportedError(f"Ensemble({name}=...) needs {what}. Leave it out.")
 
     def run(self, density: Density, run: Run) -> Posterior:
-        model = density.model
-        apart = model.independent_rows and model.batch.n_rows > 0 and model.stream is None
-        bootstrap = model.identifiable and apart if self.bootstrap is None else self.bootstrap
-        if bootstrap and self.bootstrap is None:
+        model, bootstrap = density.model, bool(self.bootstrap)
+        if self.bootstrap is None and model.identifiable and _rows_apart(model):
+            bootstrap = True
             notice("The model has one mode, so each member is fitted to a bootstrap sample.")
-        tuned = self.steps is None and is_net(model) and heldout.can_hold_out(model)
+        testable = is_net(model) and heldout.can_hold_out(model)
+        direction = noise_direction(model) if testable and self.widen else None
+        tuned = testable and (self.steps is None or direction is not None)
         density = heldout.reweighable(density) if bootstrap or tuned else density
-        model, objective = density.model, self._objective(density)
-        maker = Members(
-            density, objective, run, bootstrap, self.stages, self.learning_rate, self.batch_size
-        )
+        settings = bootstrap, self.stages, self.learning_rate, self.batch_size
+        maker = Members(density, self._objective(density), run, *settings)
         count = self.members or (50 if bootstrap and model.identifiable else 10)
         require_room_for_draws(count, density.dim * self.stages)
-        steps = self._best_length(maker, min(count, _TRIAL_MEMBERS)) if tuned else self.steps
-        draws, problems = maker.train(count, steps), []
-        while self.tolerance and (error := self._error(model, draws)) > self.tolerance:
-            if _size(draws) + count > _MOST_MEMBERS:
-                problems.append(
-                    f"With {_size(draws)} members the predictive's Monte Carlo error is still "
-                    f"{error:.2g}. Raise Ensemble(tolerance=...), or train for fewer steps."
-                )
-                break
-            more = maker.train(count, steps)
-            draws = {name: torch.cat([value, more[name]]) for name, value in draws.items()}
+        steps, shift = self._tune(maker, count, direction) if tuned else (self.steps, 0.0)
+        draws, problems = self._grow(maker, count, steps)
+        if is_net(model) and not testable:
+            problems += heldout.overfitting(density)
         if not maker.converged:
             problems.append("A member had not converged. Raise Ensemble(steps=...).")
         if _all_alike(draws):
@@ -142,16 +138,17 @@ class Ensemble(Method):
                 "members, Ensemble(bootstrap=True), or method='nuts'."
             )
         info: dict[str, Any] = {"members": _size(draws), "bootstrap": bootstrap, "steps": steps}
-        return Posterior(
+        posterior = Posterior(
             "members",
             {name: value[None] for name, value in draws.items()},
             losses=maker.losses,
             info=info | {"gradient_evaluations": maker.evaluations},
             problems=tuple(problems),
         )
+        return with_shift(posterior, direction, shift)
 
     def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
-        return summed(model, self.stages) if self.stages > 1 else None
+        return shifted(model, posterior, summed(model, self.stages))
 
     def _objective(self, density: Density) -> Density:
         if not self.adversarial:
@@ -160,36 +157,45 @@ class Ensemble(Method):
         reach = self.adversarial * (x.amax(0) - x.amin(0))
         return Adversarial(density.model, density.compile, kernels=density.kernels, reach=reach)
 
-    def _best_length(self, maker: Members, count: int) -> int:
-        """Early stopping. A net trained to its mode fits the noise, and its members do so alike."""
-        model, scores = maker.density.model, {}
-        n, (hidden, rows) = model.batch.n_rows, heldout.hold_out(model)
-        epoch = n / (self.batch_size or default_batch_size(n) or n)
-        with heldout.reweighed(model, hidden):
-            for length in _LENGTHS:
-                steps = int(length * min(max(1, epoch / 4), 8))
-                terms = self._terms(model, maker.train(count, steps), rows)
-                scores[steps] = heldout.mixed(terms, rows)
-                best = max(scores.values(), key=Tensor.mean)
-                if heldout.past_the_best(best, scores[steps]):
-                    break
-        steps = next(s for s, own in scores.items() if not heldout.clearly_better(best, own))
+    def _tune(self, maker: Members, count: int, direction: Tensor | None) -> tuple[int, float]:
+        if self.steps:
+            return tuning.choose(maker, count, [self.steps], direction)
+        lengths = tuning.usual_lengths(maker.density.model.batch.n_rows, self.batch_size)
+        steps, shift = tuning.choose(maker, count, lengths, direction)
         notice(f"Each member trains for {steps:,} steps, chosen on held-out rows.")
-        return steps
+        return steps, shift
 
-    def _terms(self, model: BoundModel, draws: dict[str, Tensor], rows: Batch) -> Tensor:
-        """``(member, row)`` log densities."""
-        if self.stages == 1:
-            return heldout.row_terms(model, draws, rows)
-        outputs = summed(model, self.stages)
+    def _grow(
+        self, maker: Members, count: int, steps: int | None
+    ) -> tuple[dict[str, Tensor], list[str]]:
+        """The members, `count` more at a time until they meet the tolerance, and any problem."""
+        draws = maker.train(count, steps)
+        while self.tolerance and (error := _error(maker, draws)) > self.tolerance:
+            if _size(draws) + count > _MOST_MEMBERS:
+                return draws, [
+                    f"With {_size(draws)} members the predictive's Monte Carlo error is still "
+                    f"{error:.2g}. Raise Ensemble(tolerance=...), or train for fewer steps."
+                ]
+            more = maker.train(count, steps)
+            draws = {name: torch.cat([value, more[name]]) for name, value in draws.items()}
+        return draws, []
+
+
+def _rows_apart(model: BoundModel) -> bool:
+    return model.independent_rows and model.batch.n_rows > 0
+
+
+def _error(maker: Members, draws: dict[str, Tensor]) -> float:
+    """The standard error of the members' mean density over that mean, averaged over rows."""
+    model, outputs = maker.density.model, summed(maker.density.model, maker.stages)
+    rows = model.batch.take(slice(None, None, -(-model.batch.n_rows // _WATCHED_ROWS)))
+    if outputs is None:
+        terms = heldout.row_terms(model, draws, rows)
+    else:
         with torch.no_grad():
-            return map_draws(lambda draw: terms_at(model, outputs(draw, rows), rows), draws)
-
-    def _error(self, model: BoundModel, draws: dict[str, Tensor]) -> float:
-        """The standard error of the members' mean density over that mean, averaged over rows."""
-        rows = model.batch.take(slice(None, None, -(-model.batch.n_rows // _WATCHED_ROWS)))
-        shares = self._terms(model, draws, rows).double().softmax(0)
-        return float(shares.std(0).mean().nan_to_num(1.0) * len(shares) ** 0.5)
+            terms = map_draws(lambda draw: terms_at(model, outputs(draw, rows), rows), draws)
+    shares = terms.double().softmax(0)
+    return float(shares.std(0).mean().nan_to_num(1.0) * len(shares) ** 0.5)
 
 
 def _size(draws: dict[str, Tensor]) -> int:
