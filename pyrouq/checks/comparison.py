@@ -1,6 +1,6 @@
 """Compare fits on the same rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -106,11 +106,15 @@ def _held_out(
     if len({p.classes is None for p in predictions.values()}) > 1:
         raise InputError("Some fits predict classes and others numbers: compare each kind apart.")
     terms = {name: row_terms(pred, y, level) for name, pred in predictions.items()}
-    counts = {not p.classes and p.chunks.first.component.discrete for p in predictions.values()}
-    if len(counts) > 1:
+    if _mixes_kinds(predictions.values()):
         warn("Some fits give probabilities of counts and others densities, so nll is left out.")
         terms = {name: {k: v for k, v in t.items() if k != "nll"} for name, t in terms.items()}
     return terms
+
+
+def _mixes_kinds(predictions: Iterable[Prediction]) -> bool:
+    """Whether some give probabilities and others densities, whose logs cannot be compared."""
+    return len({bool(p.classes) or p.chunks.first.component.discrete for p in predictions}) > 1
 
 
 def was_trained_on(fit: Fit, y: Any) -> bool:
@@ -153,4 +157,10 @@ def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
         terms[name] = {"nll": -loo.log_density}
         extra[name] = {"max_pareto_k": loo.pareto_k.max(), "unreliable_rows": loo.unreliable}
         extra[name]["approximate"] = fit.draws.kind == "approximation"
+    by_row = [fit.evaluator.thinned(1) for fit in fits.values() if fit.bound.observed is not None]
+    if _mixes_kinds(one.prediction(one.bound.batch, one.bound.index) for one in by_row):
+        raise InputError(
+            "Some fits give probabilities and others densities, so their LOO scores cannot be "
+            "compared. Give held-out rows, and rank by the CRPS."
+        )
     return terms, extra

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from pyrouq.bnn.bound import BoundBNN
 from pyrouq.checks.detection import auroc
-from pyrouq.checks.jobs import Refit, refit, run_jobs, seeds_from, take_rows
+from pyrouq.checks.jobs import Refit, refit, run_jobs, seeds_from
 from pyrouq.checks.result import Check
 from pyrouq.data.frames import as_frame, is_table
 from pyrouq.data.plain import has_parts
-from pyrouq.data.rows import training_rows
+from pyrouq.data.rows import take_rows, training_rows
 from pyrouq.errors import InputError
 from pyrouq.fitting import Fit
 from pyrouq.posthoc.reliability import uncertainty
@@ -89,11 +90,12 @@ def disentanglement(
     pred = plain.predict(x_held)
     base, few = _Parts.of(pred), _every_fourth(plain, len(train))
     y_noisy, implied = _noisy(pred, base, y_train, rng)
+    same = _at_width(model, plain, 1) or model  # Left to itself, it shrinks with the data.
     jobs = {
-        "less data": (model, take_rows(x_train, few), take_rows(y_train, few)),
+        "less data": (same, take_rows(x_train, few), take_rows(y_train, few)),
         "label noise": (model, x_train, y_noisy),
     }
-    if (larger := larger or _widened(model, plain)) is not None:
+    if (larger := larger or _at_width(model, plain, 2)) is not None:
         jobs["more capacity"] = (larger, x_train, y_train)
     others = [Refit(*job, fitting) for job in jobs.values()]
     fits = run_jobs(partial(refit, plain.method), others, "refits", progress, executor)
@@ -159,7 +161,8 @@ def _noisy(pred: Prediction, base: _Parts, y: Any, rng: np.random.Generator) -> 
     # Labels, counts and positive values stay in range if they only change places.
     order, chosen = np.arange(len(y)), rng.permutation(len(y))[: int(_SHUFFLED * len(y))]
     order[chosen] = np.roll(chosen, 1)
-    moved = take_rows(y, order).set_axis(y.index) if hasattr(y, "iloc") else take_rows(y, order)
+    moved = take_rows(y, order)
+    moved = moved.set_axis(y.index) if is_table(y) else moved
     if pred.classes:
         p = pred.probs.to_numpy()
         blurred = Prediction.from_probs((1 - _SHUFFLED) * p + _SHUFFLED * p.mean(0))
@@ -182,10 +185,7 @@ def _shifted(x: Any, rng: np.random.Generator) -> Any:
     return (table.iloc[:, 0] if isinstance(x, pd.Series) else table) if movable else None
 
 
-def _widened(model: Any, fit: Fit) -> Any:
-    hidden = getattr(fit.bound, "widths", ())[1:-1]
-    return (
-        replace(model, hidden=[2 * w for w in hidden])
-        if hidden and hasattr(model, "hidden")
-        else None
-    )
+def _at_width(model: Any, fit: Fit, factor: int) -> Any:
+    """The default net with the layers that it had in `fit`, widened. None for any other model."""
+    hidden = fit.bound.widths[1:-1] if isinstance(fit.bound, BoundBNN) else ()
+    return replace(model, hidden=[factor * width for width in hidden]) if hidden else None

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
-from pyrouq.checks.jobs import Refit, refit, run_jobs, seeds_from, take_rows
+from pyrouq.checks.jobs import Refit, refit, run_jobs, seeds_from
 from pyrouq.data.frames import as_frame
 from pyrouq.data.plain import has_parts
-from pyrouq.data.rows import row_index, training_rows
+from pyrouq.data.rows import row_index, take_rows, training_rows
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.fitting import bind
 from pyrouq.inference.auto import resolve
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.arguments import check_count
+from pyrouq.prediction.interleaved import Interleaved
 from pyrouq.protocols import Component
 from pyrouq.runtime.isolation import isolated
 
@@ -81,61 +80,17 @@ def cross_validate(
             batch = fit.bound.encode(take_rows(x, rows))
         pred = draws.thinned(n_draws).for_new_rows().prediction(batch, pd.Index(rows))
         sources.append(pred.chunks.source)
-    source = partial(_Interleaved, sources, held)
+    source = partial(_from_folds, sources, held)
     return Prediction(source, row_index(x, n), whole.target, n_draws, None, False, pred.chunks.size)
 
 
-class _Interleaved(Component):
-    """The components of some rows, each from its own fold, in the rows' order."""
-
-    def __init__(
-        self,
-        sources: Sequence[Callable[[slice], Component]],
-        held: Sequence[np.ndarray],
-        rows: slice,
-    ) -> None:
-        self.parts = []
-        for source, own in zip(sources, held, strict=True):
-            start, stop = own.searchsorted([rows.start, rows.stop]).tolist()
-            if stop > start:
-                self.parts.append((source(slice(start, stop)), own[start:stop] - rows.start))
-        self.order = np.concatenate([places for _, places in self.parts]).argsort()
-        first = self.parts[0][0]
-        self.reason, self.caveat, self.discrete = first.reason, first.caveat, first.discrete
-        self.quantile_range = first.quantile_range
-
-    def _join(self, method: str, *y: Tensor) -> Tensor:
-        return self._in_order(
-            [getattr(part, method)(*(v[places] for v in y)) for part, places in self.parts]
-        )
-
-    def _in_order(self, values: list[Tensor]) -> Tensor:
-        return torch.cat(values, 1)[:, self.order]
-
-    def parameters(self) -> dict[str, Tensor]:
-        each = [part.parameters() for part, _ in self.parts]
-        return {name: self._in_order([found[name] for found in each]) for name in each[0]}
-
-    def log_prob(self, y: Tensor) -> Tensor:
-        return self._join("log_prob", y)
-
-    def cdf(self, y: Tensor) -> Tensor:
-        return self._join("cdf", y)
-
-    def sample(self) -> Tensor:
-        return self._join("sample")
-
-    def mean(self) -> Tensor:
-        return self._join("mean")
-
-    def aleatoric_var(self) -> Tensor:
-        return self._join("aleatoric_var")
-
-    def epistemic_var(self) -> Tensor:
-        return self._join("epistemic_var")
-
-    def probs(self) -> Tensor:
-        return self._join("probs")
-
-    def aleatoric_entropy(self) -> Tensor:
-        return self._join("aleatoric_entropy")
+def _from_folds(
+    sources: Sequence[Callable[[slice], Component]], held: Sequence[np.ndarray], rows: slice
+) -> Component:
+    """The components of some rows, each from its own fold."""
+    parts = []
+    for source, own in zip(sources, held, strict=True):
+        start, stop = own.searchsorted([rows.start, rows.stop]).tolist()
+        if stop > start:
+            parts.append((source(slice(start, stop)), own[start:stop] - rows.start))
+    return Interleaved(parts)

@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import pandas as pd
 
-from pyrouq.data.frames import as_array, as_frame, is_table
 from pyrouq.errors import DiagnosisWarning, warn
 from pyrouq.fitting import Fit, bind, fit_bound
 from pyrouq.runtime.isolation import isolated, resolve_seed
@@ -43,12 +41,3 @@ def run_jobs(
 
 def seeds_from(seed: int | None, n: int) -> list[int]:
     return (np.random.SeedSequence(resolve_seed(seed)).generate_state(n) >> 1).tolist()
-
-
-def take_rows(values: Any, rows: np.ndarray) -> Any:
-    """Some rows of data in the user's form."""
-    if isinstance(values, pd.Series):
-        return values.iloc[rows]
-    if is_table(values):
-        return as_frame(values, "x").iloc[rows]
-    return as_array(values, "x")[rows]

@@ -1,5 +1,6 @@
 """Calibrated is not the same as useful: does the model beat one that ignores the inputs?"""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,12 @@ from scipy import stats
 from pyrouq.checks.calibration import output_column
 from pyrouq.checks.result import ALPHA, Check
 from pyrouq.checks.scores import row_terms, standard_error, summarise
+from pyrouq.errors import UnsupportedError
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.arguments import check_probability
 from pyrouq.prediction.prediction import check_prediction
+
+_PROPER = {"brier": "Brier score", "crps": "CRPS", "interval_score_90": "90% interval score"}
 
 
 def baseline(
@@ -25,7 +29,8 @@ def baseline(
     """Is the prediction better than the targets' overall distribution, on held-out rows?
 
     That baseline is calibrated, and of no use. The test is a paired one of the CRPS, or for
-    classes the Brier score (Diebold and Mariano 1995). ``skill`` is 1 − model / baseline.
+    classes the Brier score (Diebold and Mariano 1995). A prediction of quantiles alone is tested by
+    its interval score. ``skill`` is 1 − model / baseline.
 
     Parameters
     ----------
@@ -40,13 +45,18 @@ def baseline(
     """
     values = check_prediction(pred).chunks.read(y)
     known = values if y_train is None else pred.target.read(y_train)
-    return against_marginal(pred, y, known.numpy(), output, alpha)
+    return against_marginal(pred, y, row_terms(pred, y), known.numpy(), output, alpha)
 
 
 def against_marginal(
-    pred: Prediction, y: Any, known: np.ndarray, output: str | None, alpha: float
+    pred: Prediction,
+    y: Any,
+    ours: Mapping[str, np.ndarray],
+    known: np.ndarray,
+    output: str | None,
+    alpha: float,
 ) -> Check:
-    """As `baseline`, with the training targets as numbers or class codes."""
+    """As `baseline`, given `pred`'s `row_terms`, and the training targets as numbers or codes."""
     column, alpha = output_column(pred.target, output), check_probability(alpha, "alpha")
     values = pred.chunks.read(y).numpy().reshape(len(pred), -1)[:, column]
     known = known.reshape(len(known), -1)[:, column]
@@ -59,8 +69,12 @@ def against_marginal(
     else:
         theirs = _marginal_terms(np.sort(known), values)
     suffix = f"[{output}]" if len(pred.target.names) > 1 else ""
-    ours = row_terms(pred, y)
     names = [name for name in theirs if name + suffix in ours]
+    if not names or names[0] not in _PROPER:
+        raise UnsupportedError(
+            "The baseline is judged by the CRPS or by the 90% interval, and this prediction has "
+            "neither. Fit the head with levels from 0.05 to 0.95."
+        )
     table = pd.DataFrame(
         [(summarise(k, ours[k + suffix])[0], summarise(k, theirs[k])[0]) for k in names],
         names,
@@ -77,7 +91,7 @@ def against_marginal(
     model, marginal = table.iloc[0]
     message = (
         f"The model is {verdict} a baseline that ignores the inputs: its "
-        f"{'Brier score' if pred.classes else names[0].upper()} is {model:.3g} against "
+        f"{_PROPER[names[0]]} is {model:.3g} against "
         f"{marginal:.3g}, a skill of {skill:.1%}" + (f" ± {skill_se:.1%}." if skill_se > 0 else ".")
     )
     return Check("baseline", p_value <= alpha, message, table, p_value, {"skill": skill})
@@ -91,6 +105,7 @@ def _marginal_terms(known: np.ndarray, y: np.ndarray) -> dict[str, np.ndarray]:
     lower, upper = np.quantile(known, [0.05, 0.95])
     return {
         "crps": distance - (2 * np.arange(n) - n + 1) @ known / n**2,
+        "interval_score_90": upper - lower + np.abs(y - y.clip(lower, upper)) / 0.05,
         "rmse": y**2,
         "width_90": np.full(len(y), upper - lower),
     }

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from pyrouq.checks.quantities import parameters, predictions
 from pyrouq.checks.result import Check
+from pyrouq.density.terms import split_log_density
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.fitting import Fit
-from pyrouq.fitting.arviz_compat import arviz, container
+from pyrouq.fitting.arviz_compat import power_scaling
+from pyrouq.fitting.evaluation import Draws
 from pyrouq.fitting.loo import posterior_draws
 from pyrouq.runtime import handlers
 
@@ -51,10 +53,7 @@ def prior_sensitivity(
     found = {name: values for name, values in found.items() if np.ptp(values) > 0}
     if not found:
         raise UnsupportedError("Nothing varies in this posterior, so nothing can be sensitive.")
-    if fit.bound.independent_rows and fit.bound.batch.weights is None:
-        likelihood = draws.log_likelihood().sum(-1)
-    else:
-        likelihood = draws.traced(_joint_likelihood)[""]
+    likelihood = _log_likelihood(draws)
     values = np.stack(list(found.values()), 1)
     prior = sum(log_priors[name] for name in names)
     table = pd.DataFrame(
@@ -76,9 +75,18 @@ def prior_sensitivity(
     return Check("prior_sensitivity", not flagged, message, table, None, {"threshold": threshold})
 
 
-def _joint_likelihood(trace: Any) -> dict[str, Tensor]:
-    sites = filter(handlers.is_observed, trace.nodes.values())
-    return {"": sum(handlers.site_log_prob(site).sum() for site in sites)}  # type: ignore[dict-item]
+def _log_likelihood(draws: Draws) -> Tensor:
+    """``(chain, draw)``: of all the rows, weighted as they were in the fit."""
+    bound, weights = draws.bound, draws.bound.batch.weights
+    if bound.independent_rows:
+        return (draws.log_likelihood() * (1 if weights is None else weights)).sum(-1)
+
+    def total(trace: Any) -> dict[str, Tensor]:
+        sites = filter(handlers.is_observed, trace.nodes.values())
+        joint = [handlers.site_log_prob(s).sum() for s in sites if not bound.is_row_term(s)]
+        return {"": sum(joint, split_log_density(trace, bound.is_row_term, weights)[1])}
+
+    return draws.traced(total)[""]
 
 
 def _sensitivity(values: np.ndarray, log_density: Tensor | int) -> np.ndarray:
@@ -87,13 +95,10 @@ def _sensitivity(values: np.ndarray, log_density: Tensor | int) -> np.ndarray:
     if np.ptp(scaled) < 1e-9:
         return np.zeros(values.shape[1])
     coords = {"chain": [0], "draw": np.arange(len(values))}
-    data = container(
-        {
-            "posterior": xr.Dataset({"v": (("chain", "draw", "quantity"), values[None])}, coords),
-            "log_prior": xr.Dataset({"v": (("chain", "draw"), scaled)}, coords),
-        }
-    )
-    az = arviz()
+    groups = {
+        "posterior": xr.Dataset({"v": (("chain", "draw", "quantity"), values[None])}, coords),
+        "log_prior": xr.Dataset({"v": (("chain", "draw"), scaled)}, coords),
+    }
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return np.asarray((az.psens if hasattr(az, "psens") else az.psense)(data)["v"])
+        return np.asarray(power_scaling(groups)["v"])

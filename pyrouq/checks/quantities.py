@@ -26,7 +26,7 @@ def predictions(draws: Draws, most: int) -> dict[str, np.ndarray]:
     if bound.observed is None:
         return {}
     rows = _spread(len(bound.index), most)
-    apart = bound.predicts_rows_apart and not draws.has_row_sites and bound.batch.n_rows
+    apart = not draws.keeps_rows_together and bound.batch.n_rows
     batch = bound.batch.take(torch.tensor(rows)) if apart else bound.batch
     values = attempt(lambda: draws.per_row(batch, function_value))
     if values is None:

@@ -24,6 +24,15 @@ class Scores(dict[str, float]):
 
     se: dict[str, float]
 
+    @classmethod
+    def of(cls, terms: Mapping[str, np.ndarray]) -> "Scores":
+        """From each score's term for each row."""
+        scores = cls()
+        scores.se = {}
+        for name, values in terms.items():
+            scores[name], scores.se[name] = summarise(name, values)
+        return scores
+
     def to_dataframe(self) -> pd.DataFrame:
         return pd.DataFrame({"value": dict(self), "se": self.se})
 
@@ -66,11 +75,7 @@ def score(
     >>> round(scores["rmse"], 3), scores["coverage_90"], scores.se["coverage_90"]
     (1.414, 0.5, 0.5)
     """
-    scores = Scores()
-    scores.se = {}
-    for name, terms in row_terms(pred, y, level, bins, metrics).items():
-        scores[name], scores.se[name] = summarise(name, terms)
-    return scores
+    return Scores.of(row_terms(pred, y, level, bins, metrics))
 
 
 def row_terms(

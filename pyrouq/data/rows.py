@@ -54,7 +54,7 @@ def training_rows(
     for name, value in given.items():
         if len(value) != n_rows:
             raise InputError(f"{name} has {counted(len(value), 'row')} and y has {n_rows:,}.")
-    _require_one_order({**parts_of(x, "x"), "y": y, **given})
+    require_one_order({**parts_of(x, "x"), "y": y, **given})
     if not is_table(y):
         return x, y, per_row
     empty = np.any([empty_cells(column) for _, column in target.items()], axis=0)
@@ -69,8 +69,8 @@ def training_rows(
         )
     notice(f"Dropped {counted(empty.sum(), 'row')} of {n_rows:,} with no target.")
     kept = np.flatnonzero(~empty)
-    x = map_parts(lambda part, _: _take(part, kept), x, "x")
-    return x, _take(y, kept), {name: _take(value, kept) for name, value in per_row.items()}
+    x = map_parts(lambda part, _: take_rows(part, kept), x, "x")
+    return x, take_rows(y, kept), {name: take_rows(value, kept) for name, value in per_row.items()}
 
 
 def with_per_row(batch: Batch, dtype: torch.dtype, **per_row: Any) -> Batch:
@@ -107,7 +107,7 @@ def _per_row(name: str, value: Any, batch: Batch) -> np.ndarray:
     return array
 
 
-def _require_one_order(named: dict[str, Any]) -> None:
+def require_one_order(named: dict[str, Any]) -> None:
     """Rows are paired by position, which is a mistake if their labels say otherwise."""
     tables = [(n, v.index) for n, v in named.items() if isinstance(v, pd.DataFrame | pd.Series)]
     for name, index in tables[1:]:
@@ -132,7 +132,8 @@ def _length(value: Any) -> int | None:
     return len(value) if hasattr(value, "__len__") and not isinstance(value, str) else None
 
 
-def _take(value: Any, rows: np.ndarray) -> Any:
+def take_rows(value: Any, rows: np.ndarray) -> Any:
+    """Some rows of data in the user's form. A single value stands for every row."""
     if _length(value) is None:
         return value
     if is_table(value):

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 
@@ -14,9 +15,25 @@ def arviz() -> Any:
     return az
 
 
+def _is_old() -> bool:
+    """1.x has aliases of some old names, so ask the version."""
+    return arviz().__version__.startswith("0.")
+
+
 def container(groups: dict[str, xr.Dataset]) -> Any:
-    """An `InferenceData` or a `DataTree`. 1.x has an alias of the former, so ask the version."""
-    az = arviz()
-    if az.__version__.startswith("0."):
-        return az.InferenceData(**groups)
-    return xr.DataTree.from_dict(groups)
+    """An `InferenceData` or a `DataTree`."""
+    return arviz().InferenceData(**groups) if _is_old() else xr.DataTree.from_dict(groups)
+
+
+def smoothed_weights(log_likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """PSIS log weights ``(row, draw)`` that leave each row out, and each row's Pareto k."""
+    if _is_old():
+        return arviz().psislw(-log_likelihood)
+    from arviz_stats.base import array_stats
+
+    return array_stats.psislw(log_likelihood)  # It negates its argument itself.
+
+
+def power_scaling(groups: dict[str, xr.Dataset]) -> xr.Dataset:
+    """How sensitive each variable of the posterior is to a power of ``log_prior``."""
+    return (arviz().psens if _is_old() else arviz().psense)(container(groups))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -14,10 +15,12 @@ from pyrouq.data.batch import Batch
 from pyrouq.fitting.compiled import BLOCK, CompiledOutputs, worth_compiling
 from pyrouq.prediction import Prediction, rows_per_chunk
 from pyrouq.prediction.arguments import check_count
-from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior
+from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior, Site
 from pyrouq.runtime import handlers
 from pyrouq.runtime.isolation import isolated, validation
 from pyrouq.runtime.vectorize import map_draws
+
+_MOST_ROWS_TRIED = 10_000
 
 
 @dataclass(frozen=True)
@@ -88,30 +91,52 @@ class Draws:
             yield
 
     @property
-    def has_row_sites(self) -> bool:
-        """Whether the draws hold values for the training rows, which must then stay together."""
-        return any(site.per_row and name in self.values for name, site in self.bound.sites.items())
+    def keeps_rows_together(self) -> bool:
+        """Whether rows are coupled, or the draws hold values for the training rows."""
+        fitted = any(name in self.values for name in self._row_sites)
+        return fitted or not self.bound.predicts_rows_apart
+
+    @property
+    def _row_sites(self) -> list[str]:
+        return [name for name, site in self.bound.sites.items() if site.per_row]
 
     def for_new_rows(self) -> "Draws":
         """Without the values that belong to training rows, so that new rows draw their own."""
-        sites = self.bound.sites
-        kept = {k: v for k, v in self.values.items() if not (k in sites and sites[k].per_row)}
+        kept = {k: v for k, v in self.values.items() if k not in self._row_sites}
         return replace(self, values=kept or {"_none": torch.zeros(len(self))})
 
     def prediction(self, batch: Batch, index: pd.Index) -> Prediction:
-        whole = not self.bound.predicts_rows_apart or self.has_row_sites or not batch.n_rows
+        whole = self.keeps_rows_together or not batch.n_rows
         outputs, at_once = self.outputs, 0 if whole else self._chunk_size
         if not whole and self._compiles(batch):
             outputs, at_once = CompiledOutputs(self.bound), max(1, at_once // BLOCK) * BLOCK
 
-        def source(rows: slice) -> Component:
+        def source(rows: slice, outputs: Outputs = outputs, apart: bool = False) -> Component:
             with self.running():
                 part = batch if whole else batch.take(rows)
-                return self.bound.predictive(outputs, self.values, part, at_once)
+                values = self.values | (self._levels(part, rows.start) if apart else {})
+                return self.bound.predictive(outputs, values, part, at_once)
 
-        return Prediction(
-            source, index, self.bound.target, len(self), self.log_weights, whole, at_once or None
-        )
+        sampled = partial(source, outputs=self.outputs, apart=True) if self._unfitted else None
+        layout = whole, at_once or None, sampled
+        return Prediction(source, index, self.bound.target, len(self), self.log_weights, *layout)
+
+    @property
+    def _unfitted(self) -> dict[str, Site]:
+        """The sites, with rows as their first axis, of which each new row draws its own."""
+        sites, rows = self.bound.sites, (self.bound.example.n_rows,)
+        missing = [name for name in self._row_sites if name not in self.values]
+        return {name: sites[name] for name in missing if sites[name].shape[:1] == rows}
+
+    def _levels(self, batch: Batch, chunk: int) -> dict[str, Tensor]:
+        """Noise for each row of those sites, which rows otherwise share, from its own stream."""
+        generator = torch.Generator().manual_seed(self.seed // 2 + 2 + chunk)
+        return {
+            handlers.LEVELS_OF + name: torch.rand(
+                len(self), batch.n_rows, *site.shape[1:], generator=generator
+            )
+            for name, site in self._unfitted.items()
+        }
 
     def _compiles(self, batch: Batch) -> bool:
         """Not where a method wraps the outputs, or where each call has a large cost of its own."""
@@ -120,12 +145,12 @@ class Draws:
 
     def per_row(self, batch: Batch, fn: Callable[[Component], Tensor]) -> Tensor:
         """``(chain, draw, row, ...)``: `fn` of each chunk's component."""
-        whole = not self.bound.predicts_rows_apart or self.has_row_sites
         with self.running():
             parts = []
-            for i, (part, size) in enumerate(self._chunks(batch, whole)):
+            for i, (part, size) in enumerate(self._chunks(batch, self.keeps_rows_together)):
                 torch.default_generator.manual_seed(self.seed)  # A draw's noise is shared by rows.
-                component = self.bound.predictive(self.outputs, self.values, part, size)
+                values = self.values | self._levels(part, i)
+                component = self.bound.predictive(self.outputs, values, part, size)
                 torch.default_generator.manual_seed(self.seed + 1 + i)  # That of y is not.
                 parts.append(fn(component))
         return self.by_chain(torch.cat(parts, 1))
@@ -162,12 +187,9 @@ class Draws:
             if not few:
                 return {}
             # Most such values do not depend on the rows, and then a few rows will do.
-            whole = (
-                one(first, bound.batch)
-                if bound.identifiable or bound.batch.n_rows <= 10**4
-                else few
-            )
-            same = all(torch.equal(few[name], whole[name]) for name in few)
+            large = bound.independent_rows and bound.batch.n_rows > _MOST_ROWS_TRIED
+            other = one(first, bound.example.take(slice(2)) if large else bound.batch)
+            same = all(torch.equal(few[name], other[name]) for name in few)
             batch = bound.example if same else bound.batch
             values = map_draws(lambda draw: one(draw, batch), self.values)
         return {name: self.by_chain(value) for name, value in values.items()}

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from pyrouq.errors import InputError, UnsupportedError, warn
-from pyrouq.fitting.arviz_compat import arviz
+from pyrouq.fitting.arviz_compat import smoothed_weights
 from pyrouq.fitting.evaluation import Draws
 from pyrouq.fitting.result import Fit
 
@@ -64,13 +64,9 @@ def leave_one_out(fit: Fit) -> Loo:
 
 
 def _psis(log_likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Smoothed log weights ``(row, draw)``, and k. ArviZ 1.x negates its argument itself."""
+    """Smoothed log weights ``(row, draw)``, and k. A row that no draw moves keeps even ones."""
     log_weights, k = np.zeros_like(log_likelihood), np.zeros(len(log_likelihood))
     varies = np.ptp(log_likelihood, 1) > 1e-9
-    if varies.any() and hasattr(arviz(), "psens"):
-        log_weights[varies], k[varies] = arviz().psislw(-log_likelihood[varies])
-    elif varies.any():
-        from arviz_stats.base import array_stats
-
-        log_weights[varies], k[varies] = array_stats.psislw(log_likelihood[varies])
+    if varies.any():
+        log_weights[varies], k[varies] = smoothed_weights(log_likelihood[varies])
     return log_weights, k

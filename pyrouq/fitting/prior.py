@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from pyrouq.fitting.fit import bind
 from pyrouq.fitting.prior_draws import prior_draws
 from pyrouq.heads import Heteroscedastic
 from pyrouq.prediction import Prediction
+from pyrouq.prediction.arguments import check_count
 from pyrouq.protocols import BoundModel, Model
 from pyrouq.runtime.isolation import isolated, resolve_seed
 
@@ -50,9 +50,7 @@ def prior_predictive(
     >>> uq.prior_predictive(model, [0.0, 0.5, 1.0], draws=20, seed=0).draws["mean"].shape
     (20, 3)
     """
-    if not isinstance(draws, Integral) or draws < 1:
-        raise InputError(f"draws={draws!r}: give a whole number of at least 1.")
-    seed = resolve_seed(seed)
+    draws, seed = check_count(draws, "draws"), resolve_seed(seed)
     with isolated(seed):
         packaged = isinstance(model, Model)
         bound = (_bind_packaged if packaged else _bind_function)(model, x, y, options).before_data()

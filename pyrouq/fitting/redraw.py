@@ -87,9 +87,7 @@ def normal_points(count: int, size: int, sampling: str | None, rng: np.random.Ge
         )
     engine = (qmc.Sobol if sampling == "sobol" else qmc.LatinHypercube)(size, seed=rng)
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", UserWarning
-        )  # A power of two is best, but any count is fair.
+        warnings.simplefilter("ignore", UserWarning)  # A power of two is best; any count is fair.
         uniform = torch.from_numpy(engine.random(count))
     return torch.special.ndtri(uniform.clamp(1e-10, 1 - 1e-10))
 

@@ -10,7 +10,8 @@ import numpy as np
 import xarray as xr
 from torch.utils.data import DataLoader
 
-from pyrouq.data.rows import row_index
+from pyrouq.data.plain import parts_of
+from pyrouq.data.rows import require_one_order, row_index
 from pyrouq.errors import InputError
 from pyrouq.fitting import design
 from pyrouq.fitting.diagnosis import Diagnosis, diagnose
@@ -137,6 +138,13 @@ class Fit(Storable):
                 "A DataLoader's rows have no fixed order to give predictions in. Pass the rows "
                 "themselves, a batch at a time if need be: [fit.predict(x) for x, y in loader]."
             )
+        per_row = {name: value for name, value in per_row.items() if value is not None}
+        if x is None and per_row:
+            raise InputError(
+                f"{min(per_row)}= needs x: with no x, the training rows are predicted as they were "
+                "fitted. Pass those rows as x."
+            )
+        require_one_order(parts_of(x, "x") | per_row)
         self.bound.check_prediction()
         fresh = sampling is not None or tolerance is not None
         source = self.evaluator if draws is None or fresh else self.evaluator.thinned(draws)
@@ -144,7 +152,7 @@ class Fit(Storable):
         batch, index = self.bound.batch, self.bound.index
         if x is not None:
             with isolated(source.seed):
-                batch = self.bound.encode(x, **{k: v for k, v in per_row.items() if v is not None})
+                batch = self.bound.encode(x, **per_row)
             index = row_index(x, batch.n_rows or len(index))
 
         def predict_with(source: Draws) -> Prediction:

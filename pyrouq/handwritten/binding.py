@@ -13,7 +13,7 @@ from torch import distributions as td
 
 from pyrouq.data.groups import Groups
 from pyrouq.data.plain import parts_of
-from pyrouq.data.rows import row_index
+from pyrouq.data.rows import require_one_order, row_index
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
 from pyrouq.handwritten.arguments import Arguments
@@ -36,6 +36,7 @@ def bind_function(
 
     That is float64, unless the function is a net or holds float32 tensors of its own.
     """
+    require_one_order(parts_of(x, "x") | parts_of(y, "y") | per_row)
     levels = Groups() if groups is None else Groups.learn(x, groups)
     arguments = Arguments.learn(coded(levels, x) if levels else x, y)
     _check_signature(function, arguments.arity)

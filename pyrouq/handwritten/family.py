@@ -109,3 +109,6 @@ class OneByOne(Component):
 
     def aleatoric_var(self) -> Tensor:
         return self._each("aleatoric_var")
+
+    def probs(self) -> Tensor:
+        return self._each("probs")

@@ -100,6 +100,17 @@ class Handwritten(BoundModel):
         """A statistical model is read by its sites, and may add a deterministic one of its own."""
         return not self.identifiable
 
+    @property
+    def beyond_outputs(self) -> str | None:
+        structure, site = self.structure, self.example_trace.nodes.get(self.target_site)
+        if others := [name for name in structure.row_terms if name != self.target_site]:
+            return f"{others[0]!r} has a term for each row too"
+        if structure.row_latents:
+            return f"{structure.row_latents[0]!r} has a latent value for each row"
+        if site is not None and handlers.is_reweighed(site):
+            return f"{self.target_site!r} is scaled or masked, which weights= can do instead"
+        return None
+
     def is_row_term(self, site: handlers.Message) -> bool:
         return site["name"] in self.structure.row_terms
 
@@ -140,8 +151,18 @@ class Handwritten(BoundModel):
         return FromDistribution(self._family.unpack(outputs))
 
     def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
-        if self._family is not None:
-            return super().predictive(outputs, draws, batch, rows)
+        if self._family is None:
+            component = self._one_by_one(draws, batch)
+        else:
+            component = super().predictive(outputs, draws, batch, rows)
+        if fresh := [name for name in self.structure.row_latents if name not in draws]:
+            component.caveat = (
+                f"each new row draws its own {fresh[0]!r}, which counts as epistemic although more "
+                "rows would not reduce it."
+            )
+        return component
+
+    def _one_by_one(self, draws: Draw, batch: Batch) -> Component:
         distributions = []
         for i in range(len(next(iter(draws.values())))):
             draw = {name: value[i] for name, value in draws.items()}

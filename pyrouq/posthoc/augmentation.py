@@ -2,15 +2,18 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from pyrouq.errors import InputError
+from pyrouq.fitting import Fit
+from pyrouq.heads.averaged import Averaged
 from pyrouq.posthoc.transforms import Transform
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.arguments import check_count
+from pyrouq.prediction.interleaved import Interleaved
 from pyrouq.prediction.prediction import check_prediction
 from pyrouq.protocols import Component
 from pyrouq.runtime.isolation import isolated, resolve_seed
@@ -18,7 +21,7 @@ from pyrouq.runtime.isolation import isolated, resolve_seed
 
 def predictor(fit: Any, **options: Any) -> Callable[[Any], Prediction]:
     """``fit.predict`` with these options, or the user's own function of the same form."""
-    if hasattr(fit, "bound"):
+    if isinstance(fit, Fit):
         return lambda x: fit.predict(x, **options)
     predict = getattr(fit, "predict", fit)
     if not callable(predict):
@@ -51,7 +54,7 @@ def augment(
     --------
     >>> from pyrouq.posthoc.transforms import noise
     >>> model = lambda x: Prediction.from_gaussians(3 * x, sd=0.01)
-    >>> round(float(augment(model, torch.zeros(1), noise(1.0), n=200).sd[0]))
+    >>> round(float(augment(model, np.zeros(1), noise(1.0), n=200).sd[0]))
     3
     """
     steps = list(transforms) if isinstance(transforms, Sequence) else [transforms]
@@ -69,7 +72,7 @@ def augment(
     if any((len(p), p.n_draws) != (len(first), first.n_draws) for p in copies):
         raise InputError("The copies of x gave different numbers of rows or draws: keep every row.")
     return Prediction(
-        lambda rows: _Averaged([p.chunks.source(rows) for p in copies]),
+        partial(_averaged, copies),
         first.index,
         first.target,
         first.n_draws,
@@ -79,46 +82,9 @@ def augment(
     )
 
 
-class _Averaged(Component):
-    """Under each draw, an equal mixture over the copies."""
-
-    def __init__(self, parts: Sequence[Component]) -> None:
-        self.parts = parts
-        self.reason, self.caveat = "it is an average over copies", parts[0].caveat
-        self.discrete, self.quantile_range = parts[0].discrete, parts[0].quantile_range
-
-    def _each(self, method: str, *args: Tensor) -> Tensor:
-        return torch.stack([getattr(part, method)(*args) for part in self.parts])
-
-    def parameters(self) -> dict[str, Tensor]:
-        if "probs" in self.parts[0].parameters():
-            return {"probs": self.probs()}
-        return super().parameters()
-
-    def log_prob(self, y: Tensor) -> Tensor:
-        each = self._each("log_prob", y)
-        return each.logsumexp(0) - each.new_tensor(len(each)).log()
-
-    def cdf(self, y: Tensor) -> Tensor:
-        return self._each("cdf", y).mean(0)
-
-    def sample(self) -> Tensor:
-        return self.parts[int(torch.randint(len(self.parts), ()))].sample()
-
-    def mean(self) -> Tensor:
-        return self._each("mean").mean(0)
-
-    def aleatoric_var(self) -> Tensor:
-        return self._each("aleatoric_var").mean(0) + self._each("mean").var(0, correction=0)
-
-    def epistemic_var(self) -> Tensor:
-        return self._each("epistemic_var").mean(0)
-
-    def probs(self) -> Tensor:
-        return self._each("probs").mean(0)
-
-    def aleatoric_entropy(self) -> Tensor:
-        own_epistemic = torch.special.entr(self._each("probs")).sum(-1) - self._each(
-            "aleatoric_entropy"
-        )
-        return super().aleatoric_entropy() - own_epistemic.mean(0)
+def _averaged(copies: Sequence[Prediction], rows: slice) -> Component:
+    first = np.arange(rows.stop - rows.start) * len(copies)
+    parts = [(pred.chunks.source(rows), first + i) for i, pred in enumerate(copies)]
+    component = Averaged(Interleaved(parts), len(copies))
+    component.reason = "it is an average over copies"
+    return component

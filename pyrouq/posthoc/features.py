@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyrouq.bnn.bound import BoundBNN
 from pyrouq.data.plain import plain_tensors
 from pyrouq.errors import InputError
+from pyrouq.fitting import Fit
 from pyrouq.prediction.arguments import check_choice
 from pyrouq.runtime.isolation import isolated, validation
 
@@ -66,8 +68,7 @@ def _of_module(source: nn.Module) -> tuple[nn.Module, Callable[[Any], Any]]:
 
 
 def _of_fit(fit: Any) -> tuple[nn.Module, Callable[[Any], Any]]:
-    bound = getattr(fit, "bound", None)
-    if bound is None or not hasattr(bound, "network"):
+    if not (isinstance(fit, Fit) and isinstance(bound := fit.bound, BoundBNN)):
         raise InputError("source must be a torch module, or the fit of a uq.BNN.")
     average = fit.draws.kind == "approximation"
     draw = dict(fit.draws.points)

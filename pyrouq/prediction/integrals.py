@@ -75,7 +75,7 @@ def integrate(
     dense in the bulk, and sparse in tails however long.
     """
     if mixture.component.discrete:
-        return _sum(f, start, stop)
+        return sum_over(f, start, stop)
     centre, spread = mixture.robust_location
     a, b = ((start - centre) / spread).asinh(), ((stop - centre) / spread).asinh()
 
@@ -103,7 +103,7 @@ def _clenshaw_curtis(n: int) -> Tensor:
     return torch.from_numpy(np.where(j % n == 0, 1, 2) / n * (1 - series.sum(0)))
 
 
-def _sum(f: Callable[[Tensor], Tensor], start: Tensor, stop: Tensor) -> Tensor:
+def sum_over(f: Callable[[Tensor], Tensor], start: Tensor, stop: Tensor) -> Tensor:
     """Exact up to `_MAX_NODES` terms, and by the midpoint rule past that."""
     length = stop - start
     n = int(length.nan_to_num(0).max().clamp_max(_MAX_NODES).ceil())

@@ -1,7 +1,7 @@
 """Prediction: what every model and method returns, and what every check takes."""
 
 from collections.abc import Callable, Sequence
-from html import escape
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.prediction import arrays, integrals, split, tables
+from pyrouq.prediction import arrays, display, integrals, split, tables
 from pyrouq.prediction.arguments import check_count, check_probability
 from pyrouq.prediction.chunks import Chunks, rows_per_chunk
 from pyrouq.prediction.mixture import Mixture, attempt, choose_draws
@@ -45,6 +45,7 @@ class Prediction:
         log_weights: Tensor | None = None,
         coupled: bool = False,
         rows_at_once: int | None = None,
+        sampled: Callable[[slice], Component] | None = None,
     ) -> None:
         if not len(index):
             raise InputError("There are no rows to predict: give at least one.")
@@ -55,6 +56,8 @@ class Prediction:
         self.index, self.target, self.n_draws, self.coupled = index, target, n_draws, coupled
         size = len(index) if coupled else rows_at_once or rows_per_chunk(n_draws)
         self.chunks = Chunks(source, index, target, weights, size)
+        # Rows may share noise that is right for each alone, and would tie their samples together.
+        self._sampled = sampled
 
     @classmethod
     def from_gaussians(
@@ -146,9 +149,10 @@ class Prediction:
     def sample(self, n: int = 1, seed: int | None = None) -> xr.DataArray:
         """``(sample, row)`` values of y. The rows of one sample share a posterior draw."""
         n = check_count(n, "n")
+        chunks = replace(self.chunks, source=self._sampled) if self._sampled else self.chunks
         with isolated(resolve_seed(seed)):
             draws = choose_draws(self.chunks.weights, n)
-            values = self.chunks.map(lambda m: m.sample(draws).movedim(0, 1)).movedim(1, 0)
+            values = chunks.map(lambda m: m.sample(draws).movedim(0, 1)).movedim(1, 0)
         result = values if self.classes is None else self.chunks.labels(values.long())
         return self.chunks.labelled(result, "y", *("sample", ROW, "output")[: values.ndim])
 
@@ -197,25 +201,8 @@ class Prediction:
         summary = self.chunks.collect(lambda m: split.numeric_summary(m, level))
         return tables.frame(self.chunks, summary)
 
-    def __repr__(self) -> str:
-        return f"{self._title()}\n{self._head().to_string(float_format='{:.4g}'.format)}"
-
-    def _repr_html_(self) -> str:
-        table = self._head().to_html(float_format="{:.4g}".format, border=0)
-        return f"<div><p><strong>{escape(self._title())}</strong></p>{table}</div>"
-
-    def _title(self) -> str:
-        title = f"Prediction of {', '.join(self.target.names)}: {len(self):,} rows"
-        title += f", {self.n_draws:,} draws" if self.n_draws > 1 else ""
-        title += "" if self.classes else ", 90% intervals"
-        return title + (" (first 5 shown)" if len(self) > 5 else "")
-
-    def _head(self) -> pd.DataFrame:
-        if self.coupled or len(self) <= 5:
-            return self.to_dataframe().head(5)
-        source, log_weights = self.chunks.source, self.chunks.weights.log()
-        head = Prediction(source, self.index[:5], self.target, self.n_draws, log_weights)
-        return head.to_dataframe()
+    __repr__ = display.as_text
+    _repr_html_ = display.as_html
 
     @cached_property
     def _moments(self) -> dict[str, Tensor]:

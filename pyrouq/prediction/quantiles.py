@@ -11,14 +11,19 @@ _MAX_STEPS = 400
 
 
 def invert_cdf(
-    cdf: Callable[[Tensor], Tensor], q: float, centre: Tensor, spread: Tensor, discrete: bool
+    cdf: Callable[[Tensor], Tensor],
+    q: float | Tensor,
+    centre: Tensor,
+    spread: Tensor,
+    discrete: bool,
 ) -> Tensor:
     """The least y with cdf(y) ≥ q, for each element. `centre` and `spread` are rough guesses.
 
     Secant steps on Φ⁻¹(cdf(y)), which is a straight line for a Gaussian and nearly so for most
     mixtures, kept inside a bracket that bisection closes where they fail.
     """
-    z = ndtri(centre.new_tensor(q))
+    q = torch.as_tensor(q, dtype=centre.dtype, device=centre.device)
+    z = ndtri(q)
     spread = spread.clamp_min(0.5) if discrete else spread.where(spread > 0, 1.0)
     y = (centre + z * spread).round() if discrete else centre + z * spread
     lower, upper = torch.full_like(y, -torch.inf), torch.full_like(y, torch.inf)
@@ -37,7 +42,7 @@ def invert_cdf(
             hit, closed = torch.zeros_like(done), upper <= lower + 1
             guess = guess.ceil().clamp(lower + 1, upper - 1).where(guess.isfinite(), torch.nan)
         else:
-            hit = (p - q).abs() <= 1e-9 * min(q, 1 - q) + 4e-16
+            hit = (p - q).abs() <= 1e-9 * q.minimum(1 - q) + 4e-16
             hit, closed = hit | ((guess == y) & (gap.abs() < 1e-3)), lower.nextafter(upper) >= upper
         answer = answer.where(done | ~(hit | closed), y.where(hit, upper))
         done = done | hit | closed | p.isnan()

@@ -42,6 +42,11 @@ class Declarations:
         """Why the row terms are a training loss and no likelihood, where that is so."""
         return None
 
+    @property
+    def beyond_outputs(self) -> str | None:
+        """Why `outputs`, `component` and the weights do not give the whole likelihood, if so."""
+        return None
+
     def is_row_term(self, site: handlers.Message) -> bool:
         """Whether an observed site has one log density for each row."""
         return any(frame.name == ROW for frame in site["cond_indep_stack"])

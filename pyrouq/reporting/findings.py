@@ -1,6 +1,6 @@
 """Run the checks, and say what they add up to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -88,11 +88,13 @@ def by_region(pred: Prediction, x: Any, y: Any, output: str | None) -> Iterator[
     yield _from(check, "Calibration", cure, output, "caution")
 
 
-def sharpness(fit: Fit, pred: Prediction, y: Any, output: str | None) -> Iterator[Finding]:
+def sharpness(
+    fit: Fit, pred: Prediction, y: Any, terms: Mapping[str, np.ndarray], output: str | None
+) -> Iterator[Finding]:
     known = training_target(fit)
     if known is None or (pred.classes and known.ndim > 1):
         known = pred.chunks.read(y)
-    check = against_marginal(pred, y, known.numpy(), output, ALPHA)
+    check = against_marginal(pred, y, terms, known.numpy(), output, ALPHA)
     cure = "To beat the baseline, look for more telling inputs, more rows or a more flexible model."
     yield _from(check, "Sharpness", cure, output, table=check.table)
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from pyrouq import __version__
-from pyrouq.checks import Scores, score
+from pyrouq.checks import Scores
 from pyrouq.checks.comparison import training_target, was_trained_on
+from pyrouq.checks.scores import row_terms
 from pyrouq.data.frames import counted
 from pyrouq.errors import InputError
 from pyrouq.fitting import Fit
@@ -85,10 +86,12 @@ def report(
     """
     pred = check_fit(fit).predict(x, **per_row)
     y = pred.chunks.aligned(y, "y")
-    scores, names = score(pred, y), pred.target.names
+    terms, names = row_terms(pred, y), pred.target.names
+    scores = Scores.of(terms)
     notes = [notes] if isinstance(notes, str) else list(notes)
     if pred.classes and (votes := pred.chunks.read(y, votes=True)).ndim > 1:
         y = _one_vote_each(pred, votes)
+        terms = row_terms(pred, y)
         notes.append("The checks use one vote, drawn at random, from each row.")
     if len(names) > _MOST_TARGETS:
         notes.append(f"Only the first {_MOST_TARGETS} of {len(names)} targets are checked.")
@@ -96,7 +99,7 @@ def report(
     for output in names[:_MOST_TARGETS] if len(names) > 1 else [None]:
         found += or_why_not("Calibration", findings.calibration(pred, y, output))
         found += or_why_not("Calibration", findings.by_region(pred, x, y, output))
-        found += or_why_not("Sharpness", findings.sharpness(fit, pred, y, output))
+        found += or_why_not("Sharpness", findings.sharpness(fit, pred, y, terms, output))
         found += or_why_not("The split", findings.split(pred, output))
     status, verdict = findings.verdict(found, len(pred), was_trained_on(fit, y))
     known = training_target(fit)

@@ -16,6 +16,11 @@ from pyrouq.errors import InputError
 
 Message = dict[str, Any]
 
+LEVELS_OF = "_levels of "
+"""Before a per-row site's name, the key in a draw for the uniforms that it is to be drawn at."""
+
+_WRAPPERS = (torch.distributions.Independent, dist.MaskedDistribution, dist.ExpandedDistribution)
+
 
 def is_latent(site: Message) -> bool:
     return site["type"] == "sample" and not site["is_observed"] and not site_is_subsample(site)
@@ -34,10 +39,18 @@ def is_factor(site: Message) -> bool:
     return isinstance(unwrapped(site["fn"]), dist.Unit)
 
 
+def is_reweighed(site: Message) -> bool:
+    """Whether a `poutine.scale`, a `poutine.mask` or the distribution's own mask applies."""
+    fn = site["fn"]
+    while isinstance(fn, _WRAPPERS) and not isinstance(fn, dist.MaskedDistribution):
+        fn = fn.base_dist
+    masked = site["mask"] is not None or isinstance(fn, dist.MaskedDistribution)
+    return masked or bool((torch.as_tensor(site["scale"]) != 1).any())
+
+
 def unwrapped(fn: Any) -> Any:
     """The distribution under any ``to_event``, ``mask`` and lazy ``expand``."""
-    wrappers = (torch.distributions.Independent, dist.MaskedDistribution, dist.ExpandedDistribution)
-    while isinstance(fn, wrappers):
+    while isinstance(fn, _WRAPPERS):
         fn = fn.base_dist
     return fn
 
@@ -75,7 +88,7 @@ def pinned(draw: Mapping[str, Tensor], free: Collection[str] = ()) -> Choose:
         if name in draw:
             return draw[name]
         if name in free:
-            return _shared_across_rows(site["fn"])
+            return _afresh(site["fn"], draw.get(LEVELS_OF + name))
         raise InputError(
             f"The model samples the site {name!r}, which it did not sample when it was fitted, so "
             "there is no posterior for it. Make it sample the same latent sites on every call."
@@ -84,11 +97,12 @@ def pinned(draw: Mapping[str, Tensor], free: Collection[str] = ()) -> Choose:
     return Choose(choose)
 
 
-def _shared_across_rows(fn: Any) -> Tensor | None:
-    """One quantile for all rows, so that a row's value does not depend on the other rows."""
+def _afresh(fn: Any, levels: Tensor | None) -> Tensor | None:
+    """With no `levels`, one quantile for all rows, so that no row depends on the others asked."""
     shape = fn.batch_shape + fn.event_shape
     try:
-        return unwrapped(fn).icdf(torch.rand(shape[1:]).clamp_min(1e-7)).expand(shape)
+        levels = torch.rand(shape[1:]) if levels is None else levels
+        return unwrapped(fn).icdf(levels.clamp_min(1e-7)).expand(shape)
     except NotImplementedError:
         return None
 

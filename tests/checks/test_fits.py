@@ -6,12 +6,15 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
+import scoringrules as sr
 import torch
 from scipy import stats
 
 import pyrouq as uq
 from benchmarks.check_power import ClosedForm, fit, linear, linear_data
 from pyrouq import checks
+from pyrouq.checks import disentangling
+from pyrouq.fitting import bind
 from pyrouq.fitting.arviz_compat import arviz
 
 
@@ -78,6 +81,60 @@ def test_prior_sensitivity_is_arviz_s_on_the_export(exact):
     az = arviz()
     theirs = (az.psens if hasattr(az, "psens") else az.psense)(exact.to_arviz())
     np.testing.assert_allclose(checks.prior_sensitivity(exact).table.prior[1:], theirs["w"], 1e-4)
+
+
+def test_the_likelihood_that_is_power_scaled_has_the_fit_s_weights(data, exact):
+    x, y = data
+    twice = replace(exact, bound=bind(linear, np.r_[x, x[:20]], np.r_[y, y[:20]]))
+    weighted = replace(exact, bound=bind(linear, x, y, weights=np.repeat([2, 1], 20)))
+    expected, found = (checks.prior_sensitivity(one).table.likelihood for one in (twice, weighted))
+    np.testing.assert_allclose(found, expected, 1e-6)
+
+
+def test_loo_does_not_rank_probabilities_against_densities():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=200), rng.poisson(2, 200)
+    heads = {"counts": uq.heads.Poisson(), "numbers": uq.heads.Gaussian()}
+    method = uq.Laplace(steps=50, draws=400)
+    fits = {
+        k: uq.fit(uq.BNN(hidden=[], head=h), x, y, method=method, seed=0) for k, h in heads.items()
+    }
+    with pytest.raises(uq.InputError, match="probabilities and others densities"):
+        uq.compare(fits)
+
+
+def test_the_default_net_keeps_its_layers_when_it_gets_less_data(monkeypatch):
+    widths, refit = [], disentangling.refit
+
+    def watched(method, job):
+        widths.append((fit := refit(method, job)).bound.widths[1:-1])
+        return fit
+
+    monkeypatch.setattr(disentangling, "refit", watched)
+    x, y = linear_data(np.random.default_rng(0), 800)
+    checks.disentanglement(uq.BNN(), x, y, method=uq.MAP(steps=2))
+    assert widths[1] == widths[0] != bind(uq.BNN(), x[:150], y[:150]).widths[1:-1]
+
+
+def test_per_row_values_are_never_dropped_or_paired_with_the_wrong_rows():
+    x = pd.Series(np.linspace(0, 1, 30), np.arange(100, 130))
+    fit = uq.fit(uq.BNN(hidden=[]), x, 2 * x, offset=x, method=uq.MAP(steps=2), seed=0)
+    with pytest.raises(uq.InputError, match="offset= needs x"):
+        fit.predict(offset=0)
+    with pytest.raises(uq.InputError, match="different orders"):
+        fit.predict(x, offset=x[::-1])
+
+
+def test_quantiles_are_not_praised_for_being_narrow_and_far_off():
+    x, y = linear_data(np.random.default_rng(0), 200)
+    model = uq.BNN(hidden=[], head=uq.heads.Quantile())
+    check = checks.baseline(
+        uq.fit(model, x, 30 + y / 20, method=uq.MAP(steps=9), seed=0).predict(x), y
+    )
+    assert not check.ok and "worse than" in check.message
+    lower, upper = np.quantile(y, [0.05, 0.95])
+    expected = sr.interval_score(y, lower, upper, 0.1).mean()
+    assert check.table.baseline["interval_score_90"] == pytest.approx(expected)
 
 
 def test_sobol_has_the_posterior_spread_of_a_linear_model(data, exact):

@@ -110,6 +110,61 @@ def test_new_rows_draw_their_own_effects_whatever_else_is_asked():
     np.testing.assert_allclose(fit.predict().mean, x + 4.5, atol=0.1)
 
 
+def test_samples_give_each_new_row_an_effect_of_its_own(monkeypatch):
+    def model(x, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, 0.001))
+        with pyro.plate("unit", len(x)):
+            pyro.sample(
+                "y", dist.Normal(pyro.sample("effect", dist.Normal(level, 3.0)), 1.0), obs=y
+            )
+
+    monkeypatch.setattr("pyrouq.fitting.evaluation.rows_per_chunk", lambda n: 8)
+    fit, new = uq.fit(model, np.zeros(4), np.ones(4), method="laplace", seed=0), np.zeros(40)
+    pred = fit.predict(new)
+    exported = fit.to_arviz(new, groups=["predictions"])["predictions"]["y"].values[0]
+    for samples in (pred.sample(1000, seed=0).values, exported):
+        assert samples.sum(1).var() == pytest.approx(40 * 10, rel=4 * (2 / 1000) ** 0.5)
+    assert "'effect'" in pred.decompose().attrs["caveat"]
+    assert "caveat" not in fit.predict().decompose().attrs
+
+
+def test_series_in_different_orders_are_not_paired_by_position():
+    x, y = map(pd.Series, line_data())
+    with pytest.raises(uq.InputError, match="different orders"):
+        bind(line, x, y[::-1])
+
+
+def test_a_class_distribution_that_cannot_be_rebuilt_has_probabilities():
+    class Coin(dist.Bernoulli):
+        def __init__(self, odds):
+            super().__init__(logits=odds.log())
+
+        def expand(self, shape):
+            return Coin(self.logits.exp().expand(shape))
+
+    def model(x, y=None):
+        pyro.sample("unused", dist.Normal(0.0, 1.0))
+        with pyro.plate("row", len(x)):
+            pyro.sample("y", Coin(x), obs=y)
+
+    fit = uq.fit(model, [1.0, 2.0], [0, 1], method=uq.MAP(steps=2), seed=0)
+    np.testing.assert_allclose(fit.predict([3.0]).probs, [[0.25, 0.75]])
+
+
+def test_a_large_net_keeps_a_deterministic_site_for_every_row():
+    def net(x, y=None):
+        first, second = (
+            pyro.sample(n, dist.Normal(0.0, 1.0).expand([1, 1]).to_event(2)) for n in "ab"
+        )
+        with pyro.plate("row", len(x)):
+            mean = pyro.deterministic("mean", ((x @ first).tanh() @ second)[:, 0])
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    x = np.linspace(-1, 1, 10_001)
+    fit = uq.fit(net, x[:, None], x, method=uq.MAP(steps=2), seed=0)
+    assert not fit.bound.identifiable and fit.posterior["mean"].shape == (1, 1, 10_001)
+
+
 def test_rows_that_depend_on_each_other_are_never_taken_apart():
     x, y = line_data()
     assert bind(line, x, y).independent_rows

@@ -74,6 +74,14 @@ def test_input_noise_becomes_aleatoric_variance():
     assert pred.log_prob(0.0).mean() == pytest.approx(stats.norm(0, 10.25**0.5).logpdf(0), abs=0.06)
 
 
+def test_each_sample_of_an_augmented_prediction_picks_its_own_copy():
+    def model(x):
+        return gaussians(np.tile(3 * x, (500, 1)), 0.01)
+
+    pred = posthoc.augment(model, np.zeros(1), transforms.noise(1.0), n=64)
+    assert pred.sample(500, seed=0).std() == pytest.approx(pred.sd.item(), rel=4 / 1000**0.5)
+
+
 def test_a_transform_that_works_in_place_leaves_x_alone():
     x = torch.zeros(3)
     pred = posthoc.augment(lambda v: probs(v.sigmoid()), x, lambda v: v.add_(1), n=2)
