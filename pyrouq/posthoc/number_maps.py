@@ -36,7 +36,6 @@ class Scale(Learned):
 
     @classmethod
     def learn(cls, pred: Prediction, y: Tensor) -> Self:
-        _refuse_counts(pred)
         if not is_unbounded(pred.chunks.first.component):
             warn(
                 "This target has a bounded range, which method='scale' moves along with the rest "
@@ -81,7 +80,6 @@ class QuantileMap(Learned):
 
     @classmethod
     def learn(cls, pred: Prediction, y: Tensor) -> Self:
-        _refuse_counts(pred)
         scale = Scale.learn(pred, y) if is_unbounded(pred.chunks.first.component) else None
         n, pit = len(y), pit_values(scale(pred) if scale else pred, y)
         z = np.sort(special.ndtri(pit.reshape(n, -1)).clip(-_Z_MAX, _Z_MAX), 0)
@@ -160,11 +158,3 @@ class _Mapped(Component):
 def _moments(m: Mixture) -> tuple[Tensor, Tensor]:
     """The mean and sd, or else those of a Gaussian with the same quartiles."""
     return attempt(lambda: (m.mean, m.sd)) or (m.robust_location[0], m.robust_location[1] / 1.349)
-
-
-def _refuse_counts(pred: Prediction) -> None:
-    if pred.chunks.first.component.discrete:
-        raise UnsupportedError(
-            "A distribution of counts cannot be stretched and stay one. Use uq.conformalize, or "
-            "a head with its own dispersion, such as NegativeBinomial."
-        )

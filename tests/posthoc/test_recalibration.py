@@ -8,6 +8,8 @@ from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression
 
 import pyrouq as uq
+from pyrouq.data.target import Target
+from pyrouq.posthoc.count_maps import CountScale
 from tests.prediction.test_prediction import of
 
 gaussians, probs = uq.Prediction.from_gaussians, uq.Prediction.from_probs
@@ -123,8 +125,42 @@ def test_a_positive_target_stays_positive_or_is_warned_of():
         uq.recalibrate(pred, y, "scale")
 
 
+def test_counts_recover_a_planted_stretch_of_their_normal_scores(tmp_path):
+    rng = np.random.default_rng(0)
+    rate = rng.uniform(0.5, 20, 2000)
+    y = stats.poisson.ppf(special.ndtr(0.4 + 1.7 * rng.normal(size=2000)), rate)
+    pred = of(dist.Poisson, [rate.tolist()])
+    uq.recalibrate(pred, y).save(tmp_path / "map.nc")
+    mend = uq.load(tmp_path / "map.nc")
+    assert (mend.shift, mend.factor) == pytest.approx((0.4, 1.7), abs=3 * 1.7 / 2000**0.5)
+    assert not uq.checks.pit(pred, y).ok and uq.checks.pit(mend(pred), y).ok
+
+
+@pytest.mark.parametrize("rate", [0.2, 6.0, 1e5])
+def test_recalibrated_counts_are_a_distribution_far_beyond_the_first_one(rate):
+    k = np.arange(max(0, rate - 25 * rate**0.5) // 1, rate + 25 * rate**0.5 + 150)
+    mend = CountScale(Target(), 0.5, 3.0)
+    mass = np.exp(mend(of(dist.Poisson, [[rate] * len(k)])).log_prob(k).values)
+    below, above = stats.poisson.logcdf(k, rate), stats.poisson.logsf(k, rate)
+    z = np.where(below < above, special.ndtri_exp(below), -special.ndtri_exp(above))
+    np.testing.assert_allclose(mass.cumsum(), special.ndtr((z - 0.5) / 3), atol=3e-4)
+    one, mean = mend(of(dist.Poisson, [[rate]])), mass @ k
+    sd = (mass @ (k - mean) ** 2) ** 0.5
+    assert (one.mean.item(), one.sd.item()) == pytest.approx((mean, sd), abs=0.005 * sd)
+    assert one.quantile(0.9).item() == pytest.approx(k[mass.cumsum() >= 0.9][0], abs=sd // 500)
+    samples = mend(of(dist.Poisson, [[rate] * 900])).sample(1, seed=0)
+    assert (samples % 1 == 0).all() and samples.mean() == pytest.approx(mean, abs=4 * sd / 30)
+    with pytest.raises(uq.UnsupportedError, match="original"):
+        one.decompose()
+
+
 def test_refusals():
-    with pytest.raises(uq.UnsupportedError, match="conformalize"):
-        uq.recalibrate(of(dist.Poisson, [[1.0, 2.0]]), [1, 2])
+    counts = of(dist.Poisson, [[1.0, 2.0]])
+    with pytest.raises(uq.InputError, match="for counts, choose from 'scale'"):
+        uq.recalibrate(counts, [1, 2], "isotonic")
+    with pytest.raises(uq.InputError, match="at position 1"):
+        uq.recalibrate(counts, [1, 1.5])
+    with pytest.raises(uq.InputError, match="learnt for counts"):
+        uq.recalibrate(counts, [1, 2])(gaussians([0.0, 1.0], 1.0))
     with pytest.raises(uq.InputError, match="for numbers, choose from 'scale'"):
         uq.recalibrate(gaussians([0.0, 1.0], 1.0), [1, 2], "temperature")
