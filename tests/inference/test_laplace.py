@@ -165,6 +165,28 @@ def test_the_fitted_guide_works_in_stock_predictive():
     assert np.abs(error).max() < 4.5 * conjugate.NOISE / 40**0.5
 
 
+@pytest.mark.parametrize(
+    ("observe", "reason"),
+    [
+        (pyro.poutine.scale(pyro.sample, 0.01), "scaled or masked"),
+        (pyro.poutine.mask(pyro.sample, torch.tensor(False)), "scaled or masked"),
+        (lambda name, fn, obs: pyro.sample(name, fn.mask(obs > 1), obs=obs), "scaled or masked"),
+        (
+            lambda name, fn, obs: [pyro.sample(n, fn, obs=obs) for n in (name, "w")],
+            "'w' has a term",
+        ),
+    ],
+)
+def test_gauss_newton_refuses_a_likelihood_that_it_would_see_only_a_part_of(observe, reason):
+    def model(x, y=None):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        with pyro.plate("row", len(x)):
+            observe("y", dist.Normal(slope * x, 1.0), obs=y)
+
+    with pytest.raises(uq.UnsupportedError, match=reason):
+        uq.fit(model, np.arange(9.0), np.arange(9.0), target="y", method=uq.Laplace("full"))
+
+
 def test_the_limit_on_dense_curvature():
     with pytest.raises(uq.InputError, match="kronecker"):
         uq.fit(uq.BNN(hidden=(100, 100)), conjugate.X, conjugate.Y, method=uq.Laplace("full"))

@@ -192,3 +192,11 @@ def test_a_wide_net_does_not_collapse_and_the_plain_elbo_is_caught_when_it_does(
     assert fit.info["temperature"] < 1 and "KL term" in " ".join(fit.info["notices"])
     plain = uq.fit(model, x[:100], y[:100], method=uq.SVI(temperature=1, draws=100), seed=0)
     assert any("behind a MAP fit" in text for text in plain.diagnose().problems)
+
+
+@pytest.mark.parametrize("name", ["meanfield", "fullrank", "mixture", "flow"])
+def test_a_guide_makes_its_tensors_on_the_device_of_its_start(name):
+    family, unit = uq.guides.NAMED[name], torch.ones(4, device="meta")
+    start = uq.guides.family.Start(unit.expand(2, -1), unit, unit)
+    with pyro.get_param_store().scope():
+        assert family.push(unit.new_zeros(family.n_noise(start)), start).log_q.is_meta

@@ -55,7 +55,7 @@ class Family(ABC, Storable):
                 unit = torch.ones_like(centres[0])
                 found.append(Start(centres, unit, 0.1 * unit))
             unit = found[0].unit
-            return self.push(torch.randn(self.n_noise(found[0]), dtype=unit.dtype), found[0])
+            return self.push(torch.randn_like(unit.new_empty(self.n_noise(found[0]))), found[0])
 
         return JointGuide(model, sample)
 

@@ -60,7 +60,8 @@ class FullRank(Family):
     def push(self, noise: Tensor, start: Start) -> Sample:
         loc, log_scale = loc_and_log_scale(start.centres[0], start.unit, start.sd)
         dim = len(loc)
-        below = torch.arange(dim)[:, None] > torch.arange(dim)
+        index = torch.arange(dim, device=loc.device)
+        below = index[:, None] > index
         # Each entry moves by the learning rate, so a long row must count for less.
         mixed = noise + (zeros("lower", loc, dim, dim) * below) @ noise * min(1, 4 / dim**0.5)
         return Sample(loc + log_scale.exp() * mixed, standard_log_prob(noise) - log_scale.sum())
@@ -92,7 +93,9 @@ class LowRank(Family):
         factor = zeros("factor", loc, rank, dim) * min(1, 4 / rank**0.5)
         mixed = noise[:dim] + (noise[dim:, None] * factor).sum(0)
         # Woodbury's identity and the determinant lemma need only a rank × rank factor.
-        root = torch.linalg.cholesky(torch.eye(rank, dtype=loc.dtype) + factor @ factor.T)
+        root = torch.linalg.cholesky(
+            torch.eye(rank, dtype=loc.dtype, device=loc.device) + factor @ factor.T
+        )
         inner = torch.linalg.solve_triangular(root, (factor @ mixed)[:, None], upper=False)
         log_q = standard_log_prob(mixed) + 0.5 * (inner**2).sum() - root.diagonal().log().sum()
         return Sample(loc + log_scale.exp() * mixed, log_q - log_scale.sum())

@@ -47,7 +47,9 @@ class LocalReparameterization(_Layerwise):
         if layer.bias in self.normals:
             bias, bias_var = self.normals[layer.bias][0], self.normals[layer.bias][1] ** 2
         mean, var = layer.apply(x, loc, bias), layer.apply(x**2, scale**2, bias_var)
-        return mean + (var + 1e-16).sqrt() * torch.randn(mean.shape, dtype=mean.dtype)
+        return mean + (var + 1e-16).sqrt() * torch.randn(
+            mean.shape, dtype=mean.dtype, device=mean.device
+        )
 
 
 class Flipout(_Layerwise):
@@ -64,7 +66,7 @@ def _signs(layer: Layer, like: Tensor) -> Tensor:
     """±1 for each row and each unit or channel."""
     axis = like.ndim - 1 if layer.kind == "linear" else 1
     shape = [size if i in (0, axis) else 1 for i, size in enumerate(like.shape)]
-    return 1 - 2 * (torch.rand(shape) < 0.5).to(like.dtype)
+    return 1 - 2 * (torch.rand(shape, device=like.device) < 0.5).to(like.dtype)
 
 
 def local_reparameterization(model: Callable[..., Any]) -> Callable[..., Any]:

@@ -53,7 +53,7 @@ def equal_mixture(noise: Tensor, locs: Tensor, log_scales: Tensor) -> Sample:
     """A draw from diagonal Gaussians ``(component, dim)``. The last of `noise` picks among them."""
     count = len(locs)
     level = count * (1 + torch.erf(noise[-1] / math.sqrt(2))) / 2
-    index = torch.arange(count)
+    index = torch.arange(count, device=locs.device)
     chosen = (level >= index) & ((level < index + 1) | (index == count - 1))
     z = (chosen[:, None] * (locs + log_scales.exp() * noise[:-1])).sum(0)
     each = standard_log_prob((z - locs) / log_scales.exp()) - log_scales.sum(-1)

@@ -1,5 +1,7 @@
 """Laplace's approximation with the exact Hessian, for models with one proper mode."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ _CHECKED_DRAWS = 100
 
 def hessian_of(slope: Tensor, z: Tensor) -> Tensor:
     """From a gradient that was made with ``create_graph``, in float64."""
-    every = torch.arange(len(z))
+    every = torch.arange(len(z), device=z.device)
 
     def row(which: Tensor) -> Tensor:
         return torch.autograd.grad(slope, z, (every == which).to(z), retain_graph=True)[0]
@@ -30,7 +32,9 @@ def at_mode(density: Density, mode: Tensor) -> tuple[Gaussian, float]:
         (slope,) = torch.autograd.grad(-value + 0 * (z**2).sum(), z, create_graph=True)
         precision = hessian_of(slope, z)
     try:
-        gaussian = Gaussian.of(mode, [factor_precision(torch.arange(len(z)), precision)])
+        gaussian = Gaussian.of(
+            mode, [factor_precision(torch.arange(len(z), device=z.device), precision)]
+        )
     except torch.linalg.LinAlgError:
         raise _no_mode("its Hessian is not positive definite") from None
     whitened = gaussian.blocks[0].right @ slope.detach()  # type: ignore[operator]
@@ -41,12 +45,12 @@ def at_mode(density: Density, mode: Tensor) -> tuple[Gaussian, float]:
 
 def divergence(density: Density, gaussian: Gaussian) -> float:
     """About KL(q ‖ posterior), from importance weights. It errs low."""
-    noise = torch.randn(_CHECKED_DRAWS, len(gaussian.mode), dtype=gaussian.mode.dtype)
+    noise = torch.randn_like(gaussian.mode.new_empty(_CHECKED_DRAWS, len(gaussian.mode)))
     at = compile_gradient(density, _CHECKED_DRAWS).bind(gaussian.push(noise))
     at.evaluate()
     weights = (at.value - gaussian.log_prob(noise)).nan_to_num(-torch.inf, neginf=-torch.inf)
     # The median, since a thin tail would let a few draws decide the mean.
-    return float(weights.logsumexp(0) - torch.tensor(len(weights)).log() - weights.median())
+    return float(weights.logsumexp(0) - math.log(len(weights)) - weights.median())
 
 
 def _no_mode(reason: str) -> FitError:

@@ -28,6 +28,7 @@ class Gaussian:
 
     def push(self, noise: Tensor) -> Tensor:
         """``(draw, dim)`` standard normals to draws."""
+        noise = noise.to(self.mode)
         shifts = torch.zeros_like(noise)
         for index, sd, left, right in self.blocks:
             shift = sd * noise[:, index]

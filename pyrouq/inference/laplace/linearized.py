@@ -127,7 +127,7 @@ def _slopes(fn: Callable[[Tensor], tuple[Tensor, Tensor]], at: Tensor) -> tuple[
     with torch.enable_grad():
         at = at.detach().requires_grad_()
         outputs = fn(at)[0]
-        flat, every = outputs.flatten(), torch.arange(outputs.numel())
+        flat, every = outputs.flatten(), torch.arange(outputs.numel(), device=at.device)
 
         def slope(which: Tensor) -> Tensor:
             return torch.autograd.grad(flat, at, (every == which).to(flat), retain_graph=True)[0]

@@ -2,30 +2,22 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.distributions import biject_to
 
 from pyrouq.data.batch import Batch
 from pyrouq.density import Density
-from pyrouq.errors import InputError, UnsupportedError, notice
+from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.inference.guides.joint import JointGuide, Sample
 from pyrouq.inference.heldout import LEAST_ROWS, can_hold_out
-from pyrouq.inference.laplace import exact
 from pyrouq.inference.laplace.gaussian import Gaussian
 from pyrouq.inference.laplace.linearized import Linearized
-from pyrouq.inference.laplace.prior import Sharpened
-from pyrouq.inference.laplace.training import Trainer, evidence_at, restrain
+from pyrouq.inference.laplace.search import Search
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
-from pyrouq.inference.optimize import find_modes
-from pyrouq.inference.pretrained import given_mode, is_net
-from pyrouq.inference.sampler import fit_points
-from pyrouq.inference.svi import SVI
+from pyrouq.inference.pretrained import is_net
 from pyrouq.protocols import BoundModel, Outputs, Posterior
 from pyrouq.runtime.settings import require_counts, require_one_of
 
@@ -33,16 +25,6 @@ MAX_DENSE = 10_000
 """Latent values in a dense covariance: 0.8 GB a copy in float64, and about 3 GB at the peak."""
 
 _DENSE_BY_DEFAULT = 3_000
-
-
-@dataclass(frozen=True)
-class _Found:
-    gaussian: Gaussian
-    log_density: float
-    points: dict[str, Tensor]
-    losses: np.ndarray | None
-    info: dict[str, Any]
-    problems: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -126,12 +108,16 @@ class Laplace(Method):
                 "Gauss-Newton curvature and linearising need one observed site with a term for "
                 "each row. Use Laplace(curvature='exact'), or name the site with target=."
             )
+        if form != "exact" and (reason := model.beyond_outputs):
+            raise UnsupportedError(
+                f"Gauss-Newton curvature sees the target's distribution alone, and {reason}. Use "
+                "method='nuts' or 'mclmc', or for a model with one mode Laplace(curvature='exact')."
+            )
         if self.tune and (form == "exact" or model.not_a_likelihood or model.guide()):
             raise UnsupportedError(
                 "Laplace(tune=...) needs Gauss-Newton curvature, such as curvature='full', and a "
                 "net whose head is a likelihood."
             )
-
         if self.tune == "holdout" and not can_hold_out(model):
             raise UnsupportedError(
                 f"Laplace(tune='holdout') needs at least {LEAST_ROWS} independent rows, and a net "
@@ -140,7 +126,12 @@ class Laplace(Method):
 
     def run(self, density: Density, run: Run) -> Posterior:
         model, form = density.model, self._form(density.model)
-        found = self._exact(density, run) if form == "exact" else self._gauss_newton(density, run)
+        search = Search(run, self.steps, self.batch_size)
+        if form == "exact":
+            found = search.exact(density)
+        else:
+            tune, linearized = self._tuning(model), self._linearizes(model)
+            found = search.gauss_newton(density, form, tune, linearized)
         gaussian = found.gaussian
         info = found.info | {"curvature": form, "linearized": self._linearizes(model)}
         if not model.not_a_likelihood:
@@ -165,9 +156,7 @@ class Laplace(Method):
         density = Density(model).holding(posterior.points)
         exact = self._form(model) == "exact"
         constrain = density.constrain if exact else Linearized(density, gaussian.mode).constrain
-        return Pushforward(
-            len(gaussian.mode), lambda noise: constrain(gaussian.push(noise.to(gaussian.mode)))
-        )
+        return Pushforward(len(gaussian.mode), lambda noise: constrain(gaussian.push(noise)))
 
     def fitted_guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any]:
         gaussian = Gaussian.from_arrays(posterior.arrays)
@@ -196,84 +185,6 @@ class Laplace(Method):
 
     def _linearizes(self, model: BoundModel) -> bool:
         return self._form(model) != "exact" if self.linearize is None else self.linearize
-
-    def _exact(self, density: Density, run: Run) -> _Found:
-        held, evaluations, losses = density, 0, None
-        if density.model.pretrained:
-            mode = given_mode(density)
-            held, mode = density.holding(density.points(mode)), mode[: density.n_latent]
-        else:
-            if density.model.points:
-                points, evaluations = fit_points(density, run)
-                held = density.holding(points)
-            modes = find_modes(held, 3, run, steps=self.steps, batch_size=self.batch_size)
-            best = int(modes.losses[-1].argmin())
-            mode, losses = modes.z[best], modes.losses[:, best]
-            evaluations += modes.evaluations
-        gaussian, value = exact.at_mode(held, mode)
-        problems = []
-        if not (gap := exact.divergence(held, gaussian)) < 1 + len(mode) / 20:
-            problems.append(
-                f"The posterior is far from Gaussian (a divergence of at least {gap:.1f} nats), so "
-                "the spreads may be wrong. Use method='nuts' or 'flow'."
-            )
-        density.kernels.update(held.kernels)
-        info = {"gradient_evaluations": evaluations}
-        return _Found(gaussian, value, dict(held.fixed), losses, info, problems)
-
-    def _guide_mean(self, density: Density, run: Run) -> tuple[Tensor, np.ndarray | None, int]:
-        notice(
-            "Laplace is centred on the mean of the model's own guide, as the joint mode of "
-            "whitened values overstates a kernel's variance."
-        )
-        fitted = SVI(steps=self.steps, batch_size=self.batch_size, draws=200).run(density, run)
-        draws = {name: value[0] for name, value in fitted.draws.items()}
-        supports = {name: density.model.example_trace.nodes[name]["fn"].support for name in draws}
-        means = {name: biject_to(supports[name]).inv(v).mean(0) for name, v in draws.items()}
-        z = density.layout.join(means | fitted.points, density.model.dtype)
-        return z, fitted.losses, fitted.info["gradient_evaluations"]
-
-    def _gauss_newton(self, plain: Density, run: Run) -> _Found:
-        model, form = plain.model, self._form(plain.model)
-        tune = self._tuning(model)
-        density = Sharpened(model, plain.compile, kernels=plain.kernels)
-
-        evaluations, losses, shift = 0, None, 0.0
-        if model.pretrained:
-            evidence = evidence_at(density, z := given_mode(density), form)
-            if tune:
-                factor, shift = evidence.best()
-                density.factor.fill_(factor)
-                if model.target.classes and self._linearizes(model):
-                    restrain(evidence)
-        elif model.guide() is not None:
-            z, losses, evaluations = self._guide_mean(plain, run)
-            evidence = evidence_at(density, z, form)
-        elif tune:
-            trainer = Trainer(plain, form, run, self.steps, self.batch_size)
-            z = trainer.by_evidence() if tune == "evidence" else trainer.by_holdout()
-            density, losses, evaluations = trainer.density, trainer.losses, trainer.evaluations
-            evidence = evidence_at(density, z, form)
-        else:
-            modes = find_modes(density, 1, run, steps=self.steps, batch_size=self.batch_size)
-            z, losses, evaluations = modes.z[0], modes.losses[:, 0], modes.evaluations
-            evidence = evidence_at(density, z, form)
-        info: dict[str, Any] = {"gradient_evaluations": evaluations}
-        if tune:
-            info["prior_precision_factor"] = factor = float(density.factor)
-            notice(
-                f"Laplace multiplied the precision of the normal priors by {factor:.3g}, chosen "
-                f"by {tune}. Pass uq.Laplace(tune=False) to keep the prior as given."
-            )
-        problems = []
-        if reason := model.not_a_likelihood:
-            problems.append(
-                f"The model is no likelihood ({reason}), so the width of this Gaussian is a "
-                "heuristic. Check it on held-out rows, or use method='ensemble'."
-            )
-        gaussian = evidence.gaussian(shift)
-        value = evidence.log_density(gaussian.mode)
-        return _Found(gaussian, value, density.points(z), losses, info, problems)
 
 
 def _log_units(model: BoundModel) -> float:

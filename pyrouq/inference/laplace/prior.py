@@ -66,7 +66,7 @@ def prior_precision(net: Linearized) -> tuple[Tensor, Tensor | None]:
 def _floor(net: Linearized) -> Tensor:
     floors = {}
     for name, shape in net.density.layout.shapes.items():
-        fn, floor = net.trace.nodes[name]["fn"], torch.tensor(1e-8)
+        fn, floor = net.trace.nodes[name]["fn"], net.mode.new_tensor(1e-8)
         if not isinstance(handlers.unwrapped(fn), _GAUSSIAN):
             try:
                 draws = net.transforms[name].inv(fn.sample((101,))).sort(0).values

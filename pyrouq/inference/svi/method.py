@@ -1,41 +1,20 @@
 """The settings of SVI, and how they meet a model."""
 
-import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import numpy as np
-import torch
-from pyro import poutine
-from torch import Tensor
-
 from pyrouq.data.batch import Batch
 from pyrouq.density import Density
-from pyrouq.density.elbo import Elbo, Guided
-from pyrouq.errors import InputError, UnsupportedError, notice
+from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.inference import guides
-from pyrouq.inference.guides.family import Family, Start
-from pyrouq.inference.guides.layerwise import Flipout, LocalReparameterization
-from pyrouq.inference.heldout import can_hold_out, hold_out, reweighable, reweighed
+from pyrouq.inference.guides.family import Family
 from pyrouq.inference.method import Method, Run
-from pyrouq.inference.noise import Pushforward, balanced_normal, draw_count
-from pyrouq.inference.optimize import default_batch_size
-from pyrouq.inference.pretrained import is_net
-from pyrouq.inference.svi import tempering
-from pyrouq.inference.svi.checks import doubts, users_guide
-from pyrouq.inference.svi.problem import Problem
-from pyrouq.inference.svi.start import Beginning, begin, begin_at_meanfield, begin_net
-from pyrouq.inference.svi.training import Schedule, Trained
+from pyrouq.inference.noise import Pushforward
+from pyrouq.inference.svi.choice import GuideChoice, GuideSetting
+from pyrouq.inference.svi.stages import ESTIMATORS, Stages
 from pyrouq.protocols import BoundModel, Posterior
-from pyrouq.runtime.isolation import isolated
-from pyrouq.runtime.points import Points
 from pyrouq.runtime.settings import require_counts, require_one_of, require_positive
-from pyrouq.runtime.vectorize import map_draws
-
-_ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
-_NET_BATCH, _REFINING_RATE = 128, 0.002
 
 
 @dataclass(frozen=True)
@@ -75,7 +54,7 @@ class SVI(Method):
     (3, 2)
     """
 
-    guide: str | Family | Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
+    guide: GuideSetting = None
     steps: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
@@ -97,7 +76,7 @@ class SVI(Method):
         require_counts(self, "steps", "batch_size", "particles", "draws")
         require_counts(self, "warmup", least=0)
         require_positive(self, "learning_rate", "temperature")
-        require_one_of(self, "estimator", [None, *_ESTIMATORS])
+        require_one_of(self, "estimator", [None, *ESTIMATORS])
         if self.steps is not None and self.warmup > self.steps // 2:
             raise InputError(f"SVI(warmup={self.warmup}) must be at most half of steps.")
 
@@ -106,7 +85,7 @@ class SVI(Method):
         return "meanfield" if self.guide in (None, "meanfield", guides.MeanField()) else "posterior"
 
     def check(self, model: BoundModel) -> None:
-        family = self._family(model)
+        family = GuideChoice(model, self.guide).family
         if family is not None:
             super().check(model)
             if not model.sites:
@@ -125,175 +104,10 @@ class SVI(Method):
     def run(self, density: Density, run: Run) -> Posterior:
         defaults = density.model.svi_defaults().items()
         settings = replace(self, **{k: v for k, v in defaults if getattr(self, k) is None})
-        family = settings._family(density.model)
-        if (
-            is_net(density.model)
-            and family
-            and family.n_centres == 1
-            and family.name != "meanfield"
-        ):
-            return settings._refine(density, run)
-        return settings._fit(density, run)
+        return Stages(settings, density.model, run).posterior(density)
 
     def fitted_guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any]:
-        with isolated(0, model.dtype), poutine.block():
-            elbo = Elbo(model, guided=self._guided(model, _start_in(posterior)))
-            parameters = elbo.parameters
-
-        def guide(batch: Batch) -> Any:
-            with parameters.using(posterior.arrays | posterior.points):
-                return elbo.guided.draw(batch, model.example)
-
-        return guide
+        return GuideChoice(model, self.guide).fitted(posterior)
 
     def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward | None:
-        family, start = self._family(model), _start_in(posterior)
-        if family is None or start is None:
-            return None
-        size, held = family.n_noise(start), Density(model).holding(posterior.points)
-        parameters = Points(lambda: family.push(start.unit.new_zeros(size), start))
-
-        def draw(noise: Tensor) -> dict[str, Tensor]:
-            with parameters.using(posterior.arrays), torch.no_grad():
-                z = map_draws(lambda row: family.push(row, start).z, noise.to(model.dtype))
-            return held.constrain(z)
-
-        return Pushforward(size, draw)
-
-    def _family(self, model: BoundModel) -> Family | None:
-        """None where the guide is the user's or the model's."""
-        if self.guide is None:
-            return guides.MeanField() if model.guide() is None else None
-        if isinstance(self.guide, str):
-            return guides.NAMED[self.guide]
-        return self.guide if isinstance(self.guide, Family) else None
-
-    def _estimator(self, model: BoundModel) -> str:
-        flat = [layer.kind == "linear" and len(layer.input_shape) == 1 for layer in model.layers()]
-        exact = flat and all(flat) and self._family(model) == guides.MeanField()
-        return self.estimator or ("local" if exact and not model.identifiable else "plain")
-
-    def _guided(self, model: BoundModel, start: Start | None) -> Guided:
-        if family := self._family(model):
-            return Guided(family(model.program, start))
-        if not callable(self.guide):
-            return Guided(model.guide())  # type: ignore[arg-type]
-        return Guided(users_guide(self.guide, model), model.guide_arguments)
-
-    def _fit(self, density: Density, run: Run) -> Posterior:
-        model, family = density.model, self._family(density.model)
-        net = is_net(model)
-        rows = model.batch.n_rows
-        batch_size = self.batch_size or (_NET_BATCH if net else default_batch_size(rows))
-        schedule = self._schedule(model, net)
-        # A net is judged against a MAP fit on rows that the MAP fit has not seen.
-        smooth = not any(site.discrete for site in model.sites.values())
-        if judged := net and smooth and can_hold_out(model):
-            density = reweighable(density)
-            hidden, held_out = hold_out(model := density.model)
-        beginning = None
-        with reweighed(model, hidden) if judged else nullcontext():
-            if net and (family or judged):
-                beginning = begin_net(density, family.n_centres if family else 1, run)
-            elif family:
-                beginning = begin(density, run, batch_size)
-        problem = self._problem(density, beginning if family else None, schedule, batch_size, run)
-        steps = 0
-        if judged:
-            assert beginning is not None
-            rival = tempering.map_scores(density, beginning, held_out)
-            if family and self.temperature is None:
-                found = tempering.choose_temperature(problem, schedule, hidden, held_out, rival)
-                schedule, steps = replace(schedule, temperature=found[0]), found[1]
-                notice(
-                    f"SVI weights the KL term by {found[0]:g}, chosen on held-out rows. Pass "
-                    "uq.SVI(temperature=1) for the plain ELBO."
-                )
-        trained = problem.train(schedule)
-        problems = doubts(trained, family, beginning)
-        if judged:
-            problems += tempering.behind_map(problem, trained.z, held_out, rival)
-        before = steps * schedule.particles + (beginning.evaluations if beginning else 0)
-        info = self._info(model, schedule, trained, before)
-        start = beginning.start if family and beginning else None
-        return replace(self._posterior(problem, trained, start), info=info, problems=(*problems,))
-
-    def _refine(self, density: Density, run: Run) -> Posterior:
-        """On a net, a richer guide sets out from a mean-field fit, whose gradients are quieter."""
-        first = replace(self, guide="meanfield", draws=2)._fit(density, run)
-        beginning, model = begin_at_meanfield(first), density.model
-        rate = self.learning_rate or _REFINING_RATE
-        settings = replace(
-            self, temperature=first.info["temperature"], learning_rate=rate, warmup=0
-        )
-        schedule = settings._schedule(model, net=True)
-        problem = self._problem(density, beginning, schedule, self.batch_size or _NET_BATCH, run)
-        trained = problem.train(schedule)
-        info = self._info(model, schedule, trained, beginning.evaluations)
-        problems = tuple(dict.fromkeys([*first.problems, *doubts(trained, None, None)]))
-        return replace(
-            self._posterior(problem, trained, beginning.start), info=info, problems=problems
-        )
-
-    def _info(
-        self, model: BoundModel, schedule: Schedule, trained: Trained, evaluations: int
-    ) -> dict[str, Any]:
-        family = self._family(model)
-        return {
-            "gradient_evaluations": evaluations + trained.steps * schedule.particles,
-            "method": "flow" if self.guide == "flow" else self.name,
-            "guide": family.name if family else "custom" if self.guide else "model",
-            "estimator": self._estimator(model),
-            "temperature": schedule.temperature,
-            "steps": trained.steps,
-            "elbo": -float(np.nanmean(trained.losses[-4:])),
-        }
-
-    def _schedule(self, model: BoundModel, net: bool) -> Schedule:
-        plain = model.identifiable and model.guide() is None
-        return Schedule(
-            self.steps,
-            limit=max(30_000, 3 * self.warmup),
-            rate=self.learning_rate or (0.05 if plain else 0.01),
-            tolerance=0.01 if plain else (0.03 if net else 0.01) * max(model.batch.n_rows, 1),
-            window=50 if plain else 150,
-            particles=self.particles or (4 if plain else 1),
-            warmup=self.warmup,
-            temperature=self.temperature or 1.0,
-        )
-
-    def _problem(
-        self,
-        density: Density,
-        beginning: Beginning | None,
-        schedule: Schedule,
-        batch_size: int | None,
-        run: Run,
-    ) -> Problem:
-        model = density.model
-        guided = self._guided(model, beginning.start if beginning else None)
-        around: Any = _ESTIMATORS[self._estimator(model)]
-        elbo = Elbo(model, density.compile, kernels=density.kernels, guided=guided, around=around)
-        elbo.check()
-        first = elbo.parameters.initial() | (beginning.points if beginning else {})
-        gradient = elbo.compiled((schedule.steps or 3000) * schedule.particles, batch_size)
-        return Problem(elbo, gradient, elbo.layout.join(first, model.dtype), run)
-
-    def _posterior(self, problem: Problem, trained: Trained, start: Start | None) -> Posterior:
-        model, points = problem.elbo.model, problem.points(trained.z)
-        values = problem.elbo.layout.split(trained.z)
-        arrays = {name: value for name, value in values.items() if name not in points}
-        if start is not None:
-            arrays |= {f"start.{name}": value for name, value in start._asdict().items()}
-        posterior = Posterior("approximation", {}, None, points, {}, arrays, trained.losses)
-        count = draw_count(self.draws, sum(math.prod(s.shape) for s in model.sites.values()))
-        if push := self.pushforward(model, posterior):
-            draws = push.draw(balanced_normal(count, push.size))
-        else:
-            draws = problem.elbo.sample(values, count)
-        return replace(posterior, draws={name: value[None] for name, value in draws.items()})
-
-
-def _start_in(posterior: Posterior) -> Start | None:
-    parts = [posterior.arrays.get(f"start.{name}") for name in Start._fields]
-    return None if parts[0] is None else Start(*parts)  # type: ignore[arg-type]
+        return GuideChoice(model, self.guide).pushforward(posterior)

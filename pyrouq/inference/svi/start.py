@@ -89,7 +89,7 @@ def _proper_modes(
 
 def _widths(gradient: GradientKernel, z: Tensor) -> Tensor | None:
     """1 / √curvature along each axis, by differences of the gradient. None if z is no mode."""
-    at, axes = gradient.bind(z.repeat(len(z), 1)), torch.eye(len(z), dtype=z.dtype)
+    at, axes = gradient.bind(z.repeat(len(z), 1)), torch.eye(len(z)).to(z)
     sd = 1e-3 * (1 + z.abs())
     for _ in range(2):  # The second time, over the width itself, which also suits a kink.
         slopes = []
