@@ -40,6 +40,10 @@ def parser() -> argparse.ArgumentParser:
     add("--seed", metavar="N", type=int, default=0, help="(default: 0)")
     add("--drop", metavar="COLUMN", action="append", default=[], help="leave this column out")
     add("--categorical", metavar="COLUMN", action="append", default=[], help="read it as labels")
+    add("--weights", metavar="COLUMN", help="how many times each row counts")
+    add("--offset", metavar="COLUMN", help="a known term; for counts, the log of the exposure")
+    add("--y-sd", metavar="COLUMN", help="the target's known measurement error")
+    add("--groups", metavar="COLUMN", action="append", default=[], help="such as school or site")
     held = fit.add_mutually_exclusive_group().add_argument
     held(
         "--holdout",
@@ -60,6 +64,8 @@ def parser() -> argparse.ArgumentParser:
     add("--model", metavar="FILE", help="the .py file that the fit was made with, if any")
     add("--level", type=_share, default=0.9, help="of the interval (default: 0.9)")
     add("--keep", metavar="COLUMN", action="append", default=[], help="copy it to the output")
+    add("--offset", metavar="COLUMN", help="(default: the fit's column, if it had one)")
+    add("--y-sd", metavar="COLUMN", help="add this measurement error to the prediction")
     add("--seed", metavar="N", type=int, help="(default: the fit's)")
     _add_reading(predict)
 

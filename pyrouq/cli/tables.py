@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 import pandas as pd
 
 from pyrouq.data.atomic import replacing
+from pyrouq.data.frames import match_columns, numeric_array, row_at
+from pyrouq.data.kinds import kind_of
 from pyrouq.data.reader import Options
 from pyrouq.errors import InputError
 
@@ -18,6 +21,31 @@ def reading_options(arguments: Namespace) -> Options:
     given: dict[str, Any] = {f.name: getattr(arguments, f.name, f.default) for f in fields(Options)}
     given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
     return Options(**given)
+
+
+def per_row_columns(arguments: Namespace) -> dict[str, str]:
+    """The column that each of the flags for weights, an offset and known errors names."""
+    named = {name: vars(arguments).get(name) for name in ("weights", "offset", "y_sd")}
+    return {name: column for name, column in named.items() if column is not None}
+
+
+def columns(table: pd.DataFrame, names: Iterable[str], what: str = "The table") -> pd.DataFrame:
+    """The columns that the user named, whatever their case and spacing."""
+    return table.iloc[:, match_columns(names, table.columns, what)]
+
+
+def per_row_values(table: pd.DataFrame, named: Mapping[str, str]) -> dict[str, pd.Series]:
+    """Those columns as arguments of `uq.fit` or `predict`. Each needs a number in every row."""
+    values = {name: columns(table, [column]).iloc[:, 0] for name, column in named.items()}
+    for name, column in values.items():
+        what = f"Column {column.name!r} (--{name.replace('_', '-')})"
+        if column.notna().any():
+            kind_of(column.dropna(), what)  # It finds a stray word among numbers.
+        if (negative := numeric_array(column, what) < 0).any() and name != "offset":
+            raise InputError(
+                f"{what} is negative in {row_at(table.index, int(negative.argmax()))}."
+            )
+    return values
 
 
 def hold_out(table: pd.DataFrame, share: float, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -151,3 +151,48 @@ def test_demo(run, tmp_path):
     rows = [line.split() for line in out.splitlines()]
     coverage = [float(row[3]) for row in rows if row[:1] in (["NUTS"], ["SVI"], ["Laplace"])]
     assert len(coverage) == 6 and all(0.8 < share < 0.98 for share in coverage)
+
+
+@pytest.mark.slow
+def test_columns_for_weights_offset_errors_and_groups_fit_as_in_python(run, tmp_path):
+    rng = np.random.default_rng(1)
+    table = pd.DataFrame({"dose": rng.normal(size=40), "site": rng.choice([7, 8, 10], 40)})
+    table = table.assign(n=rng.integers(1, 4, 40), known=9 * rng.normal(size=40), error=0.5)
+    table["gain"] = table.dose + table.site + table.known + rng.normal(size=40)
+    table.to_csv("rows.csv", index=False)
+    flags = "--weights N --offset known --y-sd error --groups Site --model linear --method map"
+    assert run(f"fit rows.csv --target gain --out out --test rows.csv {flags}")[0] == 0
+    x = table[["dose"]].assign(site=table.site.astype(str).astype("category"))
+    per_row = {"weights": table.n, "offset": table.known, "y_sd": table.error, "groups": "site"}
+    fit = uq.fit(uq.BNN(hidden=()), x, table.gain, method="map", seed=0, **per_row)
+
+    table[["dose", "site", "known", "error"]].to_csv("new.csv", index=False)
+    for flag, y_sd in (("", None), ("--y-sd error --keep known", 0.5)):
+        found = pd.read_csv(io.StringIO(run(f"predict out new.csv {flag}")[1]))
+        expected = fit.predict(x, offset=table.known, y_sd=y_sd).to_dataframe()
+        np.testing.assert_allclose(found[["mean", "sd"]], expected[["mean", "sd"]], 1e-3, 1e-3)
+
+    fit.save("python.nc")
+    assert "--offset" in run("predict python.nc new.csv")[2]
+    assert run("predict python.nc new.csv --offset known")[0] == 0
+    table[["dose", "site"]].to_csv("new.csv", index=False)
+    assert "no column 'known'" in run("predict out new.csv")[2]
+
+
+@pytest.mark.parametrize(
+    ("cell", "flags", "message"),
+    [
+        ("", "--weights n", "in line 4"),
+        ("-1", "--y-sd n", "negative in line 4"),
+        ("few", "--offset n", "line 4 has 'few'"),
+        ("1", "--weights m", "no column 'm'"),
+        ("1", "--groups m", "no column 'm'"),
+        ("1", "--offset gain", "both --offset and --target"),
+        ("1", "--groups n --drop n", "both --groups and --drop"),
+    ],
+)
+def test_a_bad_per_row_column_is_named_before_any_fit(run, tmp_path, cell, flags, message):
+    lines = [f"{i},{cell if i == 2 else 1 + i},{2 * i}" for i in range(20)]
+    (tmp_path / "rows.csv").write_text("\n".join(["dose,n,gain", *lines]))
+    status, _, err = run(f"fit rows.csv --target gain --out out {flags}")
+    assert status == 2 and message in err and not (tmp_path / "out").exists()
