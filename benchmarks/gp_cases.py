@@ -105,7 +105,8 @@ def branin(x):
 
 def design():
     """Points needed for an RMSE of 1 on Branin's function, whose sd is 51, in batches of 4."""
-    for seed in range(6):
+    counts = []
+    for seed in range(20):
         pool, test = np.random.default_rng(seed).random((2, 500, 2))
         needed = {}
         for name in ("suggest", "random"):
@@ -118,6 +119,11 @@ def design():
                 x = np.concatenate([x, more])
             needed[name] = len(x)
         print(seed, needed, flush=True)
+        counts.append(needed)
+    table = pd.DataFrame(counts)
+    saved = table["random"] - table["suggest"]
+    print(table.agg(["mean", "sem", "median", "max"]).round(1))
+    print(f"suggest needs fewer on {(saved > 0).sum()} seeds, and more on {(saved < 0).sum()}")
 
 
 if __name__ == "__main__":

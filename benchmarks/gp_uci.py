@@ -1,11 +1,11 @@
 """A two-layer stacked GP on the UCI splits, beside GPyTorch's deep GP of the same size.
 
-Both have as many hidden outputs as inputs, 100 inducing points from k-means, one squared
-exponential kernel a layer, an identity skip, whitened full-rank guides and float64. Both take the
-same steps of Adam, with the same rates, rows and single draw a step. Times are CPU times on one
-thread. Ours is the whole of `uq.fit` over its steps, once its code is compiled.
+Both have as many hidden outputs as inputs, the same inducing points from k-means, one squared
+exponential kernel a layer, an identity skip, whitened full-rank guides and float64. GPyTorch takes
+as many steps of Adam as ours did, with the same peak rate, rows and single draw a step. Times are
+CPU times on one thread. Ours is the whole of `uq.fit` over its steps, once its code is compiled.
 
-    python benchmarks/gp_uci.py [--sets energy concrete] [--splits 5] [--peer-splits 5] [--steps N]
+    python benchmarks/gp_uci.py [--sets energy] [--splits 0 1] [--peer-splits 0] [--steps N]
 """
 
 import argparse
@@ -47,9 +47,9 @@ class PeerLayer(DeepGPLayer):
 
 
 class Peer(DeepGP):
-    def __init__(self, points):
+    def __init__(self, hidden, last):
         super().__init__()
-        self.hidden, self.last = PeerLayer(points, points.shape[1]), PeerLayer(points, None)
+        self.hidden, self.last = PeerLayer(hidden, hidden.shape[1]), PeerLayer(last, None)
         self.likelihood = gpytorch.likelihoods.GaussianLikelihood()
         self.likelihood.noise = 0.04
 
@@ -71,7 +71,7 @@ def peer(bound, data, steps, seed):
     """The test NLL, and the CPU seconds of the training loop alone."""
     torch.manual_seed(seed)
     settings, x, y = bound.svi_defaults(), bound.batch.x[0], bound.batch.y
-    model = Peer(bound.stack[0].support.locations).double()
+    model = Peer(*(layer.support.locations for layer in bound.stack)).double()
     elbo = gpytorch.mlls.DeepApproximateMLL(
         gpytorch.mlls.VariationalELBO(model.likelihood, model, len(y))
     )
@@ -97,23 +97,24 @@ def peer(bound, data, steps, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--sets", nargs="+", default=["energy", "concrete", "kin8nm"])
-    parser.add_argument("--splits", type=int, default=5)
-    parser.add_argument("--peer-splits", type=int, default=5)
-    parser.add_argument("--steps", type=int, help="by default, the model's own number")
+    parser.add_argument("--splits", nargs="+", type=int, default=range(5))
+    parser.add_argument("--peer-splits", nargs="*", type=int, default=range(5))
+    parser.add_argument("--steps", type=int, help="by default, until the ELBO levels off")
     parser.add_argument("--validate", action="store_true", help="score on held-out training rows")
     args = parser.parse_args()
     torch.set_num_threads(1)
     for name in args.sets:
         # Compiles, or loads from the cache, outside the timed fits.
         first = load_split(name, 0, args.validate)
-        uq.fit(uq.StackedGP(), *first[:2], method=uq.SVI(steps=400, draws=10), seed=0)
+        uq.fit(uq.StackedGP(), *first[:2], method=uq.SVI(steps=24), seed=0, compile=True)
         results = []
-        for split in range(args.splits):
+        for split in args.splits:
             data = load_split(name, split, args.validate)
             fit, nll, coverage, seconds = ours(data, args.steps, split)
-            steps = args.steps or fit.bound.svi_defaults()["steps"]
-            line = f"{name} {split}: NLL {nll:.3f}, {1e3 * seconds / steps:.1f} ms a step"
-            if split < args.peer_splits:
+            steps = fit.info["steps"]
+            line = f"{name} {split}: NLL {nll:.3f}, coverage {coverage:.3f}, {steps} steps"
+            line += f" of {1e3 * seconds / steps:.1f} ms"
+            if split in args.peer_splits:
                 theirs, slower = peer(fit.bound, data, steps, split)
                 line += f"; GPyTorch {theirs:.3f}, {1e3 * slower / steps:.1f} ms"
                 line += f"; time ratio {seconds / slower:.2f}"

@@ -32,14 +32,17 @@ def spread_out(n_inputs):
     return 4 * torch.quasirandom.SobolEngine(n_inputs).draw(INDUCING) - 2
 
 
-def layer(name, x, n_outputs, typical_variance):
-    """One draw of a GP at the rows, ``(row, output)``. Its outputs share a kernel."""
+def layer(name, x, n_outputs, variance):
+    """One draw of a GP at the rows, ``(row, output)``. `variance` is a typical one."""
     n_inputs = x.shape[1]
     lengths = dist.LogNormal(0.5 * math.log(n_inputs / 2), 1.0).expand([n_inputs]).to_event(1)
     values = dist.Normal(0.0, 1.0).expand([n_outputs, INDUCING]).to_event(2)
-    variance = pyro.sample(
-        f"{name}.kernel.variance", dist.LogNormal(math.log(typical_variance), 2.0)
-    )
+    if n_outputs == 1:
+        variance = pyro.sample(f"{name}.kernel.variance", dist.LogNormal(math.log(variance), 2.0))
+        amplitude = variance.sqrt()
+    else:  # Some hidden units may bend while the rest stay linear.
+        prior = dist.LogNormal(0.0, 1.5).expand([n_outputs]).to_event(1)
+        amplitude = math.sqrt(variance) * pyro.sample(f"{name}.amplitude", prior)
     lengthscale = pyro.sample(f"{name}.kernel.lengthscale", lengths)
     v = pyro.sample(f"{name}.inducing", values)
     z = pyro.param(f"{name}.inducing_points", lambda: spread_out(n_inputs))
@@ -51,7 +54,7 @@ def layer(name, x, n_outputs, typical_variance):
         root, squared_exponential(z, x, lengthscale), upper=False
     ).T
     left_over = (1 - basis.square().sum(-1, keepdim=True)).clamp_min(1e-12)
-    return variance.sqrt() * (basis @ v.T + left_over.sqrt() * remainder(name, len(x), n_outputs))
+    return amplitude * (basis @ v.T + left_over.sqrt() * remainder(name, len(x), n_outputs))
 
 
 def remainder(name, n_rows, n_outputs):
@@ -64,11 +67,8 @@ def remainder(name, n_rows, n_outputs):
 
 def model(x, y=None):
     width = x.shape[1]
-    bend = layer("0", x, width, typical_variance=0.3)
-    if width > 1:  # Some hidden units may bend while the rest stay linear.
-        prior = dist.LogNormal(0.0, 1.5).expand([width]).to_event(1)
-        bend = pyro.sample("0.amplitude", prior) * bend
-    mean = layer("1", x + bend, 1, typical_variance=1.0)[:, 0]
+    bend = layer("0", x, width, variance=0.3)
+    mean = layer("1", x + bend, 1, variance=1.0)[:, 0]
     noise_sd = pyro.sample("noise_sd", dist.HalfNormal(1.0))
     with pyro.plate("row", len(x)):
         pyro.sample("y", dist.Normal(mean, torch.sqrt(noise_sd**2 + LEAST_SD**2)), obs=y)
@@ -78,12 +78,13 @@ def guide(x, y=None):
     """A full-rank Gaussian for each output of each layer, and a log-normal for the rest."""
     width = x.shape[1]
     for name, n_outputs, variance in (("0", width, 0.3), ("1", 1, 1.0)):
-        log_normal(f"{name}.kernel.variance", (), start=variance)
+        if n_outputs == 1:
+            log_normal(f"{name}.kernel.variance", (), start=variance)
+        else:
+            log_normal(f"{name}.amplitude", (n_outputs,), start=1.0)
         log_normal(f"{name}.kernel.lengthscale", (width,), start=math.sqrt(width / 2))
         gaussian(f"{name}.inducing", n_outputs)
         remainder(name, len(x), n_outputs)
-    if width > 1:
-        log_normal("0.amplitude", (width,), start=1.0)
     # From a high noise level, a GP often settles on calling everything noise.
     log_normal("noise_sd", (), start=0.2)
 

@@ -81,12 +81,10 @@ class Belief:
     @cached_property
     def _own_correlation(self) -> Callable[[int], Tensor]:
         """The model's, under a typical draw. Failing that, near rows are taken to be alike."""
-        declared = getattr(self.draws.bound, "own_correlation", None)
-        if declared is None:
-            return self._nearness
         typical = int(self.own.sum(0).median(0).indices)
+        draw = {name: value[typical] for name, value in self.draws.values.items()}
         with self.draws.running():
-            return declared({k: v[typical] for k, v in self.draws.values.items()}, self.batch)
+            return self.draws.bound.own_correlation(draw, self.batch) or self._nearness
 
     def _nearness(self, row: int) -> Tensor:
         squared = (self.inputs - self.inputs[row]).square().sum(-1)
@@ -160,7 +158,8 @@ def _by_row(deviations: Tensor, mixture: Mixture) -> Tensor:
 
 def _as_matrix(batch: Batch) -> Tensor:
     n = batch.n_rows
-    parts = [t.reshape(n, -1).double() for t in tensors_in(batch.x) if n and t.shape[:1] == (n,)]
+    given = tensors_in((batch.x, batch.groups))
+    parts = [t.reshape(n, -1).double() for t in given if n and t.shape[:1] == (n,)]
     if not parts:
         raise InputError("candidates has no rows: give inputs like those of x.")
     inputs = torch.cat(parts, 1)

@@ -1,7 +1,7 @@
 """Sequential design, and whole functions drawn from a fit.
 
-Both work for any model. One whose draws leave some variance of their own, as a GP's do, may say how
-that is shared among rows, with the optional methods ``own_correlation`` and ``jointly``.
+Both work for any model. One whose draws leave some variance of their own, as a GP's do, declares
+how that is shared among rows, by ``own_correlation`` and ``jointly``.
 """
 
 import math
@@ -116,7 +116,7 @@ def sample_functions(
     draws = draws if seed is None else replace(draws, seed=resolve_seed(seed))
     batch = _encode(fit, x, per_row, draws.seed)
     index = row_index(x, batch.n_rows)
-    if jointly := getattr(fit.bound, "jointly", None):
+    if (joint := fit.bound.jointly(batch)) is not None:
         if batch.n_rows > _MOST_JOINT_ROWS:
             raise InputError(
                 f"x has {batch.n_rows:,} rows, and a GP's joint draw takes time that grows as "
@@ -125,9 +125,7 @@ def sample_functions(
         cycle = torch.arange(n) % len(draws)
         draws = replace(draws, values={k: v[cycle] for k, v in draws.values.items()}, chains=1)
         with draws.running():
-            values = function_value(
-                draws.bound.predictive(draws.outputs, draws.values, jointly(batch))
-            )
+            values = function_value(draws.bound.predictive(draws.outputs, draws.values, joint))
     else:
         values = draws.per_row(batch, function_value).flatten(0, 1)
     dims = ("draw", ROW, "class" if fit.bound.target.classes else "output")[: values.ndim]

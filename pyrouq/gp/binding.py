@@ -10,6 +10,9 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyrouq import heads
+from pyrouq.bnn.effects import split_groups
+from pyrouq.data.groups import Groups
+from pyrouq.data.rows import training_rows
 from pyrouq.data.target import holds_labels
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.gp import kernels, means
@@ -19,7 +22,7 @@ from pyrouq.gp.hyperparameters import Space
 from pyrouq.gp.kernels.kernel import AnyKernel
 from pyrouq.gp.layer import Layer
 from pyrouq.gp.likelihood import is_conjugate
-from pyrouq.gp.modules import PointModule, state_of
+from pyrouq.gp.modules import UserModule, state_of
 from pyrouq.gp.sparse import SparseGP
 from pyrouq.gp.support import InducingPoints
 from pyrouq.heads.choice import check_head
@@ -77,12 +80,22 @@ def common_fields(
     """The fields of a `BoundGP` that has no net."""
     if y is None:
         raise InputError("y is missing: a GP needs a target to scale itself.")
+    groups, levels = Groups(), None
+    if (names := per_row.pop("groups", None)) is not None:
+        x, y, per_row = training_rows(x, y, **per_row)
+        groups = Groups.learn(x, names)
+        x, levels = split_groups(groups, x)
     head = model.head or (heads.Categorical() if holds_labels(y) else heads.Gaussian())
     fields = Packaged.fields_for(
         model, head, x, y, per_row, dtype=torch.float64, standardize=model.standardize, **how
     )
     modules = {"mean": state_of(model.mean)} if isinstance(model.mean, nn.Module) else {}
-    return fields | {"modules": modules, "n_features": len(fields["encoder"].names)}
+    return fields | {
+        "batch": fields["batch"]._replace(groups=levels),
+        "groups": groups,
+        "modules": modules,
+        "n_features": len(fields["encoder"].names),
+    }
 
 
 def input_space(fields: dict[str, Any]) -> Space:
@@ -130,13 +143,14 @@ def _checked(bound: Any) -> Any:
     """Run it once, so that a setting that does not suit the data is refused before any fit."""
     if "mean" in bound.modules:
         _check_mean_module(bound)
-    _ = bound.sites
+    # These two first, as Pyro would add a table of shapes to an error raised inside its trace.
+    _ = bound.sample_kernels, bound.sample_mean, bound.sites
     return bound
 
 
 def _check_mean_module(bound: BoundGP) -> None:
     x = torch.zeros(2, bound.n_features, dtype=torch.float64)
-    width = probe(PointModule("mean", bound.source.mean, bound.modules["mean"]), x).shape[1]
+    width = probe(UserModule("mean", bound.source.mean, bound.modules["mean"]), x).shape[1]
     if width != bound.head.n_outputs:
         raise InputError(
             f"mean returns {width} values for each row, and the {type(bound.head).__name__} head "
@@ -144,7 +158,7 @@ def _check_mean_module(bound: BoundGP) -> None:
         )
 
 
-def probe(module: PointModule, x: Any) -> Tensor:
+def probe(module: UserModule, x: Any) -> Tensor:
     """A user's module at its starting weights."""
     try:
         with isolated(0, torch.float64), torch.no_grad(), poutine.block():

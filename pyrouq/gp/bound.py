@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +10,15 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
+from pyrouq.bnn.effects import split_groups
 from pyrouq.data.batch import Batch
+from pyrouq.data.groups import Groups
 from pyrouq.gp import means
+from pyrouq.gp.gaussian import Gaussian
+from pyrouq.gp.guide import LayerGuide
+from pyrouq.gp.kernels.kernel import Covariance
 from pyrouq.gp.likelihood import Conjugate, Quadrature, is_conjugate, likelihood_for
-from pyrouq.gp.modules import PointModule
+from pyrouq.gp.modules import UserModule, overfitting
 from pyrouq.gp.remainder import Remainder, Residuals
 from pyrouq.packaged import Packaged
 from pyrouq.protocols import Component, Draw, Outputs
@@ -36,15 +41,26 @@ class BoundGP(Packaged):
         The parameters and buffers of the user's "net" and "mean", as they were at binding.
     n_features
         How many inputs the GP has.
+    groups
+        The levels of the columns that add an effect to the function, and are no inputs of it.
+    stochastic_net
+        Whether the net's weights are latent sites, and not point sites.
     """
 
     modules: dict[str, dict[str, Tensor]]
     n_features: int
+    groups: Groups = field(default_factory=Groups, kw_only=True)
+    stochastic_net: bool = field(default=False, kw_only=True)
 
     @property
     @abstractmethod
     def n_values(self) -> int:
         """The side of the largest matrix that one draw factorises."""
+
+    @property
+    @abstractmethod
+    def sample_kernels(self) -> list[Callable[[], Covariance]]:
+        """For each layer, the Pyro program that samples its kernel."""
 
     @abstractmethod
     def remainder(self, batch: Batch) -> Remainder:
@@ -60,20 +76,27 @@ class BoundGP(Packaged):
     def sample_features(self) -> Callable[[], Callable[[Any], Tensor]]:
         if "net" not in self.modules:
             return lambda: lambda x: x
-        source = self.source
-        return PointModule("net", source.net, self.modules["net"], source.spectral_norm).sample
+        net, bound = self.source.net, self.source.spectral_norm
+        return UserModule("net", net, self.modules["net"], bound, self.stochastic_net).sample
 
     @cached_property
     def sample_mean(self) -> Callable[[], means.Function]:
         mean = self.source.mean
         if isinstance(mean, nn.Module):
-            return PointModule("mean", mean, self.modules["mean"]).sample
+            return UserModule("mean", mean, self.modules["mean"]).sample
         # Only the Gaussian head's target is centred: a log rate or a logit needs a level.
         mean = mean or (means.Zero() if is_conjugate(self.head) else means.Constant())
         return mean.bind("mean", self.n_features, self.head.n_outputs)
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         return self.likelihood.component(outputs, batch)
+
+    def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
+        x, levels = split_groups(self.groups, x)
+        return super().encode(x, y, **per_row)._replace(groups=levels)
+
+    def coords(self) -> dict[str, Any]:
+        return dict(self.groups.levels)
 
     def for_training(self, batch: Batch) -> Batch:
         """Encoded rows, with whatever else `program` needs for each."""
@@ -87,7 +110,25 @@ class BoundGP(Packaged):
             self.program(self.for_training(self.encode(x, y)))
         return self.target.read(y)
 
-    # Starting values.
+    # Inference.
+
+    def guide(self) -> Callable[[Batch], Any] | None:
+        """General guides serve where all the sites are hyperparameters."""
+        if self.identifiable:
+            return None
+        with isolated(0, self.dtype):
+            centre = self.near_prior_medians(jitter=0.0)
+            return LayerGuide(self.example_trace, centre, self.layer_starts(centre))
+
+    @property
+    def doubts_at_mode(self) -> list[str]:
+        if not self.stochastic_net:
+            return []
+        return overfitting(self.source.net, self.batch.n_rows, "Use method='svi'")
+
+    def layer_starts(self, values: Draw) -> dict[str, Gaussian]:
+        """Where the guide's Gaussian for each layer's values starts, given the other sites."""
+        return {}
 
     def start(self) -> dict[str, Tensor]:
         return self.near_prior_medians(jitter=0.15)
@@ -125,10 +166,8 @@ class BoundGP(Packaged):
         return super().predictive(outputs, draws, batch._replace(shared=residuals), rows)
 
     def jointly(self, batch: Batch) -> Batch:
-        """The same rows, marked so that each draw's outputs at them are one whole function."""
         return batch._replace(shared=Residuals(joint=True))
 
     def own_correlation(self, draw: Draw, batch: Batch) -> Callable[[int], Tensor]:
-        """For the variance that one draw leaves: from a row to its correlation with each row."""
         with poutine.block(), self.points.using(draw), self.pinned(draw):
             return self.remainder(batch).correlation

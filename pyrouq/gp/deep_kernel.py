@@ -1,6 +1,7 @@
 """A GP on the features of a neural network."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -13,32 +14,32 @@ from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.hyperparameters import Space
 from pyrouq.gp.kernels.stationary import Radial
 from pyrouq.gp.layer import Layer
-from pyrouq.gp.modules import PointModule, state_of
+from pyrouq.gp.modules import UserModule, overfitting, state_of, trainable_weights
 from pyrouq.gp.support import Grid, InducingPoints
 from pyrouq.heads import Head
 from pyrouq.protocols import Model
-from pyrouq.runtime.settings import require_counts, require_positive
+from pyrouq.runtime.settings import require_counts, require_one_of, require_positive
 
 _PROBE_ROWS = 2000
-# Fitting p weights to n rows hides about p / n of the noise variance, and adds as much error.
-_ROWS_PER_WEIGHT = 10
+_WEIGHTS_PER_ROW = 10
 
 
 @dataclass(frozen=True, eq=False)
 class DeepKernel(Model):
     """A GP with the kernel k(net(x), net(x′)), whose net is trained with it.
 
-    See Wilson et al. (2016), Deep Kernel Learning. The net's weights are point sites, so all the
-    epistemic uncertainty is the GP's. It is honest only while the net keeps distinct inputs apart,
-    which `spectral_norm` and residual connections encourage (van Amersfoort et al. 2021, On Feature
-    Collapse and Deep Kernel Learning for Single Forward Pass Uncertainty). With under ten rows for
-    each trainable weight, it warns that the intervals may be too narrow.
+    See Wilson et al. (2016), Deep Kernel Learning. The net's weights have a posterior too, since as
+    point estimates they fit the noise. Far from the data, the uncertainty is honest only while the
+    net keeps distinct inputs apart, which `spectral_norm` and residual connections encourage (van
+    Amersfoort et al. 2021, On Feature Collapse and Deep Kernel Learning for Single Forward Pass
+    Uncertainty).
 
     Parameters
     ----------
     net
         Any module that returns ``(row, feature)``. It is copied, never changed, and runs in eval
-        mode and in float64. Parameters without ``requires_grad`` keep their values.
+        mode and in float64. Parameters without ``requires_grad`` keep their values. One number
+        for each row reaches it as ``(row, 1)``.
     kernel, mean
         As for `GP`, but of the features.
     inducing
@@ -48,6 +49,9 @@ class DeepKernel(Model):
         to three features. With neither this nor `inducing`, the GP is exact.
     spectral_norm
         A bound on the largest singular value of each trained linear or convolutional weight.
+    stochastic
+        Each trainable tensor has a normal prior about its given values, whose sd is inferred. With
+        False they are point sites, which is safe from about ten rows for each weight.
     head, standardize
         As for `GP`.
 
@@ -68,6 +72,7 @@ class DeepKernel(Model):
     inducing: int | None = None
     grid: int | None = None
     spectral_norm: float | None = None
+    stochastic: bool = True
     standardize: bool = True
 
     def __post_init__(self) -> None:
@@ -78,6 +83,7 @@ class DeepKernel(Model):
         binding.check_inducing(self.inducing, rows_allowed=False)
         require_counts(self, "grid", least=5)
         require_positive(self, "spectral_norm")
+        require_one_of(self, "stochastic", (True, False))
         if self.grid and self.inducing:
             raise InputError("DeepKernel takes inducing= or grid=, not both.")
         if self.grid and not isinstance(self.kernel, Radial):
@@ -88,11 +94,12 @@ class DeepKernel(Model):
 
     def bind(self, x: Any, y: Any, **per_row: Any) -> BoundGP:
         """A new bound model for these data."""
-        fields = binding.common_fields(self, x, y, per_row, tabular=False)
+        fields = binding.common_fields(self, x, y, per_row, tabular=self._is_one_column(x))
+        fields["stochastic_net"] = self.stochastic and trainable_weights(self.net) > 0
         fields["modules"]["net"] = state = state_of(self.net)
         batch = fields["batch"]
         some = torch.linspace(0, batch.n_rows - 1, min(batch.n_rows, _PROBE_ROWS)).round().long()
-        module = PointModule("net", self.net, state, self.spectral_norm)
+        module = UserModule("net", self.net, state, self.spectral_norm)
         if rows_are_coupled(module.network, batch):
             binding.probe(module, batch.x)  # A net that cannot run at all gets the plainer message.
             raise UnsupportedError(
@@ -104,20 +111,28 @@ class DeepKernel(Model):
         # An untrained net's features are small and will grow, so they set no scale below 1.
         space = replace(Space.plain(h.shape[1]), spread=binding.spread_of(h).clamp_min(1))
         support = self._support(h) if self.grid or self.inducing else None
-        self._warn_of_overfitting(batch.n_rows)
+        for doubt in self._doubts(batch.n_rows):
+            warn(doubt, DiagnosisWarning)
         if support is None:
             return binding.exact(fields, space)
         return binding.sparse(fields, [Layer("", space, support, fields["head"].n_outputs)])
 
-    def _warn_of_overfitting(self, rows: int) -> None:
-        weights = sum(p.numel() for p in self.net.parameters() if p.requires_grad)
-        if weights * _ROWS_PER_WEIGHT > rows:
-            warn(
-                f"net has {weights:,} trainable weights for {rows:,} rows. As point estimates they "
-                "can fit the noise, and then the intervals are far too narrow. Correct those on "
-                "held-out rows with uq.conformalize, freeze more of the net, or use uq.BNN(net).",
-                DiagnosisWarning,
-            )
+    def _is_one_column(self, x: Any) -> bool:
+        """One number for each row reaches the net as ``(row, 1)``, unless the net looks it up."""
+        listed = isinstance(x, list | tuple | range) and all(isinstance(v, Real) for v in x)
+        looks_up = any(isinstance(part, nn.Embedding) for part in self.net.modules())
+        return (listed or getattr(x, "ndim", None) == 1) and not looks_up
+
+    def _doubts(self, rows: int) -> list[str]:
+        if not self.stochastic:
+            return overfitting(self.net, rows, "Drop stochastic=False")
+        weights = trainable_weights(self.net)
+        if not (self.grid or self.inducing) or weights <= _WEIGHTS_PER_ROW * rows:
+            return []
+        return [
+            f"net has {weights:,} trainable weights for {rows:,} rows. Behind so many, a sparse GP "
+            "may call everything noise. Leave out inducing= and grid=, or freeze more of the net."
+        ]
 
     def _support(self, h: Tensor) -> Grid | InducingPoints:
         if self.inducing:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyro
 import pyro.distributions as dist
@@ -20,6 +20,7 @@ from pyrouq.gp import means
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.hyperparameters import Space
 from pyrouq.gp.kernels.kernel import Covariance
+from pyrouq.gp.levels import with_effects, with_levels
 from pyrouq.gp.likelihood import Conjugate, Noise
 from pyrouq.gp.remainder import Remainder, Residuals
 from pyrouq.protocols import Component, Draw, Outputs
@@ -33,14 +34,14 @@ _MOST_ROWS = {"nuts": 250, "laplace": 500}
 class Prior(NamedTuple):
     """One draw of the hyperparameters."""
 
-    features: Callable[..., Tensor]
+    features: Callable[[Batch], Tensor]
     covariance: Covariance
     mean: means.Function
     noise: Noise
 
     def at(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The rows' features, and their prior mean and noise variance, each ``(row, target)``."""
-        x = self.features(batch.x)
+        x = self.features(batch)
         offset, noise = self.noise(batch)
         return x, self.mean(x) + offset, noise + self.covariance.nugget(x)[:, None]
 
@@ -92,13 +93,22 @@ class ExactGP(BoundGP):
     conditioned: bool = True
 
     @cached_property
-    def _sample_kernel(self) -> Callable[[], Covariance]:
-        return self.source.kernel.bind("kernel", self.space)
+    def sample_kernels(self) -> list[Callable[[], Covariance]]:
+        return [self.source.kernel.bind("kernel", self.space)]
 
     def _sample_prior(self) -> Prior:
         with poutine.mask(mask=self.objective == "posterior"):
             noise = Conjugate(self.head).sample_noise()
-            return Prior(self.sample_features(), self._sample_kernel(), self.sample_mean(), noise)
+            net, covariance = self.sample_features(), self.sample_kernels[0]()
+            mean = self.sample_mean()
+            if not self.groups:
+                return Prior(lambda batch: net(batch.x), covariance, mean, noise)
+            return Prior(
+                lambda batch: with_levels(net(batch.x), self.groups, batch),
+                with_effects(covariance, self.groups, self.n_features),
+                lambda x: mean(x[:, : self.n_features]),
+                noise,
+            )
 
     def program(self, batch: Batch) -> None:
         evidence = Evidence(self._sample_prior(), batch)
@@ -171,6 +181,10 @@ class ExactGP(BoundGP):
         return False
 
     @property
+    def identifiable(self) -> bool:
+        return not self.stochastic_net
+
+    @property
     def not_a_likelihood(self) -> str | None:
         if self.objective == "posterior":
             return None
@@ -178,6 +192,11 @@ class ExactGP(BoundGP):
 
     def preferred_method(self) -> str | None:
         """Each draw costs a factorisation of the training rows, to fit and again to predict."""
+        if self.stochastic_net:
+            return "svi"
         if self.objective != "posterior" or self.modules:
             return "map"
         return next((name for name, most in _MOST_ROWS.items() if self.n_values <= most), "map")
+
+    def svi_defaults(self) -> dict[str, Any]:
+        return {"learning_rate": 0.04, "draws": 200} if self.stochastic_net else {}

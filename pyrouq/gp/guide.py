@@ -1,6 +1,7 @@
-"""The default guide of sparse and stacked GPs."""
+"""The default guide of sparse, stacked and deep-kernel GPs."""
 
 import math
+from contextlib import ExitStack
 from typing import Any
 
 import pyro
@@ -17,21 +18,22 @@ _START_SD = 0.02
 
 
 class LayerGuide:
-    """A full-rank Gaussian for each output of each layer, and a Normal for each hyperparameter.
+    """A full-rank Gaussian for each output of each layer, and a Normal for every other value.
 
-    Hyperparameters are Normal in unconstrained space. A layer of over 1,024 values, as a fine grid
-    has, gets a diagonal Gaussian. It is a plain Pyro guide, and ignores its arguments.
+    The Normals are in unconstrained space. A layer of over 1,024 values, as a fine grid has,
+    gets a diagonal Gaussian. It is a plain Pyro guide, and ignores its arguments.
 
     Parameters
     ----------
     trace
-        A run of the model, for its sites' supports.
+        A run of the model, for its sites' supports and plates.
     centre, gaussians
         Where the sites start, and where the layers' Gaussians do.
     """
 
     def __init__(self, trace: Any, centre: dict[str, Tensor], gaussians: dict[str, Gaussian]):
         self.gaussians = gaussians
+        self.plates = {name: trace.nodes[name]["cond_indep_stack"] for name in centre}
         self.transforms = {
             name: biject_to(trace.nodes[name]["fn"].support)
             for name in centre
@@ -47,19 +49,22 @@ class LayerGuide:
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         return {
-            **{name: self._hyperparameter(name) for name in self.transforms},
+            **{name: self._normal(name) for name in self.transforms},
             **{name: self._layer(name) for name in self.gaussians},
         }
 
-    def _hyperparameter(self, name: str) -> Tensor:
+    def _normal(self, name: str) -> Tensor:
         start = self.locs[name]
         loc = pyro.param(f"guide.{name}.loc", start.clone)
         log_scale = pyro.param(
             f"guide.{name}.log_scale", lambda: torch.full_like(start, math.log(_START_SD))
         )
         to = self.transforms[name].with_cache()
-        normal = dist.Normal(loc, log_scale.exp()).to_event()
-        return pyro.sample(name, dist.TransformedDistribution(normal, [to]))
+        normal = dist.Normal(loc, log_scale.exp()).to_event(loc.ndim - len(self.plates[name]))
+        with ExitStack() as inside:
+            for plate in self.plates[name]:
+                inside.enter_context(pyro.plate(plate.name, plate.size, dim=plate.dim))
+            return pyro.sample(name, dist.TransformedDistribution(normal, [to]))
 
     def _layer(self, name: str) -> Tensor:
         start, lower = self.gaussians[name], None

@@ -1,7 +1,7 @@
 """Hyperparameters: each is a fixed value, a Pyro prior, or None for a default prior."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.data.frames import listing
 from pyrouq.errors import InputError
+from pyrouq.runtime import handlers
 from pyrouq.runtime.storable import Storable
 
 Setting = Any
@@ -32,29 +34,37 @@ class Space(Storable):
         The sd of each input, in the user's units. Default priors on lengths follow it.
     variance
         Where the default prior on a kernel's variance is centred.
+    fixed_variance
+        Whether a lone kernel's variance is that number by default, and has no prior.
     """
 
     names: tuple[str, ...]
     unit: Tensor
     spread: Tensor
     variance: float = 1.0
+    fixed_variance: bool = False
 
     @classmethod
-    def plain(cls, width: int, variance: float = 1.0) -> "Space":
+    def plain(cls, width: int) -> "Space":
         """Inputs that have no units and are of order 1, as a hidden layer's are."""
         ones = torch.ones(width, dtype=torch.float64)
-        return cls(tuple(map(str, range(width))), ones, ones, variance)
+        return cls(tuple(map(str, range(width))), ones, ones)
 
     @cached_property
     def log_spread(self) -> Tensor:
         return self.spread.log()
 
     def positions(self, columns: Any, owner: str) -> list[int]:
-        """Where the columns that are given by name or by position lie among the inputs."""
+        """Where the columns that are given by name or by position lie among the inputs.
+
+        A column of categories stands for all of its inputs, which are named ``column=level``.
+        """
         found = []
         for column in [columns] if np.ndim(columns) == 0 else columns:
             if isinstance(column, str) and column in self.names:
                 found.append(self.names.index(column))
+            elif levels := [i for i, n in enumerate(self.names) if n.startswith(f"{column}=")]:
+                found += levels
             elif isinstance(column, int | np.integer) and 0 <= column < len(self.names):
                 found.append(int(column))
             else:
@@ -68,7 +78,7 @@ class Space(Storable):
 
     def take(self, positions: list[int]) -> "Space":
         names = tuple(self.names[i] for i in positions)
-        return Space(names, self.unit[positions], self.spread[positions], self.variance)
+        return replace(self, names=names, unit=self.unit[positions], spread=self.spread[positions])
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,16 +89,19 @@ class Hyperparameter:
     value: Any
 
     @classmethod
-    def of(cls, name: str, setting: Setting, default: Any) -> "Hyperparameter":
+    def of(
+        cls, name: str, setting: Setting, default: Any, inputs: tuple[str, ...] = ()
+    ) -> "Hyperparameter":
         """`default` is a prior of the full shape. A setting has that shape, or is one for all."""
         value: Any = default if setting is None else setting
         has_prior = isinstance(value, torch.distributions.Distribution)
         value = _in_double(value) if has_prior else torch.as_tensor(value, dtype=torch.float64)
         shape = value.batch_shape + value.event_shape if has_prior else value.shape
         if shape not in ((), (1,), default.batch_shape):
+            each = f", for {listing(inputs)}" if inputs and default.batch_shape else ""
             raise InputError(
                 f"{name} has shape {tuple(shape)}, but needs one value for all, or shape "
-                f"{tuple(default.batch_shape)}."
+                f"{tuple(default.batch_shape)}{each}."
             )
         return cls(name, value.to_event() if has_prior else value)
 
@@ -128,7 +141,7 @@ def check_settings(owner: Any, *names: str, positive: bool = True) -> None:
 
 def _is_valid(value: Setting, positive: bool) -> bool:
     if isinstance(value, torch.distributions.Distribution):
-        support: Any = getattr(value.support, "base_constraint", value.support)
+        support: Any = handlers.elementwise(value.support)
         lower = torch.as_tensor(getattr(support, "lower_bound", -torch.inf))
         in_range = not positive or bool((lower >= 0).all())
         return hasattr(value, "to_event") and not support.is_discrete and in_range

@@ -16,10 +16,10 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from pyrouq.bnn.effects import group_effects
 from pyrouq.data.batch import Batch
 from pyrouq.gp.bound import RESIDUAL_DRAWS, BoundGP
 from pyrouq.gp.gaussian import Gaussian
-from pyrouq.gp.guide import LayerGuide
 from pyrouq.gp.kernels.kernel import Covariance
 from pyrouq.gp.layer import Layer, LayerDraw, Marginals
 from pyrouq.gp.likelihood import Conjugate, is_conjugate
@@ -27,7 +27,7 @@ from pyrouq.gp.quadrature import normal_quantiles, sobol
 from pyrouq.gp.remainder import Remainder, Residuals
 from pyrouq.prediction import rows_per_chunk
 from pyrouq.protocols import ROW, Draw
-from pyrouq.runtime.isolation import isolated, validation
+from pyrouq.runtime.isolation import validation
 
 _ROWS_AT_ONCE = 8192
 _START_SD = 0.1
@@ -40,7 +40,7 @@ class SparseGP(BoundGP):
     stack: tuple[Layer, ...]
 
     @cached_property
-    def _sample_kernels(self) -> list[Callable[[], Covariance]]:
+    def sample_kernels(self) -> list[Callable[[], Covariance]]:
         given = self.source.kernel
         kernels = given if isinstance(given, Sequence) else [given] * len(self.stack)
         pairs = zip(kernels, self.stack, strict=True)
@@ -51,11 +51,14 @@ class SparseGP(BoundGP):
         return [layer.n_outputs for layer in self.stack[:-1]]
 
     def _sample(self, batch: Batch) -> tuple[Tensor, Tensor, list[LayerDraw]]:
-        """The rows' features, the mean function at them, and the layers."""
+        """The rows' features, the mean function and group effects at them, and the layers."""
         x = self.sample_features()(batch.x[0] if self._has_draws(batch) else batch.x)
-        pairs = zip(self.stack, self._sample_kernels, strict=True)
+        pairs = zip(self.stack, self.sample_kernels, strict=True)
         layers = [layer.sample(kernel, batch.fresh_noise) for layer, kernel in pairs]
-        return x, self.sample_mean()(x), layers
+        trend = self.sample_mean()(x)
+        if self.groups:
+            trend = trend + group_effects(self.groups, batch.groups, self.head.n_outputs)
+        return x, trend, layers
 
     # Remainders of the hidden layers.
 
@@ -151,10 +154,10 @@ class SparseGP(BoundGP):
         return "svi"
 
     def svi_defaults(self) -> dict[str, Any]:
-        """A net or a hidden layer takes longer to settle than one GP's hyperparameters do."""
+        """One GP soon settles. A net or a hidden layer runs until the ELBO levels off."""
         deep = len(self.stack) > 1 or "net" in self.modules
-        steps = (3000 if deep else 1500) * (1 if self.batch.n_rows <= 10_000 else 2)
-        rate = 0.01 if self.modules else 0.04
+        steps = None if deep else 1500 if self.batch.n_rows <= 10_000 else 3000
+        rate = 0.01 if self.modules and not self.stochastic_net else 0.04
         return {
             "steps": steps,
             "batch_size": 240,
@@ -163,18 +166,21 @@ class SparseGP(BoundGP):
             "temperature": 1.0,
         }
 
-    def guide(self) -> Callable[[Batch], Any]:
-        with isolated(0, self.dtype):
-            centre = self.near_prior_medians(jitter=0.0)
-            return LayerGuide(self.example_trace, centre, self._gaussians(centre))
+    @property
+    def doubts_at_mode(self) -> list[str]:
+        doubt = (
+            "At a mode, the spread between groups is overstated, and a new level gets one random "
+            "effect with no variance. Use method='svi'."
+        )
+        return super().doubts_at_mode + [doubt] * bool(self.groups)
 
     def start(self) -> dict[str, Tensor]:
         values = super().start()
         last = self.stack[-1].site
-        return values | {last: self._gaussians(values)[last].loc}
+        return values | {last: self.layer_starts(values)[last].loc}
 
-    def _gaussians(self, values: Draw) -> dict[str, Gaussian]:
-        """Where each layer's values start: narrow, but for the optimum where that is known."""
+    def layer_starts(self, values: Draw) -> dict[str, Gaussian]:
+        """Narrow, but for the optimum where that is known."""
         found = {
             layer.site: Gaussian(
                 values[layer.site], torch.full_like(values[layer.site], _START_SD).log()

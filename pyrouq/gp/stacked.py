@@ -19,6 +19,7 @@ from pyrouq.protocols import Model
 from pyrouq.runtime.settings import require_counts
 
 _WIDEST_DEFAULT = 30
+_POINTS_PER_INPUT, _MOST_HIDDEN_POINTS, _MOST_LAST_POINTS = 32, 100, 200
 _HIDDEN_VARIANCE = 0.3
 
 
@@ -39,11 +40,11 @@ class StackedGP(Model):
         inputs, up to 30. A narrower layer starts from the principal components of its inputs.
     inducing
         The number of inducing points in each layer, or rows like those of x. The default is 32 for
-        each input, up to 100.
+        each input, up to 100 in a hidden layer and 200 in the last.
     kernel
         One kernel for all layers, or one for each. Each layer has its own hyperparameters, which
-        its outputs share but for an ``amplitude`` each. Only the first layer's lengths are in the
-        units of x: the others' inputs are of order 1.
+        its outputs share but for an ``amplitude`` each. Inputs keep the names and units of x
+        until a layer changes their number: from there on they are of order 1.
     mean
         A function of the inputs that is added to the last layer. See `GP`.
     head, standardize
@@ -95,19 +96,31 @@ class StackedGP(Model):
         """A new bound model for these data."""
         fields = binding.common_fields(self, x, y, per_row)
         space, h = binding.input_space(fields), fields["batch"].x
-        inducing = min(100, 32 * h.shape[1]) if self.inducing is None else self.inducing
-        support = binding.inducing_points(fields, inducing)
+        support, last = (
+            self._points(fields, _MOST_HIDDEN_POINTS),
+            self._points(fields, _MOST_LAST_POINTS),
+        )
         widths: Any = self.width or [min(h.shape[1], _WIDEST_DEFAULT)] * (self.layers - 1)
         stack = []
         for i, width in enumerate(widths):
             skip = _skip(h, width)
-            hidden = replace(space, variance=_HIDDEN_VARIANCE)
+            # Several outputs have an amplitude each. Those that stay linear would drag a shared
+            # variance to zero, before the others had learnt to bend.
+            hidden = replace(space, variance=_HIDDEN_VARIANCE, fixed_variance=width > 1)
             stack.append(Layer(f"{i}.", hidden, support, width, skip))
             # Hidden values move as they are learnt, so the points among them must be free to.
-            h, support = h @ skip, InducingPoints(support.locations @ skip, learnt=True)
-            space = replace(Space.plain(width), spread=binding.spread_of(h))
-        stack.append(Layer(f"{len(stack)}.", space, support, fields["head"].n_outputs))
+            support, last = (
+                InducingPoints(s.locations @ skip, learnt=True) for s in (support, last)
+            )
+            h = h @ skip
+            if width != len(space.names):
+                space = replace(Space.plain(width), spread=binding.spread_of(h))
+        stack.append(Layer(f"{len(stack)}.", space, last, fields["head"].n_outputs))
         return binding.sparse(fields, stack)
+
+    def _points(self, fields: dict[str, Any], most: int) -> InducingPoints:
+        default = min(most, _POINTS_PER_INPUT * fields["n_features"])
+        return binding.inducing_points(fields, default if self.inducing is None else self.inducing)
 
 
 def _skip(h: Tensor, width: int) -> Tensor:

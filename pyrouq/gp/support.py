@@ -46,7 +46,7 @@ class InducingPoints(Storable):
 
     def basis(self, name: str, covariance: Covariance) -> Basis:
         z = pyro.param(f"{name}_points", self.locations.clone) if self.learnt else self.locations
-        root = _root(covariance.between(z, z), covariance.diagonal(z))
+        root = _root(covariance.between(z, z), covariance.diagonal(z).mean())
         # One small inverse and then products: a solve for every row takes twice as long.
         inverse = torch.linalg.solve_triangular(root, _eye(root), upper=False)
 
@@ -86,9 +86,7 @@ class Grid(Storable):
     def basis(self, name: str, covariance: Covariance) -> Basis:
         ticks = self._ticks
         variance = covariance.diagonal(self._axes[0])
-        roots = [
-            _root(covariance.between(z, z) / variance, variance / variance) for z in self._axes
-        ]
+        roots = [_root(covariance.between(z, z) / variance, 1.0) for z in self._axes]
         nothing = Covariance(
             lambda a, b: a.new_zeros(len(a), len(b)), *[lambda x: x.new_zeros(len(x))] * 2
         )
@@ -112,9 +110,9 @@ def _cubic(steps: Tensor) -> Tensor:
     return torch.where(s <= 1, (1.5 * s - 2.5) * s * s + 1, ((2.5 - 0.5 * s) * s - 4) * s + 2)
 
 
-def _root(matrix: Tensor, diagonal: Tensor) -> Tensor:
+def _root(matrix: Tensor, variance: Tensor | float) -> Tensor:
     """A Cholesky factor that exists even where points coincide."""
-    return torch.linalg.cholesky(matrix + (_JITTER * diagonal.mean() + 1e-14) * _eye(matrix))
+    return torch.linalg.cholesky(matrix + (_JITTER * variance + 1e-14) * _eye(matrix))
 
 
 def _eye(like: Tensor) -> Tensor:

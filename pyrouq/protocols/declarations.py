@@ -69,6 +69,11 @@ class Declarations:
         """Values for the settings of SVI that the user left open."""
         return {}
 
+    @property
+    def doubts_at_mode(self) -> list[str]:
+        """What is wrong with a fit that stops at a mode, each with what to try."""
+        return []
+
     def layers(self) -> tuple[Layer, ...]:
         """A net's linear and convolutional layers, for methods that use their structure."""
         return ()
@@ -94,6 +99,14 @@ class Declarations:
 
     def left_out(self, draws: Draw) -> Component | None:
         """Each training row's distribution given the others, where the rows are coupled."""
+        return None
+
+    def jointly(self, batch: Batch) -> Batch | None:
+        """Where a draw leaves variance of its own, the rows marked to get one whole function."""
+        return None
+
+    def own_correlation(self, draw: Draw, batch: Batch) -> Callable[[int], Tensor] | None:
+        """For the variance that one draw leaves: from a row to its correlation with each row."""
         return None
 
     @property

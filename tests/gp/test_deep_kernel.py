@@ -24,7 +24,9 @@ def small_net(inputs=3, features=2, seed=0):
 def test_the_exact_form_is_a_gp_on_the_nets_features():
     (x, y), net = wavy(inputs=3), small_net()
     kernel, head = k.Matern52(0.5, variance=1.0), uq.heads.Gaussian(noise_sd=0.2)
-    bound = uq.DeepKernel(net, kernel=kernel, head=head, standardize=False).bind(x, y)
+    bound = uq.DeepKernel(net, kernel=kernel, head=head, stochastic=False, standardize=False).bind(
+        x, y
+    )
     h, new = (copy.deepcopy(net).double()(torch.tensor(t)).detach() for t in (x, x[:5] + 1))
     peer = GaussianProcessRegressor(sk.Matern(0.5, nu=2.5), alpha=0.04, optimizer=None).fit(h, y)
     assert log_density(bound) == pytest.approx(peer.log_marginal_likelihood_value_, abs=1e-6)
@@ -58,7 +60,7 @@ def test_spectral_normalisation_bounds_how_far_the_net_stretches():
         net[2].weight *= 20
 
     def stretch(bound):
-        with isolated():
+        with isolated(0):
             h = bound.sample_features()(bound.batch.x).detach()
         return (torch.pdist(h) / torch.pdist(bound.batch.x)).max()
 
@@ -71,7 +73,8 @@ def test_frozen_weights_are_no_sites_and_images_keep_their_shape():
     net[0].requires_grad_(False)
     x = np.random.default_rng(0).normal(size=(20, 1, 5, 5))
     bound = uq.DeepKernel(net, inducing=4).bind(x, np.resize(["a", "b", "c"], 20))
-    assert set(bound.points.initial()) == {"net.2.weight", "net.2.bias", "inducing_points"}
+    of_net = {name for name in bound.sites if name.startswith("net.")}
+    assert of_net == {f"net.2.{p}_{part}" for p in ("weight", "bias") for part in ("raw", "scale")}
     assert component(bound, x[:6], bound.start()).probs().shape == (1, 6, 3)
 
 
@@ -82,3 +85,63 @@ def test_a_net_that_mixes_rows_is_refused():
 
     with pytest.raises(uq.UnsupportedError, match="depend on the other rows"):
         uq.DeepKernel(Running()).bind(*wavy())
+
+
+@pytest.mark.parametrize("form", [np.asarray, list, torch.tensor, lambda x: x.astype(int)])
+def test_one_number_for_each_row_is_a_column(form):
+    x, y = np.arange(20.0), wavy(20)[1]
+    flat, column = (uq.DeepKernel(small_net(1)).bind(given, y) for given in (form(x), x[:, None]))
+    draw = column.start()
+    wanted = component(column, x[:3, None], draw).mean()
+    np.testing.assert_allclose(component(flat, form(x[:3]), draw).mean(), wanted)
+
+
+def test_codes_reach_an_embedding_as_they_are():
+    bound = uq.DeepKernel(nn.Embedding(4, 2)).bind(np.arange(20) % 4, wavy(20)[1])
+    assert bound.batch.x.tolist() == [0, 1, 2, 3] * 5
+
+
+def one_direction(rows):
+    """Eight inputs that matter only through their sum; y with noise of sd 0.1; and y without."""
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(rows, 8))
+    truth = np.sin(2 * x.sum(1) / 8**0.5)
+    return x, truth + 0.1 * rng.normal(size=rows), truth
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [{}, {"inducing": 12}, {"grid": 16}], ids=str)
+def test_with_nearly_as_many_weights_as_rows_it_learns_and_is_calibrated(form):
+    (x, y, truth), net = one_direction(1200), small_net(8, 1)
+    before = copy.deepcopy(net.state_dict())
+    model = uq.DeepKernel(net, spectral_norm=2.0, **form)
+    assert model.bind(x, y).preferred_method() == "svi"
+    fit = uq.fit(model, x[:200], y[:200], method=uq.SVI(steps=900, draws=50), seed=0)
+    pred = fit.predict(x[200:])
+    assert np.sqrt(np.mean((pred.mean.values - truth[200:]) ** 2)) < 0.2
+    assert 0.85 < uq.score(pred, y[200:], metrics=["coverage_90"])["coverage_90"] < 0.99
+    assert all(torch.equal(value, before[name]) for name, value in net.state_dict().items())
+
+
+def test_too_many_weights_are_pointed_out():
+    (x, y, _), net = one_direction(15), small_net(8, 1)
+    with pytest.warns(uq.UQWarning, match="161 trainable weights for 15 rows.*stochastic=False"):
+        uq.DeepKernel(net, stochastic=False).bind(x, y)
+    with pytest.warns(uq.UQWarning, match="may call everything noise"):
+        uq.DeepKernel(net, inducing=4).bind(x, y)
+    with pytest.warns(uq.UQWarning, match="As point estimates.*method='svi'"):
+        uq.fit(uq.DeepKernel(net), x, y, method=uq.MAP(steps=3), seed=0)
+
+
+def test_point_estimates_of_few_weights_are_calibrated():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 3))
+    y = np.sin(x.sum(1)) + 0.1 * rng.normal(size=1000)
+    net = torch.nn.Linear(3, 1, bias=False)
+    net.weight.data = torch.tensor([[1.0, 0.3, 0.0]])
+    model = uq.DeepKernel(net, stochastic=False)
+    pred = uq.fit(model, x[:100], y[:100], method=uq.MAP(starts=1), seed=0).predict(x[100:])
+    # The noise sd from 100 rows has an error of 7%, which moves the coverage by 0.025.
+    assert uq.score(pred, y[100:], metrics=["coverage_90"])["coverage_90"] == pytest.approx(
+        0.9, abs=0.075
+    )

@@ -223,3 +223,11 @@ def test_too_many_rows_are_refused_at_once():
 def test_bad_settings_name_their_cure(make, message):
     with pytest.raises(uq.InputError, match=message):
         make().bind(*wavy(inputs=2))
+
+
+def test_a_column_of_categories_stands_for_all_its_levels():
+    table = pd.DataFrame({"dose": np.arange(9.0), "site": list("abc") * 3})
+    bound = uq.GP(k.Matern32(columns="site")).bind(table, table["dose"])
+    assert bound.sites["kernel.lengthscale"].shape == (3,)
+    with pytest.raises(uq.InputError, match=r"shape \(4,\), for .*'site=c'\.$"):
+        uq.GP(k.Matern32([1.0, 2.0])).bind(table, table["dose"])

@@ -1,12 +1,9 @@
 """GPs through `uq.fit`."""
 
-import copy
-
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import pytest
-import torch
 from scipy import stats
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
@@ -155,35 +152,3 @@ def test_noise_that_changes():
     model = uq.GP(inducing=6, head=uq.heads.Heteroscedastic())
     pred = uq.fit(model, x, y, method=uq.SVI(steps=350, draws=200), seed=0).predict(x)
     assert np.abs(np.log(pred.decompose()["aleatoric_var"].values ** 0.5 / sd)).mean() < 0.15
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("form", [{}, {"inducing": 12}, {"grid": 16}], ids=str)
-def test_a_deep_kernel_learns_the_one_direction_that_matters(form):
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(700, 8))
-    truth = np.sin(2 * x.sum(1) / 8**0.5)
-    net = small_net(8, 1)
-    before = copy.deepcopy(net.state_dict())
-    model = uq.DeepKernel(net, spectral_norm=2.0, **form)
-    method = uq.SVI(steps=900, draws=100) if form else uq.MAP(starts=1, steps=150)
-    y = truth + 0.1 * rng.normal(size=700)
-    with pytest.warns(uq.UQWarning, match="161 trainable weights for 400 rows"):
-        pred = uq.fit(model, x[:400], y[:400], method=method, seed=0).predict(x[400:])
-    rmse = np.sqrt(np.mean((pred.mean.values - truth[400:]) ** 2))
-    assert rmse < 0.2
-    assert all(torch.equal(value, before[name]) for name, value in net.state_dict().items())
-
-
-def test_a_deep_kernel_with_few_weights_is_calibrated():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(1000, 3))
-    y = np.sin(x.sum(1)) + 0.1 * rng.normal(size=1000)
-    net = torch.nn.Linear(3, 1, bias=False)
-    net.weight.data = torch.tensor([[1.0, 0.3, 0.0]])
-    model = uq.DeepKernel(net)
-    pred = uq.fit(model, x[:100], y[:100], method=uq.MAP(starts=1), seed=0).predict(x[100:])
-    # The noise sd from 100 rows has an error of 7%, which moves the coverage by 0.025.
-    assert uq.score(pred, y[100:], metrics=["coverage_90"])["coverage_90"] == pytest.approx(
-        0.9, abs=0.075
-    )

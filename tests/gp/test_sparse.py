@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -208,6 +209,25 @@ def test_each_rule_is_exact_for_a_quadratic(dimension):
     nodes, weights = rule(dimension)
     np.testing.assert_allclose(weights @ nodes, 0, atol=1e-12)
     np.testing.assert_allclose(nodes.T * weights @ nodes, np.eye(dimension), atol=1e-10)
+
+
+def test_one_kernel_for_all_layers_is_in_the_units_of_x():
+    x, y = wavy(inputs=2)
+
+    def density(unit):
+        kernel = k.Matern32(1.5 * unit, columns=["b"])
+        table = pd.DataFrame(x * unit, columns=["a", "b"])
+        bound = uq.StackedGP(inducing=5, kernel=kernel).bind(table, y)
+        with isolated(0):
+            return log_density(bound, bound.start())
+
+    assert density(1000.0) == pytest.approx(density(1.0))
+
+
+def test_the_last_layer_has_the_most_points_and_amplitudes_alone_scale_a_wide_one():
+    bound = uq.StackedGP().bind(*wavy(300, inputs=8))
+    assert [layer.support.size for layer in bound.stack] == [100, 200]
+    assert "0.amplitude" in bound.sites and "0.kernel.variance" not in bound.sites
 
 
 def test_a_narrow_layer_starts_from_the_principal_components():

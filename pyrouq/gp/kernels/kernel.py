@@ -4,7 +4,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, ClassVar, NamedTuple
 
@@ -90,8 +90,11 @@ class Kernel(ABC, Storable):
         index = None if where is None else torch.tensor(where)
         space = space if where is None else space.take(where)
         defaults = {"variance": log_normal(math.log(space.variance), 2.0), **self.priors(space)}
+        settings = {key: getattr(self, key) for key in defaults}
+        if space.fixed_variance and self.variance is None:
+            settings["variance"] = space.variance
         sites = {
-            key: Hyperparameter.of(f"{name}.{key}", getattr(self, key), default)
+            key: Hyperparameter.of(f"{name}.{key}", settings[key], default, space.names)
             for key, default in defaults.items()
         }
 
@@ -140,6 +143,7 @@ class Combination(ABC, Storable):
     def join(first: Covariance, second: Covariance) -> Covariance: ...
 
     def bind(self, name: str, space: Space) -> Callable[[], Covariance]:
+        space = replace(space, fixed_variance=False)
         parts = [part.bind(f"{name}.{i}", space) for i, part in enumerate(self.parts)]
         return lambda: reduce(self.join, [sample() for sample in parts])
 
