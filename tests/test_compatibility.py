@@ -90,6 +90,9 @@ MODELS = {
     ),
     "`GP`, exact": uq.GP(),
     "`GP`, sparse": uq.GP(inducing=X[:3]),
+    "`StackedGP`": uq.StackedGP(inducing=3),
+    "`DeepKernel`, exact": uq.DeepKernel(net()),
+    "`DeepKernel`, sparse": uq.DeepKernel(net(), inducing=3),
 }
 
 
