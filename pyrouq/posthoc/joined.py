@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
+from pyrouq.posthoc.learned import describe, same_target
 from pyrouq.prediction import Prediction, rows_per_chunk
 from pyrouq.protocols import Component
 
@@ -25,12 +26,15 @@ class Joined(Component):
         self.axes = 2 + (len(target.names) > 1 and not self.of_classes)
         self.caveat = next((part.caveat for part in parts if part.caveat), None)
         self.reason = "it joins several models"
-        ranges = [getattr(part, "quantile_range", (0, 1)) for part in parts]
+        ranges = [part.quantile_range for part in parts]
         self.quantile_range = max(low for low, _ in ranges), min(high for _, high in ranges)
+        self.own_axes = parts[0].own_axes
 
     def _each(self, compute: Callable[[Component], Tensor], axis: int = 0) -> Tensor:
-        values = [compute(part).double() for part in self.parts]
-        pairs = zip(values, self.sizes, strict=True)
+        return self._together([compute(part) for part in self.parts], axis)
+
+    def _together(self, values: Sequence[Tensor], axis: int = 0) -> Tensor:
+        pairs = zip(map(Tensor.double, values), self.sizes, strict=True)
         return torch.cat(
             [v.expand(*v.shape[:axis], n, *v.shape[axis + 1 :]) for v, n in pairs], axis
         )
@@ -62,6 +66,9 @@ class Joined(Component):
     def epistemic_var(self) -> Tensor:
         return self._each(lambda part: part.epistemic_var())
 
+    def total_var(self) -> Tensor:
+        return self._each(lambda part: part.total_var())
+
     def probs(self) -> Tensor:
         return self._each(lambda part: part.probs())
 
@@ -69,26 +76,34 @@ class Joined(Component):
         return self._each(lambda part: part.aleatoric_entropy())
 
     def parameters(self) -> dict[str, Tensor]:
-        """Those that all the parts have."""
+        """Those that all the parts have, with the same axes."""
         each = [part.parameters() for part in self.parts]
-        names = [name for name in each[0] if all(name in other for other in each)]
-        return {n: self._each(lambda part, n=n: each[self.parts.index(part)][n]) for n in names}  # type: ignore[misc]
+
+        def shared(name: str) -> bool:
+            return all(
+                name in own
+                and own[name].shape[2:] == each[0][name].shape[2:]
+                and part.own_axes.get(name) == self.own_axes.get(name)
+                for part, own in zip(self.parts, each, strict=True)
+            )
+
+        return {
+            name: self._together([own[name] for own in each]) for name in filter(shared, each[0])
+        }
 
 
-def require_same_target(preds: Sequence[Prediction]) -> None:
-    first = preds[0].target
-    for i, pred in enumerate(preds):
-        if pred.classes != first.classes or len(pred.target.names) != len(first.names):
-            what = [target.classes or target.names for target in (pred.target, first)]
+def require_same_target(targets: Sequence[Target]) -> None:
+    first = targets[0]
+    for i, target in enumerate(targets):
+        if not same_target(target, first):
             raise InputError(
-                f"fits[{i}] predicts {list(what[0])} and fits[0] predicts {list(what[1])}. Stack "
-                "fits of one target, with the same classes in the same order."
+                f"fits[{i}] predicts {describe(target)} and fits[0] {describe(first)}. Stack "
+                "fits of one target, with the same classes or columns in the same order."
             )
 
 
 def join(preds: Sequence[Prediction], weights: Sequence[float]) -> Prediction:
     """Σ weight × prediction. Each draw keeps its own share of its prediction's weight."""
-    require_same_target(preds)
     kept = [(pred, weight) for pred, weight in zip(preds, weights, strict=True) if weight > 0]
     shares = torch.cat([weight * pred.chunks.weights for pred, weight in kept])
     sizes, first = [pred.n_draws for pred, _ in kept], preds[0]

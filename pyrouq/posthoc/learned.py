@@ -27,15 +27,24 @@ class Learned(Storable):
 
     def _check(self, pred: Prediction) -> Prediction:
         given = check_prediction(pred).target
-        if (given.classes, len(given.names)) != (self.target.classes, len(self.target.names)):
+        if not same_target(given, self.target):
             raise InputError(
-                f"This was learnt for {_describe(self.target)}, but pred is of {_describe(given)}. "
+                f"This was learnt for {describe(self.target)}, but pred is of {describe(given)}. "
                 "Apply it to predictions of the model that it was learnt from."
             )
         return pred
 
 
-def _describe(target: Target) -> str:
+def same_target(first: Target, second: Target) -> bool:
+    """Columns may have other names, as an array's and a table's do, but not other places."""
+    moved = any(
+        name in second.names and name != other
+        for name, other in zip(first.names, second.names, strict=False)
+    )
+    return (first.classes, len(first.names)) == (second.classes, len(second.names)) and not moved
+
+
+def describe(target: Target) -> str:
     if target.classes:
         return f"the classes {list(target.classes)}"
     return f"the numbers {list(target.names)}"

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import numpy as np
 from scipy import special
+from torch import Tensor
 
-from pyrouq.errors import InputError
+from pyrouq.errors import InputError, warn
 from pyrouq.fitting import Fit, fit
 from pyrouq.posthoc.joined import join, require_same_target
 from pyrouq.prediction import Prediction
 from pyrouq.protocols import Component
+from pyrouq.runtime.storable import Storable
 
 _META_CAVEAT = (
     "The split is the meta-model's own: it sees each fit's mean and spread, and whatever it cannot "
@@ -19,8 +22,8 @@ _META_CAVEAT = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Stack:
+@dataclass(frozen=True, eq=False, repr=False)
+class Stack(Storable):
     """Fits and how they are joined. `uq.stack` makes one, and takes them in place of fits too.
 
     Attributes
@@ -37,6 +40,8 @@ class Stack:
 
     def predict(self, x: Any = None, **options: Any) -> Prediction:
         """As `Fit.predict`, whose options go to each fit."""
+        if x is None and not _same_rows(self.fits):
+            raise InputError("The fits were trained on different rows, so predict needs an x.")
         preds = [part.predict(x, **options) for part in self.fits]
         if self.meta is None:
             return join(preds, self.weights)  # type: ignore[arg-type]
@@ -50,6 +55,12 @@ class Stack:
         weights, size = inner.chunks.weights.log(), inner.chunks.size
         index = preds[0].index
         return Prediction(source, index, inner.target, inner.n_draws, weights, inner.coupled, size)
+
+    def save(self, path: str | PathLike[str], *, data: bool = True) -> None:
+        """Write one netCDF file with every fit, which `uq.load` opens. `data` is as for a fit."""
+        from pyrouq.fitting.storage import save
+
+        save(self, path, data=data)
 
     def __repr__(self) -> str:
         how = "a meta-model" if self.weights is None else f"weights {self.weights.round(3)}"
@@ -107,16 +118,33 @@ def stack(
         raise InputError(
             "x and y go with weights='holdout' or meta=, which cannot do without them."
         )
+    if meta is None and method != "auto":
+        raise InputError("method= says how to fit the meta-model: give meta= too, or leave it out.")
+    if per_row and not by_holdout:
+        raise InputError(f"{min(per_row)}= is no option of stack, or needs the rows x and y.")
     if not by_holdout:
         return Stack(parts, _weights(parts, weights))
     preds = [part.predict(x, **per_row) for part in parts]
-    require_same_target(preds)
+    y = preds[0].chunks.aligned(y, "y")
+    values, numbers = preds[0].target.read(y), preds[0].classes is None  # Labels can recur.
+    if numbers and any(_same(leaf.bound.observed, values) for leaf in _leaves(parts)):
+        warn("A fit was trained on this y, so the stack will favour overfitting. Give new rows.")
     if meta is not None:
-        y = preds[0].chunks.aligned(y, "y")
-        y = y.reset_index(drop=True) if hasattr(y, "reset_index") else y
-        return Stack(parts, None, fit(meta, _features(preds), y, method=method, seed=seed))
+        return Stack(parts, None, _meta_fit(meta, preds, y, method, seed))
     join(preds, [1.0] * len(preds)).chunks.first  # noqa: B018 - refuses counts beside densities
     return Stack(parts, best_weights(np.stack([pred.log_prob(y).values for pred in preds])))
+
+
+def _meta_fit(meta: Any, preds: Sequence[Prediction], y: Any, method: Any, seed: int | None) -> Fit:
+    if classes := preds[0].classes:
+        seen = preds[0].target.read(y).unique().tolist()
+        if lacking := [label for code, label in enumerate(classes) if code not in seen]:
+            raise InputError(
+                f"y has no row of the class {lacking[0]!r}, so a meta-model could never predict "
+                "it. Hold out rows of every class, or leave out meta=."
+            )
+    y = y.reset_index(drop=True) if hasattr(y, "reset_index") else y
+    return fit(meta, _features(preds), y, method=method, seed=seed)
 
 
 def best_weights(log_density: np.ndarray) -> np.ndarray:
@@ -138,6 +166,7 @@ def _checked(fits: Any) -> tuple[Fit | Stack, ...]:
     parts = tuple(fits) if isinstance(fits, list | tuple) else ()
     if not parts or not all(isinstance(part, Fit | Stack) for part in parts):
         raise InputError("fits must be a list of results of uq.fit or uq.stack, with at least one.")
+    require_same_target([_leaves([part])[0].bound.target for part in parts])
     return parts
 
 
@@ -161,10 +190,7 @@ def _left_out(parts: Sequence[Fit | Stack]) -> np.ndarray:
     """``(fit, row)``: the log density of each training row, had it been left out."""
     from pyrouq.fitting.loo import leave_one_out
 
-    leaves = _leaves(parts)
-    seen = [np.asarray(leaf.bound.observed, float) for leaf in leaves]
-    scale = np.abs(seen[0]).max()
-    if not all(y.shape == seen[0].shape and np.allclose(y, seen[0], 0, 1e-5 * scale) for y in seen):
+    if not _same_rows(parts):
         raise InputError(
             "weights='loo' needs fits of the same rows in the same order. Give x and y."
         )
@@ -182,6 +208,18 @@ def _left_out(parts: Sequence[Fit | Stack]) -> np.ndarray:
 
 def _leaves(parts: Sequence[Fit | Stack]) -> list[Fit]:
     return [leaf for p in parts for leaf in ([p] if isinstance(p, Fit) else _leaves(p.fits))]
+
+
+def _same_rows(parts: Sequence[Fit | Stack]) -> bool:
+    """Whether all were trained on the same targets, in the same order."""
+    first, *others = (leaf.bound.observed for leaf in _leaves(parts))
+    return all(y is first or _same(first, y) for y in others)
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None or first.shape != second.shape:
+        return False
+    return bool((first - second).abs().max() <= 1e-5 * first.abs().max())
 
 
 def _features(preds: Sequence[Prediction]) -> np.ndarray:

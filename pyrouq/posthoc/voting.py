@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.errors import UnsupportedError
+from pyrouq.posthoc.learned import derived
 from pyrouq.prediction.prediction import Prediction, check_prediction
 from pyrouq.protocols import Component
 
@@ -32,13 +33,4 @@ def vote(pred: Prediction) -> Prediction:
     """
     if check_prediction(pred).classes is None:
         raise UnsupportedError("A vote needs classes, and this prediction is of numbers: use mean.")
-    chunks = pred.chunks
-    return Prediction(
-        lambda rows: _Votes(chunks.source(rows).probs()),
-        pred.index,
-        pred.target,
-        pred.n_draws,
-        chunks.weights.log(),
-        pred.coupled,
-        chunks.size,
-    )
+    return derived(pred, lambda mixture: _Votes(mixture.component.probs()), pooled=False)

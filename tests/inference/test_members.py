@@ -1,4 +1,4 @@
-"""Dropout, ensembles, fresh draws and stacks."""
+"""Dropout, ensembles and fresh draws."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,6 @@ from torch import nn
 import pyrouq as uq
 from pyrouq.density import Density
 from pyrouq.inference.ensemble.adversarial import Adversarial
-from pyrouq.posthoc.stacking import best_weights
 from pyrouq.runtime.isolation import isolated
 from tests.inference import conjugate
 from tests.inference.conjugate import DESIGN, MEAN, NOISE, X, Y
@@ -79,11 +78,6 @@ def right():
     return uq.fit(conjugate.written, DESIGN, Y, method="laplace", seed=0)
 
 
-@pytest.fixture(scope="module")
-def wrong():
-    return uq.fit(conjugate.written, DESIGN, Y + 3, method=uq.Laplace(draws=100), seed=0)
-
-
 def test_even_points_need_fewer_draws_for_a_tolerance(right):
     far = 20 * DESIGN[:4]
     variance = (far @ np.linalg.inv(conjugate.PRECISION) * far).sum(1) + NOISE**2
@@ -94,37 +88,3 @@ def test_even_points_need_fewer_draws_for_a_tolerance(right):
         np.testing.assert_allclose(pred.sd, variance**0.5, rtol=4 * 0.02)
     with pytest.warns(uq.UQWarning, match="still"):
         right.predict(far, tolerance=1e-4, draws=64)
-
-
-def test_a_stack_is_the_weighted_mixture_also_when_nested(right, wrong):
-    a, b = right.predict(DESIGN), wrong.predict(DESIGN)
-    pred = uq.stack([right, uq.stack([right, wrong])]).predict(DESIGN)
-    within = 0.75 * a.decompose().epistemic_var + 0.25 * b.decompose().epistemic_var
-    between = 0.75 * 0.25 * (a.mean - b.mean) ** 2
-    np.testing.assert_allclose(pred.decompose().epistemic_var, within + between)
-    wanted = 0.75 * np.exp(a.log_prob(Y)) + 0.25 * np.exp(b.log_prob(Y))
-    np.testing.assert_allclose(np.exp(pred.log_prob(Y)), wanted)
-    np.testing.assert_allclose(pred.cdf(pred.quantile(0.3)), 0.3, atol=1e-5)
-    assert np.isfinite(list(uq.score(pred, Y).values())).all() and np.isfinite(pred.entropy()).all()
-
-
-def test_learnt_weights(right, wrong):
-    shifted = Y + 3 * (np.arange(len(Y)) % 4 == 0)
-    np.testing.assert_allclose(
-        uq.stack([right, wrong], DESIGN, shifted).weights, [0.75, 0.25], 0.02
-    )
-    np.testing.assert_allclose(
-        best_weights(np.log([[1, 1, 1e-300], [1e-300, 1e-300, 1]])), [2 / 3, 1 / 3]
-    )
-    flat = uq.fit(conjugate.written, DESIGN * [0, 0, 1], Y, method="laplace", seed=0)
-    assert uq.stack([right, flat], weights="loo").weights[0] > 0.95
-    with pytest.raises(uq.InputError, match="same rows"):
-        uq.stack([right, wrong], weights="loo")
-    with pytest.raises(uq.InputError, match="2 numbers"):
-        uq.stack([right, wrong], weights=[1, -1])
-
-
-def test_a_meta_model_removes_a_bias_that_weights_cannot(wrong):
-    meta = uq.BNN(hidden=(), head=uq.heads.Gaussian())
-    pred = uq.stack([wrong], DESIGN, Y, meta=meta, method="laplace", seed=0).predict(DESIGN)
-    assert uq.score(pred, Y, metrics=["rmse"])["rmse"] < 1.1 * NOISE

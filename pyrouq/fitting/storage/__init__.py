@@ -1,5 +1,7 @@
 """Saving and loading: one netCDF file, with no pickle and no code in it."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
@@ -12,10 +14,11 @@ from pyrouq.fitting import export
 from pyrouq.fitting.labels import escape
 from pyrouq.fitting.result import Fit
 from pyrouq.fitting.storage import netcdf
+from pyrouq.fitting.storage.arrays import Packer
 from pyrouq.fitting.storage.codec import Reader, UnknownName, Writer
 from pyrouq.fitting.storage.identity import difference, fingerprint
 from pyrouq.fitting.storage.rowless import RowlessFit, light_groups, without_rows
-from pyrouq.fitting.storage.supplied import MissingCode, Supplied
+from pyrouq.fitting.storage.supplied import MissingCode, Supplied, walk
 from pyrouq.runtime.isolation import isolated
 
 __all__ = ["load", "save"]
@@ -26,31 +29,30 @@ _MOST_VALUES, _MOST_WORK = 2_000_000, 2e10
 
 
 def save(value: Any, path: str | PathLike[str], data: bool = True) -> None:
-    """Write a `Fit`, or any tree of `Storable` objects, tensors and plain values."""
-    if not isinstance(value, Fit):
-        writer = Writer()
-        return netcdf.write(path, {"value": writer.write(value)}, writer.packer.packed(), {})
-    light = None if data else without_rows(value)
-    if not data and light is None:
-        warn(f"This model needs its training rows to predict, so {path} has them all the same.")
-    fit = light or value
-    groups = _groups(fit)
-    writer = Writer(fit.bound.source, _held_by(groups["posterior"], fit))
-    tree = {"value": writer.write(fit)}
-    if writer.needs_code:
-        tree["fingerprint"] = writer.write(fingerprint(fit))
-    netcdf.write(path, tree, writer.packer.packed(), groups)
+    """Write a `Fit`, or any tree of `Storable` objects, fits, tensors and plain values."""
+    packer = Packer()
+    if isinstance(value, Fit):
+        fit = _kept(value, data, path)
+        groups = _groups(fit)
+        tree = _described(fit, packer, _held_by(groups["posterior"], fit))
+        return netcdf.write(path, tree, packer.packed(), groups)
+    fits = {id(part): part for _, part in walk(value) if isinstance(part, Fit)}
+    writer = Writer(packer=packer, apart={key: number for number, key in enumerate(fits)})
+    described = [_described(_kept(fit, data, path), packer, {}) for fit in fits.values()]
+    tree = {"value": writer.write(value), "fits": described}
+    netcdf.write(path, tree, packer.packed(), {})
 
 
 def load(path: str | PathLike[str], model: Any = None) -> Any:
-    """Open a saved fit, recalibrator or conformal predictor. No code from the file is run.
+    """Open a saved fit, stack, recalibrator or conformal predictor. No code from the file is run.
 
     Parameters
     ----------
     model
         Needed only where the fit used code of yours: a Pyro function, or a packaged model with
         your own net, prior function or head. A net need not be trained, as its weights are in the
-        file. A model that is not the fitted one is refused.
+        file. A model that is not the fitted one is refused. For a stack, a list with an entry for
+        each fit, None where it needs none; or one model for all the fits that need one.
 
     Examples
     --------
@@ -63,29 +65,73 @@ def load(path: str | PathLike[str], model: Any = None) -> Any:
     True
     """
     tree, packed, posterior = netcdf.read(path)
-    reader = Reader(packed, posterior, Supplied(model))
-    try:
-        with isolated(0):
-            value, saved = reader.read(tree["value"]), reader.read(tree.get("fingerprint"))
-    except MissingCode as error:
-        raise InputError(f"Cannot load {path}: {error}.") from None
-    except UnknownName as error:
-        raise InputError(
-            f"{path} uses {error}, which pyrouq {__version__} does not know. Upgrade pyrouq."
-        ) from None
-    except InputError as error:
-        raise InputError(f"Cannot load {path}: {error}") from None
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise netcdf.damaged(path, error) from error
+    if not (parts := tree.get("fits")):
+        return _read(tree, Reader(packed, posterior, Supplied(model)), str(path))
+    fits = [
+        _read(part, Reader(packed, supplied=Supplied(own)), f"fit {i + 1} of {path}")
+        for i, (part, own) in enumerate(zip(parts, _one_each(model, parts, path), strict=True))
+    ]
+    return _read(tree, Reader(packed, apart=fits), str(path))
+
+
+def _kept(fit: Fit, data: bool, path: str | PathLike[str]) -> Fit:
+    light = None if data else without_rows(fit)
+    if not data and light is None:
+        warn(f"This model needs its training rows to predict, so {path} has them all the same.")
+    return light or fit
+
+
+def _described(fit: Fit, packer: Packer, variables: Mapping[int, str]) -> dict[str, Any]:
+    writer = Writer(fit.bound.source, variables, packer)
+    tree = {"value": writer.write(fit)}
+    if writer.needs_code:
+        tree["fingerprint"] = writer.write(fingerprint(fit))
+    return tree
+
+
+def _one_each(model: Any, parts: list[dict[str, Any]], path: str | PathLike[str]) -> list[Any]:
+    """What ``model=`` gives to each of several fits."""
+    needs_code = ["fingerprint" in part for part in parts]
+    if not isinstance(model, list | tuple):
+        if model is not None and not any(needs_code):
+            raise InputError(f"No fit in {path} needs model=: leave it out.")
+        return [model if needed else None for needed in needs_code]
+    if len(model) != len(parts):
+        wanted = ", ".join("model" if needed else "None" for needed in needs_code)
+        raise InputError(f"{path} holds {len(parts)} fits: give model=[{wanted}].")
+    return list(model)
+
+
+def _read(tree: dict[str, Any], reader: Reader, name: str) -> Any:
+    """One value, checked against any model that was supplied for it."""
+    with _explaining(name), isolated(0):
+        value, saved = reader.read(tree["value"]), reader.read(tree.get("fingerprint"))
+    model = reader.supplied.model
     if saved is None and model is not None and isinstance(value, Fit):
         fitted = type(value.bound.source)
         if not isinstance(getattr(model, "source", model), fitted):
             raise InputError(
-                f"{path} holds a {fitted.__name__} that needs no model=: leave it out."
+                f"{name} holds a {fitted.__name__} that needs no model=: leave it out."
             )
     if saved is not None and (how := difference(value, saved)):
-        raise InputError(f"model= is not the model that {path} was fitted with: {how}.")
+        raise InputError(f"model= is not the model that {name} was fitted with: {how}.")
     return value
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MissingCode as error:
+        raise InputError(f"Cannot load {name}: {error}.") from None
+    except UnknownName as error:
+        raise InputError(
+            f"{name} uses {error}, which pyrouq {__version__} does not know. Upgrade pyrouq."
+        ) from None
+    except InputError as error:
+        raise InputError(f"Cannot load {name}: {error}") from None
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise netcdf.damaged(name, error) from error
 
 
 def _groups(fit: Fit) -> dict[str, xr.Dataset]:
@@ -104,5 +150,5 @@ def _held_by(posterior: xr.Dataset, fit: Fit) -> dict[int, str]:
     return {
         id(values): name
         for name, values in names.items()
-        if name in posterior.data_vars and np.array_equal(posterior[name], values.detach().numpy())
+        if name in posterior.data_vars and np.array_equal(posterior[name], values.numpy(force=True))
     }

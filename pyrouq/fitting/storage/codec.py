@@ -4,7 +4,7 @@ A list, a number, text, a bool and None are themselves. Anything else is a JSON 
 says what it is. Reading builds only registered classes and the `FORMS`, so a file can run no code.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -32,6 +32,8 @@ class Writer:
         The user's model. Code within it is written as its place there.
     variables
         By `id`, the tensors that the posterior group holds already, with their names.
+    apart
+        By `id`, the numbers of the values that are written on their own, such as a stack's fits.
     needs_code
         Set once something has been written that only ``model=`` can supply.
     """
@@ -39,6 +41,7 @@ class Writer:
     source: Any = None
     variables: Mapping[int, str] = field(default_factory=dict)
     packer: Packer = field(default_factory=Packer)
+    apart: Mapping[int, int] = field(default_factory=dict)
     needs_code: bool = False
 
     def __post_init__(self) -> None:
@@ -47,6 +50,8 @@ class Writer:
     def write(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):
             return value
+        if id(value) in self.apart:
+            return {"is": "apart", "number": self.apart[id(value)]}
         if isinstance(value, list):
             return [self.write(part) for part in value]
         if isinstance(value, Mapping):
@@ -87,6 +92,7 @@ class Reader:
     packed: np.ndarray
     posterior: Mapping[str, Any] = field(default_factory=dict)
     supplied: Supplied = field(default_factory=lambda: Supplied(None))
+    apart: Sequence[Any] = ()
 
     def read(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -96,6 +102,8 @@ class Reader:
         match node["is"]:
             case "dict":
                 return dict(self.read(node["items"]))
+            case "apart":
+                return self.apart[node["number"]]
             case "array":
                 return unpack(node, self.packed, self.posterior)
             case "tensor":

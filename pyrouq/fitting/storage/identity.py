@@ -43,5 +43,5 @@ def difference(fit: Fit, saved: dict[str, Tensor]) -> str | None:
 
 def _summary(site: handlers.Message) -> Tensor:
     values = site["value"] if handlers.is_deterministic(site) else handlers.site_log_prob(site)
-    flat = torch.as_tensor(values).detach().double().flatten()
+    flat = torch.as_tensor(values).detach().cpu().double().flatten()
     return flat[:: len(flat) // _MOST + 1]
