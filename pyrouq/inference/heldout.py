@@ -1,10 +1,12 @@
 """Training on some of the rows and scoring on the others, with no need to compile again."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +15,10 @@ from pyrouq.density import Density
 from pyrouq.density.shifted import terms_at
 from pyrouq.density.terms import row_log_prob
 from pyrouq.errors import notice
+from pyrouq.inference.pretrained import is_net
 from pyrouq.protocols import BoundModel, Draw
 from pyrouq.runtime import handlers
+from pyrouq.runtime.torch_internals import tensors_in
 from pyrouq.runtime.vectorize import map_draws
 
 Setting = TypeVar("Setting")
@@ -31,7 +35,8 @@ def reweighable(density: Density) -> Density:
     """The same density with row weights of its own, which `reweighed` may change."""
     model, batch = copy.copy(density.model), density.model.batch
     weights = torch.ones(batch.n_rows) if batch.weights is None else batch.weights
-    object.__setattr__(model, "batch", batch._replace(weights=weights.to(model.dtype, copy=True)))
+    weights = weights.to(tensors_in(batch)[0].device, model.dtype, copy=True)
+    object.__setattr__(model, "batch", batch._replace(weights=weights))
     return Density(model, density.compile, density.fixed, density.kernels)
 
 
@@ -41,7 +46,7 @@ def reweighed(model: BoundModel, factor: Tensor | float) -> Iterator[None]:
     weights = model.batch.weights
     assert weights is not None
     before = weights.clone()
-    weights.mul_(factor)
+    weights.mul_(torch.as_tensor(factor).to(weights))
     try:
         yield
     finally:
@@ -51,33 +56,74 @@ def reweighed(model: BoundModel, factor: Tensor | float) -> Iterator[None]:
 def can_hold_out(model: BoundModel) -> bool:
     """A pretrained net has seen every row, so none of them is a fair test."""
     whole = model.stream is None and not model.pretrained
-    return whole and model.independent_rows and model.batch.n_rows >= LEAST_ROWS
+    return whole and model.independent_rows and _counted_rows(model) >= LEAST_ROWS
 
 
-def overfitting(density: Density) -> list[str]:
+def overfitting(density: Density) -> tuple[str, ...]:
     """Any problem with a net that was trained with no check on held-out rows.
 
     Least squares with r rows a weight finds a noise sd of 1 − 1/r times its error on new rows. A
     90% interval then covers 59% at r = 2 and 81% at 5, and a prior makes that somewhat better.
     """
     model = density.model
-    if model.stream is not None or model.pretrained or model.batch.n_rows >= _FEW * density.dim:
-        return []
-    net = f"A net with {density.dim:,} weights, trained on {model.batch.n_rows:,} rows with none"
-    if model.batch.n_rows >= _FAR_TOO_FEW * density.dim:
+    trained = is_net(model) and not model.pretrained and model.stream is None
+    rows = _counted_rows(model)
+    if not trained or rows >= _FEW * density.dim:
+        return ()
+    net = f"A net with {density.dim:,} weights, trained on {rows:,} rows with none"
+    if rows >= _FAR_TOO_FEW * density.dim:
         notice(f"{net} held out, may be somewhat too sure of new rows.")
-        return []
-    return [
+        return ()
+    return (
         f"{net} held out, learns their noise and is likely to be far too sure. Check it on new "
-        "rows, or use method='auto' or 'laplace'."
-    ]
+        "rows, or use method='auto' or 'laplace'.",
+    )
 
 
-def hold_out(model: BoundModel) -> tuple[Tensor, Batch]:
-    """A factor for `reweighed` that hides a random fifth of the rows, and those rows."""
+def untestable(density: Density) -> tuple[str, ...]:
+    """As `overfitting`, for a method that would have held rows out if it could."""
+    return overfitting(density) if not can_hold_out(density.model) else ()
+
+
+def hold_out(model: BoundModel, with_copies: bool = False) -> tuple[Tensor, Batch]:
+    """A factor for `reweighed` that hides a random fifth of the rows, and those rows.
+
+    `with_copies` hides their exact copies too, which would reward a net for learning them by heart.
+    """
     n = model.batch.n_rows
     rows = torch.randperm(n)[: min(n // 5, _MOST_HELD_OUT)]
+    if with_copies and (first := _first_copies(model)) is not None:
+        distinct = first.unique()
+        chosen = distinct[torch.randperm(len(distinct))[: max(len(rows) * len(distinct) // n, 5)]]
+        rows = torch.isin(first, chosen).nonzero()[:, 0]
     return torch.ones(n).index_fill(0, rows, 0.0), model.batch.take(rows)
+
+
+def _counted_rows(model: BoundModel) -> int:
+    weights = model.batch.weights
+    return model.batch.n_rows if weights is None else int(weights.count_nonzero())
+
+
+def _first_copies(model: BoundModel) -> Tensor | None:
+    """Where each row first occurs. None with no copies, or where they can come by chance.
+
+    They can for classes, and for coarse inputs, which show by having several values of y each.
+    """
+    if model.target.classes or not tensors_in(model.batch.x):
+        return None
+    first = _first_equal((model.batch.x, model.batch.y))
+    distinct = len(first.unique())
+    if not LEAST_ROWS <= distinct < len(first):
+        return None
+    return first if 2 * len(_first_equal(model.batch.x).unique()) > distinct else None
+
+
+def _first_equal(values: Any) -> Tensor:
+    parts = [t.reshape(len(t), -1).double() for t in tensors_in(values)]
+    table = np.ascontiguousarray(torch.cat(parts, 1).numpy(force=True))
+    rows = table.view(f"V{table[0].nbytes}")[:, 0]
+    _, first, same = np.unique(rows, return_index=True, return_inverse=True)
+    return torch.from_numpy(first[same])
 
 
 def row_scores(model: BoundModel, draws: Draw, rows: Batch) -> Tensor:
@@ -93,7 +139,7 @@ def output_scores(model: BoundModel, outputs: Tensor, rows: Batch) -> Tensor:
 
 def mixed(terms: Tensor, rows: Batch) -> Tensor:
     scores = terms.double().nan_to_num(-1e10, neginf=-1e10)
-    scores = scores.logsumexp(0) - torch.tensor(len(scores)).log()
+    scores = scores.logsumexp(0) - math.log(len(scores))
     return scores if rows.weights is None else scores * rows.weights / rows.weights.mean()
 
 

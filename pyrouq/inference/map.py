@@ -15,7 +15,6 @@ from pyrouq.errors import FitError
 from pyrouq.inference.heldout import overfitting
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.optimize import find_modes
-from pyrouq.inference.pretrained import is_net
 from pyrouq.protocols import BoundModel, Posterior
 from pyrouq.runtime.isolation import isolated
 from pyrouq.runtime.settings import require_counts, require_positive
@@ -81,15 +80,13 @@ class MAP(Method):
                 f"The density has no mode: it keeps rising as {site!r} nears the edge of its "
                 "support, as it does for a centred hierarchical scale. Use method='nuts'."
             )
-        if is_net(density.model):
-            problems += overfitting(density)
         return Posterior(
             "point",
             density.constrain(z[None, None]),
             points=density.points(z),
             losses=modes.losses[:, best],
             info={"gradient_evaluations": modes.evaluations},
-            problems=tuple(problems),
+            problems=(*problems, *overfitting(density), *density.model.doubts_at_mode),
         )
 
     @property

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyrouq.data.batch import Batch
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.density import Density, compile_gradient
 from pyrouq.inference.chains import Chains, Stretch
@@ -16,6 +17,15 @@ from pyrouq.runtime.settings import require_counts, require_positive
 
 _DENSE_UP_TO = 50
 _WINDOWS = (0.05, 0.05, 0.1, 0.2, 0.45)  # Of warm-up. The rest tunes the last scale alone.
+
+
+@dataclass(frozen=True, eq=False)
+class _ValueOnly(Density):
+    """Its gradient is zero, so compiled code has no backward pass, which would be most of it."""
+
+    def terms(self, z: Tensor, batch: Batch | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        prior, log_jacobian, likelihood = super().terms(z.detach(), batch)
+        return prior + 0 * z.sum(), log_jacobian, likelihood
 
 
 class State(NamedTuple):
@@ -88,7 +98,8 @@ class Metropolis(Sampler):
         thin = self.thin or min(max(5, 4 * dim), 100)
         total = (self.warmup + self.draws) * thin
         require_room_for_draws(n * self.draws, dim)
-        gradient = compile_gradient(density, n * total)
+        values = _ValueOnly(density.model, density.compile, density.fixed, density.kernels)
+        gradient = compile_gradient(values, n * total)
         z, evaluations = starting_points(density, n, run)
         shape = torch.eye(dim).repeat(n, 1, 1) if dim <= _DENSE_UP_TO else torch.ones(n, dim)
         scalar = z.new_zeros(n)
@@ -113,7 +124,10 @@ class Metropolis(Sampler):
         if not looks:
             return Samples(torch.zeros(0, 0, 0), 0, interrupted=True)
         draws, log_prob, accepted = (torch.stack(part, 1) for part in zip(*looks, strict=True))
-        stats = {"lp": log_prob.numpy(), "acceptance_rate": accepted.numpy() / thin}
+        stats = {
+            "lp": log_prob.numpy(force=True),
+            "acceptance_rate": accepted.numpy(force=True) / thin,
+        }
         info = {"acceptance_rate": float(accepted.mean()) / thin, "thin": thin}
         return Samples(draws, evaluations + chains.evaluations, stats, info, (), interrupted)
 

@@ -75,7 +75,9 @@ def adam(
     seeds = run.seeds(len(z), purpose=1)
     chains = Chains(gradient, adam_step, state, seeds, steps=steps, jacobian=jacobian)
     with chains, run.progress.bar("MAP", steps) as bar:
-        losses = [-value.numpy() for (value,) in chains.follow(plan, ["log_prob"], run, bar)]
+        losses = [
+            -value.numpy(force=True) for (value,) in chains.follow(plan, ["log_prob"], run, bar)
+        ]
     return Modes(state.previous, np.array(losses).reshape(-1, len(z)), chains.evaluations)
 
 
@@ -106,10 +108,10 @@ def lbfgs(gradient: GradientKernel, z: Tensor, steps: int = 1000, jacobian: bool
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         at.z[0] = torch.from_numpy(point)
         at.evaluate()
-        return -at.value.item(), -at.grad[0].double().numpy()
+        return -at.value.item(), -at.grad[0].double().numpy(force=True)
 
-    results = [minimise(objective, start, steps) for start in z.double().numpy()]
-    ends = torch.tensor(np.array([result.x for result in results]), dtype=z.dtype)
+    results = [minimise(objective, start, steps) for start in z.double().numpy(force=True)]
+    ends = z.new_tensor(np.array([result.x for result in results]))
     losses = np.array([[result.fun for result in results]])
     converged = min(results, key=lambda result: result.fun).status != 1
     return Modes(ends, losses, sum(result.nfev for result in results), converged)

@@ -19,7 +19,7 @@ from pyrouq.inference.optimize import AdamState, adam_step
 from pyrouq.inference.pretrained import given_mode, is_net
 from pyrouq.inference.widening import best_noise, noise_direction, shifted, with_shift
 from pyrouq.protocols import BoundModel, Outputs, Posterior
-from pyrouq.runtime.settings import require_counts, require_positive
+from pyrouq.runtime.settings import require_counts, require_one_of, require_positive
 
 _RATES, _LENGTHS = (0.1, 0.03, 0.01), (400, 1200, 4000)
 _PRETRAINED_RATE, _LOOKS, _TRIAL_DRAWS = 1e-4, 100, 100
@@ -31,8 +31,7 @@ class SWAG(Method):
 
     Its mean is the path's, and its covariance half the path's diagonal plus half that of the last
     `rank` points. The optimiser is Adam. The width follows the learning rate and the batch size,
-    and not the posterior, so by default a net's rate and steps are chosen on held-out rows, and
-    its noise is widened if they ask for that.
+    and not the posterior, so by default a net's rate and steps are chosen on held-out rows.
 
     Parameters
     ----------
@@ -45,6 +44,8 @@ class SWAG(Method):
         By default 64 rows, or a quarter of them if that is fewer.
     draws
         How many to keep: 1,000, or fewer for very many weights.
+    tune_noise
+        Give a net as much more noise as held-out rows ask for. The paper does not.
 
     Examples
     --------
@@ -59,6 +60,7 @@ class SWAG(Method):
     learning_rate: float | None = None
     batch_size: int | None = None
     draws: int | None = None
+    tune_noise: bool = True
 
     name = "swag"
     resumes = True
@@ -69,6 +71,7 @@ class SWAG(Method):
         require_counts(self, "steps", least=4)
         require_counts(self, "batch_size", "draws")
         require_positive(self, "learning_rate")
+        require_one_of(self, "tune_noise", [True, False])
 
     @property
     def oracle(self) -> str:
@@ -91,22 +94,27 @@ class SWAG(Method):
         rates = [self.learning_rate] if self.learning_rate else _RATES
         rate = self.learning_rate or (_PRETRAINED_RATE if model.pretrained else _RATES[-1])
         steps = lengths[0 if model.pretrained else -1]
-        tuned = is_net(model) and heldout.can_hold_out(model) and len(lengths) * len(rates) > 1
+        choices, testable = (
+            list(product(lengths, rates)),
+            is_net(model) and heldout.can_hold_out(model),
+        )
+        direction, shift = noise_direction(model) if testable and self.tune_noise else None, 0.0
+        tuned = testable and (len(choices) > 1 or direction is not None)
         density = heldout.reweighable(density) if tuned else density
         gradient, evaluations = compile_gradient(density, lengths[-1], size), 0
         first = given_mode(density) if model.pretrained else density.start(1)[0]
-        direction, shift = noise_direction(model) if tuned else None, 0.0
         if tuned:
-            choices = list(product(lengths, rates))
             steps, rate, shift = self._choose(gradient, first, run, choices, direction)
             evaluations = len(rates) * sum(lengths)
+        if tuned and len(choices) > 1:
             notice(f"SWAG takes {steps:,} steps at a rate of {rate:g}, chosen on held-out rows.")
         else:
             notice(f"SWAG's spread follows its learning rate, {rate:g}: check it on held-out rows.")
         posterior = self._follow(gradient, first, run, steps, rate)
         draws = self._draws(model, posterior, draw_count(self.draws, density.n_latent))
         info = {"gradient_evaluations": evaluations + steps, "steps": steps, "learning_rate": rate}
-        posterior = replace(posterior, draws={k: v[None] for k, v in draws.items()}, info=info)
+        draws, problems = {k: v[None] for k, v in draws.items()}, heldout.untestable(density)
+        posterior = replace(posterior, draws=draws, info=info, problems=problems)
         return with_shift(posterior, direction, shift)
 
     def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
@@ -133,7 +141,7 @@ class SWAG(Method):
     ) -> tuple[int, float, float]:
         """Steps, rate and the noise's shift, by trials on held-out rows."""
         model, scores = gradient.density.model, {}
-        hidden, rows = heldout.hold_out(model)
+        hidden, rows = heldout.hold_out(model, with_copies=True)
         with heldout.reweighed(model, hidden):
             for steps, rate in choices:
                 trial = self._follow(gradient, z, run, steps, rate)

@@ -32,7 +32,8 @@ def noise_direction(model: BoundModel) -> Tensor | None:
         mean, noise = (_slope(v, outputs) for v in (component.mean(), component.aleatoric_var()))
     except UnsupportedError:
         return None
-    direction = ((noise > 0).all(0).to(like) - (noise < 0).all(0).to(like)) * (mean == 0).all(0)
+    still = mean.abs().amax(0) <= 1e-9 * mean.abs().max()
+    direction = ((noise > 0).all(0).to(like) - (noise < 0).all(0).to(like)) * still
     return direction if direction.any() else None
 
 

@@ -79,7 +79,7 @@ class Masks:
         return masks
 
     def applied(self, masks: Mapping[str, Tensor]) -> AbstractContextManager[Any]:
-        return self._wrapping(lambda name, x: x * masks[name])
+        return self._wrapping(lambda name, x: x * masks[name].to(x.device))
 
     def training(self, rates: Tensor) -> AbstractContextManager[Any]:
         """Fresh masks: for each row on units, and for each minibatch on connections."""
@@ -89,7 +89,7 @@ class Masks:
             shape = (len(x), *place.shape) if place.on_units else place.shape
             # Drawn with the rows last, which is the axis that compiled code runs along.
             draw = torch.rand if place.noise == "bernoulli" else torch.randn
-            noise = draw((*shape[1:], shape[0]), dtype=x.dtype).movedim(-1, 0)
+            noise = draw((*shape[1:], shape[0]), dtype=x.dtype).movedim(-1, 0).to(x.device)
             return x * (_kept if place.noise == "bernoulli" else _slab)(noise, rate)
 
         return self._wrapping(mask)

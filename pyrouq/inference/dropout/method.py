@@ -14,8 +14,8 @@ from torch import Tensor
 from pyrouq.data.batch import Batch
 from pyrouq.density import Density
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice
+from pyrouq.inference import heldout
 from pyrouq.inference.dropout.masks import KINDS, Masked, Masks
-from pyrouq.inference.heldout import can_hold_out, hold_out, reweighable, reweighed
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.noise import Pushforward, draw_count
 from pyrouq.inference.optimize import adam
@@ -29,7 +29,7 @@ _RATES = (0.005, 0.02, 0.06, 0.15, 0.35)
 _UNTUNED_RATE = 0.05
 _TRIAL_DRAWS, _TRIAL_ROWS = 200, 1000
 # Training counts the masks' spread as noise, so the best noise can be less than it found.
-_SHIFTS = np.arange(-2, 2.5, 0.15).tolist()
+_SHIFTS = np.arange(-2, 2.5, 0.15).round(2).tolist()
 
 
 class _Trial(NamedTuple):
@@ -59,6 +59,8 @@ class Dropout(Method):
         Of Adam. By default 4,000 steps, or 30 passes over the rows if that is more.
     draws
         How many sets of masks to keep: 1,000, or fewer for very many weights.
+    tune_noise
+        Let held-out rows set τ, or shift any other head's noise. False keeps what training found.
 
     Examples
     --------
@@ -74,6 +76,7 @@ class Dropout(Method):
     learning_rate: float = 0.01
     batch_size: int | None = None
     draws: int | None = None
+    tune_noise: bool = True
 
     name = "dropout"
     resumes = True
@@ -89,6 +92,7 @@ class Dropout(Method):
                 f"Dropout(rate={self.rate!r}): give a probability above 0 and below 1, or several."
             )
         require_one_of(self, "kind", KINDS)
+        require_one_of(self, "tune_noise", [True, False])
         require_counts(self, "steps", "batch_size", "draws")
         require_positive(self, "learning_rate")
 
@@ -105,31 +109,44 @@ class Dropout(Method):
             )
 
     def run(self, density: Density, run: Run) -> Posterior:
-        split = can_hold_out(density.model)
-        density = reweighable(density) if split else density
+        split = heldout.can_hold_out(density.model)
+        density = heldout.reweighable(density) if split else density
         model, masks = density.model, Masks(density.model, self.kind)
         trainer, noise = _Trainer(self, density, masks, run), entries(density, [NOISE])
-        rates, best, direction = self._rates(masks), None, _direction(density, trainer.first)
+        rates, best = self._rates(masks), None
+        direction = _direction(density, trainer.first) if self.tune_noise else None
         if (split or model.pretrained) and (len(rates) > 1 or direction is not None):
-            hidden, rows = hold_out(model) if split else (1.0, _some_rows(model))
-            with reweighed(model, hidden) if split else nullcontext():
+            hidden, rows = (
+                heldout.hold_out(model, with_copies=True) if split else (1.0, _some_rows(model))
+            )
+            with heldout.reweighed(model, hidden) if split else nullcontext():
                 trials = [_trial(density, masks, trainer(r), r, rows, direction) for r in rates]
             best = max(trials, key=lambda trial: trial.score)
         rate = best.rate if best else min(rates, key=lambda r: abs((r or 0) - _UNTUNED_RATE))
         if len(rates) > 1:
             why = "by held-out NLL" if best else "untuned, as no rows can be held out"
             notice(f"Dropout takes a rate of {rate:g}, {why}.")
-        z = trainer(rate).index_put((noise,), best.log_noise) if best else trainer(rate)
+        z = trainer(rate)
+        if best and direction is not None:
+            z = z.index_put((noise,), best.log_noise)
         arrays = {"z": z, "rates": masks.rates(rate)}
         info: dict[str, Any] = {"gradient_evaluations": trainer.evaluations, "rate": rate}
         if len(noise) == 1:
             info["model_precision"] = (math.exp(z[noise]) * model.target.scale[0]) ** -2
         posterior = Posterior(
-            "approximation", {}, None, density.points(z), {}, arrays, trainer.losses, info
+            "approximation",
+            {},
+            None,
+            density.points(z),
+            {},
+            arrays,
+            trainer.losses,
+            info,
+            heldout.untestable(density),
         )
         size = masks.layout.size
         count = draw_count(self.draws, density.n_latent + size)
-        draws = self.pushforward(model, posterior).draw(torch.randn(count, size))
+        draws = self.pushforward(model, posterior).draw(torch.randn(count, size).to(z))
         posterior = replace(posterior, draws={name: value[None] for name, value in draws.items()})
         return with_shift(posterior, direction, best.shift if best and not len(noise) else 0.0)
 

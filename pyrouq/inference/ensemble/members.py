@@ -20,6 +20,7 @@ from pyrouq.inference.pretrained import all_outputs, is_net
 from pyrouq.protocols import BoundModel, Draw, Outputs
 from pyrouq.runtime.isolation import isolated, validation
 from pyrouq.runtime.jobs import map_jobs
+from pyrouq.runtime.torch_internals import tensors_in
 
 _STAGE = "_stage{}."
 
@@ -55,7 +56,8 @@ class Members:
         self.evaluations += sum(int(member.pop("_evaluations")) for member in members)
         self.converged &= all([bool(member.pop("_converged")) for member in members])  # noqa: C419
         self.losses = [member.pop("_losses") for member in members][-1].numpy()
-        return {name: torch.cat([member[name] for member in members]) for name in members[0]}
+        device = tensors_in(self.density.model.batch)[0].device  # A checkpoint's are on the CPU.
+        return {name: torch.cat([one[name].to(device) for one in members]) for name in members[0]}
 
     def prepare(self, calls: int, density: Density | None = None) -> None:
         """Compile for all the work to come, where no one part of it would repay that."""

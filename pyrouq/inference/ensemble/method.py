@@ -47,7 +47,7 @@ class Ensemble(Method):
     steps, learning_rate, batch_size
         Of the optimiser. A net trains at a constant rate, by default for as long as held-out rows
         gain from it. Other models go to their mode.
-    widen
+    tune_noise
         Give a net's members as much more noise as held-out rows ask for. The paper does not.
 
     Examples
@@ -66,7 +66,7 @@ class Ensemble(Method):
     steps: int | None = None
     learning_rate: float | None = None
     batch_size: int | None = None
-    widen: bool = True
+    tune_noise: bool = True
 
     name = "ensemble"
     spreads = resumes = True
@@ -75,7 +75,7 @@ class Ensemble(Method):
     def __post_init__(self) -> None:
         require_counts(self, "members", "stages", "steps", "batch_size")
         require_one_of(self, "bootstrap", [None, True, False])
-        require_one_of(self, "widen", [True, False])
+        require_one_of(self, "tune_noise", [True, False])
         require_positive(self, "adversarial", "tolerance", below=1)
         require_positive(self, "learning_rate")
         if self.adversarial and self.stages > 1:
@@ -119,7 +119,7 @@ class Ensemble(Method):
             bootstrap = True
             notice("The model has one mode, so each member is fitted to a bootstrap sample.")
         testable = is_net(model) and heldout.can_hold_out(model)
-        direction = noise_direction(model) if testable and self.widen else None
+        direction = noise_direction(model) if testable and self.tune_noise else None
         tuned = testable and (self.steps is None or direction is not None)
         density = heldout.reweighable(density) if bootstrap or tuned else density
         settings = bootstrap, self.stages, self.learning_rate, self.batch_size
@@ -128,8 +128,6 @@ class Ensemble(Method):
         require_room_for_draws(count, density.dim * self.stages)
         steps, shift = self._tune(maker, count, direction) if tuned else (self.steps, 0.0)
         draws, problems = self._grow(maker, count, steps)
-        if is_net(model) and not testable:
-            problems += heldout.overfitting(density)
         if not maker.converged:
             problems.append("A member had not converged. Raise Ensemble(steps=...).")
         if _all_alike(draws):
@@ -143,7 +141,7 @@ class Ensemble(Method):
             {name: value[None] for name, value in draws.items()},
             losses=maker.losses,
             info=info | {"gradient_evaluations": maker.evaluations},
-            problems=tuple(problems),
+            problems=(*problems, *heldout.untestable(density), *model.doubts_at_mode),
         )
         return with_shift(posterior, direction, shift)
 
