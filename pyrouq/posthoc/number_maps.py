@@ -157,4 +157,7 @@ class _Mapped(Component):
 
 def _moments(m: Mixture) -> tuple[Tensor, Tensor]:
     """The mean and sd, or else those of a Gaussian with the same quartiles."""
-    return attempt(lambda: (m.mean, m.sd)) or (m.robust_location[0], m.robust_location[1] / 1.349)
+    if moments := attempt(lambda: (m.mean, m.sd)):
+        return moments
+    centre, width = m.robust_location()
+    return centre, width / 1.349

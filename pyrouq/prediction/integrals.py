@@ -17,6 +17,7 @@ from pyrouq.protocols.component import Rescaled
 from pyrouq.runtime.handlers import elementwise, unwrapped
 
 _TAIL = 1e-5
+_ROUGH = 0.2  # Quantiles that only place the nodes need not be exact.
 _PAIRWISE_DRAWS = 128
 _MAX_NODES = 512
 
@@ -29,7 +30,7 @@ def crps(mixture: Mixture, y: Tensor) -> Tensor:
         mixture.cdf(y)
     except UnsupportedError:
         return _sample_crps(mixture.samples, y)
-    lower, upper = mixture.quantile(_TAIL), mixture.quantile(1 - _TAIL)
+    lower, upper = mixture.quantile(_TAIL, _ROUGH), mixture.quantile(1 - _TAIL, _ROUGH)
     inside = y.clamp(lower, upper)
     left = integrate(mixture, lambda t: mixture.cdf(t) ** 2, lower, inside)
     right = integrate(mixture, lambda t: (1 - mixture.cdf(t)) ** 2, inside, upper)
@@ -76,7 +77,7 @@ def integrate(
     """
     if mixture.component.discrete:
         return sum_over(f, start, stop)
-    centre, spread = mixture.robust_location
+    centre, spread = mixture.robust_location(_ROUGH)
     a, b = ((start - centre) / spread).asinh(), ((stop - centre) / spread).asinh()
 
     def term(j: int, n: int) -> Tensor:

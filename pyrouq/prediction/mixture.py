@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.errors import UnsupportedError
-from pyrouq.prediction.quantiles import invert_cdf, weighted_quantile
+from pyrouq.prediction.quantiles import EXACT, invert_cdf, weighted_quantile
 from pyrouq.protocols import Component, FromDistribution
 from pyrouq.runtime.isolation import isolated
 
@@ -33,7 +33,7 @@ class Mixture:
 
     def __init__(self, component: Component, weights: Tensor) -> None:
         self.component, self.weights = component, weights
-        self._quantiles: dict[float, Tensor] = {}
+        self._quantiles: dict[tuple[float, float], Tensor] = {}
 
     def average(self, values: Tensor) -> Tensor:
         """The weighted mean over draws."""
@@ -81,7 +81,7 @@ class Mixture:
     def cdf(self, y: Tensor) -> Tensor:
         return self.average(self.component.cdf(y)).clamp(0, 1)
 
-    def quantile(self, q: float) -> Tensor:
+    def quantile(self, q: float, tolerance: float = EXACT) -> Tensor:
         """Exact where there is a cdf, and otherwise from samples."""
         least, most = self.component.quantile_range
         if not least - 1e-9 <= q <= most + 1e-9:
@@ -89,18 +89,18 @@ class Mixture:
                 f"This prediction has quantiles from {least:g} to {most:g} only, and not {q:g}. "
                 "Ask for a narrower interval, or fit the head with wider levels."
             )
-        if q not in self._quantiles:
+        if (q, tolerance) not in self._quantiles:
             if len(self._quantiles) >= 16:
                 self._quantiles.clear()
-            self._quantiles[q] = self._solve(q)
-        return self._quantiles[q]
+            self._quantiles[q, tolerance] = self._solve(q, tolerance)
+        return self._quantiles[q, tolerance]
 
-    def _solve(self, q: float) -> Tensor:
+    def _solve(self, q: float, tolerance: float) -> Tensor:
         if len(self.weights) == 1:
             with suppress(UnsupportedError):
                 return self.component.quantile(q)[0]
         try:
-            return invert_cdf(self.cdf, q, *self.location, self.component.discrete)
+            return invert_cdf(self.cdf, q, *self.location, self.component.discrete, tolerance)
         except UnsupportedError:
             return self.samples.kthvalue(max(1, round(q * len(self.samples))), 0).values
 
@@ -124,10 +124,9 @@ class Mixture:
         centre = samples.median(0).values
         return centre, 1.5 * (samples - centre).abs().median(0).values
 
-    @cached_property
-    def robust_location(self) -> tuple[Tensor, Tensor]:
+    def robust_location(self, tolerance: float = EXACT) -> tuple[Tensor, Tensor]:
         """The middle and the width of the central half, which one wild draw does not move."""
-        lower, upper = self.quantile(0.25), self.quantile(0.75)
+        lower, upper = self.quantile(0.25, tolerance), self.quantile(0.75, tolerance)
         return (lower + upper) / 2, (upper - lower).where(upper > lower, self.location[1] + 1e-300)
 
     @cached_property

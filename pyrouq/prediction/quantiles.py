@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.special import ndtri
 
+EXACT = 1e-9
+"""The error that is allowed in a quantile's level, as a share of the nearer tail."""
+
 _SECANT_STEPS = 12
 _MAX_STEPS = 400
 
@@ -16,6 +19,7 @@ def invert_cdf(
     centre: Tensor,
     spread: Tensor,
     discrete: bool,
+    tolerance: float = EXACT,
 ) -> Tensor:
     """The least y with cdf(y) ≥ q, for each element. `centre` and `spread` are rough guesses.
 
@@ -42,7 +46,7 @@ def invert_cdf(
             hit, closed = torch.zeros_like(done), upper <= lower + 1
             guess = guess.ceil().clamp(lower + 1, upper - 1).where(guess.isfinite(), torch.nan)
         else:
-            hit = (p - q).abs() <= 1e-9 * q.minimum(1 - q) + 4e-16
+            hit = (p - q).abs() <= tolerance * q.minimum(1 - q) + 4e-16
             hit, closed = hit | ((guess == y) & (gap.abs() < 1e-3)), lower.nextafter(upper) >= upper
         answer = answer.where(done | ~(hit | closed), y.where(hit, upper))
         done = done | hit | closed | p.isnan()

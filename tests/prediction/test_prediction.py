@@ -242,3 +242,19 @@ def test_entropy_is_the_mixture_s_and_joint_over_outputs():
     assert uq.score(apart, [0.0], metrics=["entropy"])["entropy"] == pytest.approx(expected, 1e-4)
     pair = Prediction.from_gaussians(np.zeros((1, 1, 2)), 1.0)
     assert pair.entropy().item() == pytest.approx(2 * stats.norm.entropy(), abs=3 / 1000**0.5)
+
+
+def test_draws_are_by_draw_and_row_and_then_by_the_axes_that_a_component_names():
+    class Levels(Component):
+        own_axes = {"quantile": {"level": (0.1, 0.9)}}  # noqa: RUF012
+
+        def __init__(self, rows):
+            self.values = torch.arange(60.0).reshape(3, 5, 2, 2)[:, rows]
+
+        def parameters(self):
+            return {"mean": self.values[..., 0], "quantile": self.values}
+
+    draws = Prediction(Levels, pd.RangeIndex(5), Target(("a", "b")), 3, rows_at_once=2).draws
+    assert draws["mean"].dims == ("draw", "row", "output")
+    assert draws["quantile"].dims == ("draw", "row", "output", "level")
+    assert draws["quantile"].sel(draw=1, row=4, output="b", level=0.1) == 20 + 16 + 2
