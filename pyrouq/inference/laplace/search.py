@@ -92,7 +92,8 @@ class Search:
             info["prior_precision_factor"] = factor = float(density.factor)
             notice(
                 f"Laplace multiplied the precision of the normal priors by {factor:.3g}, chosen "
-                f"by {tune}. Pass uq.Laplace(tune=False) to keep the prior as given."
+                f"by {tune}. A larger factor moves uncertainty from epistemic to aleatoric. Pass "
+                "uq.Laplace(tune=False) to keep the prior as given."
             )
         problems = []
         if reason := model.not_a_likelihood:
