@@ -55,7 +55,7 @@ def test_a_net_is_judged_by_its_predictions():
         model,
         x,
         np.tanh(2 * x) + 0.1 * rng.normal(size=100),
-        method=uq.NUTS(max_tree_depth=7),
+        method=uq.NUTS(max_tree_depth=7, target_accept=0.95),  # Or a chain may stick.
         seed=0,
     )
     assert arviz().rhat(fit.posterior)["0.weight"].max() > 1.2
