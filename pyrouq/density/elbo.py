@@ -213,7 +213,7 @@ def _require_shape(guide: handlers.Message, shape: tuple[int, ...]) -> None:
 
 def _require_support(guide: handlers.Message, model: handlers.Message) -> None:
     name, value = guide["name"], guide["value"]
-    ours, theirs = (_innermost(site["fn"].support) for site in (guide, model))
+    ours, theirs = (handlers.elementwise(site["fn"].support) for site in (guide, model))
     unbounded = ours is torch.distributions.constraints.real and ours is not theirs
     point = isinstance(handlers.unwrapped(guide["fn"]), handlers.dist.Delta)
     changed = isinstance(handlers.unwrapped(guide["fn"]), handlers.dist.TransformedDistribution)
@@ -222,7 +222,3 @@ def _require_support(guide: handlers.Message, model: handlers.Message) -> None:
             f"The guide can give {name!r} values outside the model's support, {theirs}. Use a "
             "distribution with that support, such as LogNormal for a positive site."
         )
-
-
-def _innermost(support: Any) -> Any:
-    return _innermost(support.base_constraint) if hasattr(support, "base_constraint") else support

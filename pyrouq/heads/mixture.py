@@ -68,6 +68,10 @@ class Mixture(Head):
 
 
 class _Modes(FromDistribution):
+    def __init__(self, fn: Any) -> None:
+        super().__init__(fn)
+        self.own_axes = {f"component_{k}": {"component": None} for k in ("weight", "mean", "sd")}
+
     def parameters(self) -> dict[str, Tensor]:
         parts, axis = unwrapped(self.fn.component_distribution), -1 - len(self.fn.event_shape)
         return {

@@ -66,6 +66,10 @@ class MultivariateGaussian(Head):
 
 
 class _Correlated(FromDistribution):
+    def __init__(self, fn: Any) -> None:
+        super().__init__(fn)
+        self.own_axes = {"correlation": {"other_output": None}}
+
     def parameters(self) -> dict[str, Tensor]:
         sd = self.fn.stddev
         correlation = self.fn.covariance_matrix / (sd.unsqueeze(-1) * sd.unsqueeze(-2))

@@ -136,6 +136,7 @@ class _Quantiles(Component):
 
     def __init__(self, fn: Any, levels: Sequence[float]) -> None:
         self.fn, self.quantile_range = fn, (levels[0], levels[-1])
+        self.own_axes = {"quantile": {"level": levels}}
 
     def distribution(self) -> Any:
         return self.fn

@@ -8,17 +8,12 @@ from torch.distributions import constraints
 from pyrouq.data.frames import as_frame, row_at
 from pyrouq.data.target import Scaling
 from pyrouq.errors import InputError
-
-
-def _elementwise(support: Any) -> Any:
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return support
+from pyrouq.runtime.handlers import elementwise
 
 
 def scaling_for(support: Any) -> Scaling:
     """The most that maps the support onto itself."""
-    base = _elementwise(support)
+    base = elementwise(support)
     if base is constraints.real:
         return "affine"
     return "scale" if base is constraints.positive or base is constraints.nonnegative else "none"
@@ -31,7 +26,7 @@ def require_inside(support: Any, values: Tensor, y: Any, head: str) -> None:
         constraints.nonnegative_integer: "counts: 0, 1, 2, ... For rates, pass the counts and "
         "offset=log(exposure)",
     }
-    wanted = words.get(_elementwise(support), f"values in {_elementwise(support)}")
+    wanted = words.get(elementwise(support), f"values in {elementwise(support)}")
     require_rows(support.check(values), values, y, f"the {head} head needs {wanted}")
 
 

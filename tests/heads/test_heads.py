@@ -268,6 +268,20 @@ def test_votes_count_as_that_many_labels():
     assert np.allclose(one_column, [[0.8, 0.2], [0.0, 1.0]])
 
 
+@pytest.mark.parametrize(
+    ("head", "name", "axes"),
+    [
+        (heads.Mixture(2), "component_mean", ("output", "component")),
+        (heads.Mixture(2), "component_weight", ("component",)),
+        (heads.MultivariateGaussian(), "correlation", ("output", "other_output")),
+        (heads.Quantile([0.1, 0.9]), "quantile", ("output", "level")),
+    ],
+)
+def test_a_parameters_own_axis_is_named_even_when_as_long_as_the_outputs(head, name, axes):
+    draws = uq.prior_predictive(uq.BNN(head=head, hidden=[3]), X, y=PAIR, draws=3, seed=0).draws
+    assert draws[name].dims == ("draw", "row", *axes)
+
+
 def test_multivariate_density_is_scipys():
     bound = bind(heads.MultivariateGaussian(), PAIR)
     result = component(bound, y_sd=np.tile([20.0, 0.01], (N, 1)))
