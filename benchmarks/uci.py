@@ -1,6 +1,6 @@
 """`uq.fit(uq.BNN(), x, y)` on the standard splits of six UCI regression tables.
 
-    python -m benchmarks.uci [SET ...] [--splits N] [--validate] [--results FILE]
+    python -m benchmarks.uci [SET ...] [--splits N] [--validate] [--head NAME] [--results FILE]
 
 Each fit adds a line to the results file, and a new run does only the fits that are missing.
 """
@@ -20,12 +20,12 @@ from benchmarks.uci_data import FILES, data_folder, load_split
 SPLITS = {"yacht": 20, "energy": 20, "concrete": 20, "wine": 10, "kin8nm": 5, "protein": 2}
 
 
-def evaluate(name, split, validate):
+def evaluate(name, split, validate, head):
     x, y, x_test, y_test = load_split(name, split, validate)
     started = time.perf_counter()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", uq.UQWarning)  # The count of problems is recorded.
-        fit = uq.fit(uq.BNN(), x, y, seed=split)
+        fit = uq.fit(uq.BNN(head=head and getattr(uq.heads, head)()), x, y, seed=split)
     seconds = time.perf_counter() - started
     pred = fit.predict(x_test)
     known = set(map(tuple, np.c_[x, y]))
@@ -63,9 +63,11 @@ def main():
     parser.add_argument("sets", nargs="*", metavar="SET", help=", ".join(SPLITS))
     parser.add_argument("--splits", type=int, help="at most this many splits of each set")
     parser.add_argument("--validate", action="store_true", help="score on training rows held out")
+    parser.add_argument("--head", choices=uq.heads.__all__, help="in place of the default")
     parser.add_argument("--results", type=Path)
     options = parser.parse_args()
-    default = "uci-validation.jsonl" if options.validate else "uci.jsonl"
+    parts = "uci", options.head, options.validate and "validation"
+    default = "-".join(filter(None, parts)) + ".jsonl"
     path = options.results or Path(__file__).parent / "results" / default
     path.parent.mkdir(exist_ok=True)
     path.touch()
@@ -77,7 +79,7 @@ def main():
     ]
     for job in wanted:
         if job not in done:
-            done[job] = evaluate(*job, options.validate)
+            done[job] = evaluate(*job, options.validate, options.head)
             with path.open("a") as file:
                 print(json.dumps(done[job]), file=file)
     print(summary([done[job] for job in wanted]).to_string())

@@ -20,6 +20,7 @@ from pyrouq.bnn.checks import (
     run,
 )
 from pyrouq.bnn.effects import group_effects, split_groups
+from pyrouq.bnn.features import features_of, inputs_of, with_features
 from pyrouq.bnn.layers import Anatomy, run_layer, with_multipliers, with_stopped_gradient
 from pyrouq.bnn.mlp import default_prior, mlp
 from pyrouq.bnn.network import Network, copy_with, reinitialised
@@ -45,7 +46,6 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "softplus": nn.Softplus,
     "sigmoid": nn.Sigmoid,
 }
-_FEATURES, _ROWS_AT_ONCE = "_features", 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +84,10 @@ class BoundBNN(Packaged):
         if noisy := self.selection.activations:
             multipliers = {layer: values[weight.name] for layer, weight in noisy.items()}
             layers = with_multipliers(layers or run_layer, multipliers)
-        if _has_features(batch) and not (layers or dropouts):
-            return self.network.call_part(self._only_layer, values, batch.x[_FEATURES])
+        if (features := features_of(batch)) is not None and not (layers or dropouts):
+            return self.network.call_part(self._only_layer, values, features)
         with self.anatomy.stepping_in(layers, dropouts) if layers or dropouts else nullcontext():
-            outputs = self.network(values, _inputs(batch))
+            outputs = self.network(values, inputs_of(batch))
         return outputs if batch.shared is None else outputs[batch.x]
 
     def _point(self, weight: Weight) -> Tensor:
@@ -123,7 +123,7 @@ class BoundBNN(Packaged):
         bound = self
         if not self.widths:
             bound = replace(self, coupled=rows_are_coupled(self.network, self.batch))
-            check_outputs(bound.network, _inputs(bound._trial), bound._trial.n_rows, self.head)
+            check_outputs(bound.network, inputs_of(bound._trial), bound._trial.n_rows, self.head)
             bound = replace(bound, batch=bound.prepared(self.batch))
         elif isinstance(self.batch.x, Tensor):
             mention_copies(self.batch, self.head)
@@ -146,16 +146,7 @@ class BoundBNN(Packaged):
             run(self.network, batch.x if self.coupled else batch.take(slice(TRIAL_ROWS)).x)
         if self._only_layer is None:
             return batch
-        features: list[Tensor] = []
-
-        def keep(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            features.extend([x] * (layer.name == self._only_layer))
-            return layer.apply(x, weight, bias)
-
-        for start in range(0, batch.n_rows, _ROWS_AT_ONCE):
-            with self.anatomy.stepping_in(keep, None):
-                run(self.network, batch.take(slice(start, start + _ROWS_AT_ONCE)).x)
-        return batch._replace(x={"x": batch.x, _FEATURES: torch.cat(features)})
+        return with_features(batch, self.network, self.anatomy, self._only_layer)
 
     # Declarations.
 
@@ -171,6 +162,10 @@ class BoundBNN(Packaged):
     def independent_rows(self) -> bool:
         return not self.coupled
 
+    @property
+    def multiplications(self) -> int:
+        return 0 if self._only_layer else sum(layer.multiplications for layer in self.layers())
+
     def layers(self) -> tuple[Layer, ...]:
         return self.anatomy.layers
 
@@ -181,7 +176,7 @@ class BoundBNN(Packaged):
         return dict(self.groups.levels)
 
     def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
-        parts = parts_of(_inputs(self.batch), "x").items()
+        parts = parts_of(inputs_of(self.batch), "x").items()
         dense = {k: t for k, t in parts if isinstance(t, Tensor) and t.layout == torch.strided}
         return {k: (t, t.shape[:1] == (self.batch.n_rows,)) for k, t in dense.items()}
 
@@ -206,16 +201,16 @@ class BoundBNN(Packaged):
 
     @cached_property
     def selection(self) -> Selection:
-        return Selection(self.source, self.network, _inputs(self._trial))
+        return Selection(self.source, self.network, inputs_of(self._trial))
 
     @cached_property
     def anatomy(self) -> Anatomy:
         direct = [name for name, (weight, prior) in self.priors.items() if prior.is_direct(weight)]
-        return Anatomy(self.network, _inputs(self._trial), {*direct, *self.selection.trained})
+        return Anatomy(self.network, inputs_of(self._trial), {*direct, *self.selection.trained})
 
     @cached_property
     def _output_layer(self) -> Layer | None:
-        return output_layer(self.network, self.anatomy, _inputs(self._trial))
+        return output_layer(self.network, self.anatomy, inputs_of(self._trial))
 
     @cached_property
     def _only_layer(self) -> Any:
@@ -240,14 +235,3 @@ class BoundBNN(Packaged):
         defaults = {name: self._default_prior if name in weights else Normal() for name in every}
         chosen = defaults | assign(self.source.prior, every)
         return {name: (weight, chosen[name]) for name, weight in every.items()}
-
-
-def _has_features(batch: Batch) -> bool:
-    return isinstance(batch.x, dict) and _FEATURES in batch.x
-
-
-def _inputs(batch: Batch) -> Any:
-    """What the net is called with."""
-    if batch.shared is not None:
-        return batch.shared
-    return batch.x["x"] if _has_features(batch) else batch.x

@@ -5,8 +5,7 @@ from pyrouq.inference.method import Method
 from pyrouq.inference.registry import NAMED
 from pyrouq.protocols import BoundModel
 
-# One full-batch gradient costs about rows × weights multiplications.
-_FULL_BATCH_WORK = 1e7
+_FULL_BATCH_WORK = 1e7  # Multiplications in one pass over the rows.
 _NUTS_ROWS = 200_000
 _SAMPLED_WEIGHTS = 200_000
 
@@ -45,6 +44,6 @@ def choose(model: BoundModel) -> tuple[str, str]:
         return "sghmc", f"{rows:,} rows call for minibatches"
     if size > _SAMPLED_WEIGHTS:
         return "svi", f"{size:,} weights are too many to keep draws of"
-    if rows * size <= _FULL_BATCH_WORK or not model.independent_rows:
+    if rows * max(size, model.multiplications) <= _FULL_BATCH_WORK or not model.independent_rows:
         return "mclmc", f"a net with {size:,} weights on {rows:,} rows"
     return "sghmc", f"a net with {size:,} weights on {rows:,} rows calls for minibatches"

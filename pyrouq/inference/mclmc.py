@@ -38,7 +38,7 @@ class MCLMC(Sampler):
     Parameters
     ----------
     chains
-        By default 8 for a net, and 4 otherwise.
+        By default 16 for a net, or 8 where its gradient is costly, and 4 for other models.
     draws, thin
         The draws that each chain keeps, and the steps from one to the next.
     warmup
@@ -73,10 +73,9 @@ class MCLMC(Sampler):
 
     def sample(self, density: Density, run: Run) -> Samples:
         net, dim = not density.model.identifiable, max(density.dim, isokinetic.LEAST_DIM)
-        n = self.chains or (8 if net else 4)
-        draws = self.draws or (125 if net else 1000)
+        n, draws, thin = _net_sizes(density, self.chains) if net else (self.chains or 4, 1000, 20)
+        draws, thin = self.draws or draws, self.thin or thin
         require_room_for_draws(n * draws, density.dim)
-        thin = self.thin or (_net_thin(density.model.batch.n_rows * dim) if net else 20)
         warmup = self.warmup or max(draws * thin * 2 // 3 if net else draws * thin // 2, 500)
         steps = warmup + draws * thin
         gradient = compile_gradient(density, n * steps)
@@ -151,9 +150,16 @@ class MCLMC(Sampler):
         )
 
 
-def _net_thin(work: int) -> int:
-    """Longer chains where a gradient, of about this many multiplications, is cheap."""
-    return int(np.clip(50 * math.sqrt(1e6 / max(work, 1)), 30, 150))
+def _net_sizes(density: Density, chains: int | None) -> tuple[int, int, int]:
+    """Chains, draws and thinning: more and longer chains where a gradient is cheap.
+
+    Each chain stays in one mode, so it is their number that gives the prediction its tails.
+    """
+    model = density.model
+    work = max(model.batch.n_rows * max(density.dim, model.multiplications), 1)
+    chains = chains or (16 if work <= 2e6 else 8)
+    draws, steps = 125 if chains <= 8 else 64, 6250 * math.sqrt(1e6 / work)
+    return chains, draws, int(np.clip(steps / draws, 30, 150))
 
 
 def _stacked(looks: list[Look]) -> list[Tensor]:

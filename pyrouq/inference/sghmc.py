@@ -20,6 +20,7 @@ from pyrouq.inference.stuck import report_stuck, stuck_chains
 from pyrouq.runtime.settings import require_counts, require_positive
 
 _STEPS_PER_LOOK = 25
+_BUDGET = 1e12  # Multiplications in all forward passes: some minutes of one core.
 
 
 class State(NamedTuple):
@@ -64,6 +65,9 @@ class SGHMC(Sampler):
     and learn a diagonal mass, and ends with short ones, where the draws are kept. Minibatch noise
     is not corrected for, so the posterior comes out somewhat too wide.
 
+    Where the defaults would take over 10¹² multiplications, as on images, they become 4 chains,
+    batches of 64, and as many steps as that budget allows, but at least 2,000.
+
     Parameters
     ----------
     chains, draws
@@ -73,7 +77,7 @@ class SGHMC(Sampler):
     cycles
         How often the step size rises and falls.
     batch_size
-        The rows behind each gradient. A model with coupled rows uses all of them.
+        The rows behind each gradient, by default 240. A model with coupled rows uses all of them.
     step_size
         The greatest one, in the sense of Adam's learning rate.
     momentum
@@ -90,7 +94,7 @@ class SGHMC(Sampler):
     draws: int | None = None
     steps: int | None = None
     cycles: int = 4
-    batch_size: int = 240
+    batch_size: int | None = None
     step_size: float | None = None
     momentum: float = 0.95
 
@@ -103,16 +107,26 @@ class SGHMC(Sampler):
         if not 0 <= self.momentum < 1:
             raise InputError(f"SGHMC(momentum={self.momentum!r}): it must be from 0 to under 1.")
 
+    def sizes(self, density: Density) -> tuple[int, int, int]:
+        """The chains, the steps of each and the rows in a batch, with the defaults filled in."""
+        model = density.model
+        cost = max(density.dim, model.multiplications)
+        chains, rows = self.chains or (4 if model.identifiable else 8), self.batch_size or 240
+        steps = int(np.clip(250 * model.batch.n_rows // rows, 20_000, 100_000))
+        if chains * steps * rows * cost > _BUDGET:
+            chains, rows = self.chains or 4, self.batch_size or 64
+            steps = int(np.clip(_BUDGET / (chains * rows * cost), 2_000, steps))
+        return chains, self.steps or steps, rows
+
     def sample(self, density: Density, run: Run) -> Samples:
-        net, rows = not density.model.identifiable, density.model.batch.n_rows
-        n, draws = self.chains or (8 if net else 4), self.draws or (60 if net else 500)
+        net = not density.model.identifiable
+        (n, steps, batch_size), draws = self.sizes(density), self.draws or (60 if net else 500)
         require_room_for_draws(n * draws, density.dim)
-        steps = self.steps or int(np.clip(250 * rows // self.batch_size, 20_000, 100_000))
-        gradient = compile_gradient(density, n * steps, self.batch_size)
+        gradient = compile_gradient(density, n * steps, batch_size)
         if net:
-            z, evaluations = net_starts(density, n, run, -(-steps // 10), self.batch_size)
+            z, evaluations = net_starts(density, n, run, -(-steps // 10), batch_size)
         else:
-            modes = find_modes(density, n, run, steps=-(-steps // 10), batch_size=self.batch_size)
+            modes = find_modes(density, n, run, steps=-(-steps // 10), batch_size=batch_size)
             z, evaluations = modes.z, modes.evaluations
         each = z.new_zeros(n)
         fields = z.clone(), z.clone(), z * 0, z * 0, each + 0, each + 0, each + self.momentum

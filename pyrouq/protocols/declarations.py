@@ -74,6 +74,11 @@ class Declarations:
         """What is wrong with a fit that stops at a mode, each with what to try."""
         return []
 
+    @property
+    def multiplications(self) -> int:
+        """Those in one row's outputs, where there are more of them than unknowns."""
+        return 0
+
     def layers(self) -> tuple[Layer, ...]:
         """A net's linear and convolutional layers, for methods that use their structure."""
         return ()

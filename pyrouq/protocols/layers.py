@@ -1,5 +1,6 @@
 """Layers: what a model may declare about its net, and how a method steps in as the net runs."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -41,6 +42,15 @@ class Layer:
     apply: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     convolution: dict[str, Any] | None = None
     shared: bool = False
+
+    @property
+    def multiplications(self) -> int:
+        """About how many one row takes: each weight is used at every place of the input."""
+        if self.convolution is None:
+            places = math.prod(self.input_shape[:-1])
+        else:
+            places = math.prod(self.input_shape[1:]) // math.prod(self.convolution["stride"])
+        return math.prod(self.shape) * max(places, 1)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import Predictive
+from torch.utils.flop_counter import FlopCounterMode
 
 import pyrouq as uq
 from benchmarks.uci_data import load_split
+from pyrouq.density import Density
 from pyrouq.density.kernel import WORK
 from pyrouq.inference import lockstep
 from pyrouq.inference.auto import choose
@@ -106,6 +108,21 @@ def test_auto_goes_by_kind_and_size():
     assert choose(uq.fitting.bind(line, big[:, 0], big[:, 1]))[0] == "sghmc"
     assert choose(uq.BNN().bind(big[:1000], big[:1000, 0]))[0] == "mclmc"
     assert choose(uq.BNN().bind(big, big[:, 0]))[0] == "sghmc"
+
+
+def test_defaults_are_sized_by_a_convolutions_work_and_not_by_its_weights():
+    nn, images, y = torch.nn, RNG.normal(size=(300, 1, 32, 32)), RNG.normal(size=300)
+    layers = nn.Conv2d(1, 16, 5, padding=2), nn.Conv2d(16, 16, 3, 2, 1), nn.AdaptiveAvgPool2d(1)
+    net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 2))
+    with FlopCounterMode(display=False) as counter:
+        net(torch.zeros(1, 1, 32, 32))
+    bound = uq.BNN(net).bind(images, y)
+    assert bound.multiplications == counter.get_total_flops() / 2
+    assert choose(bound)[0] == "sghmc"
+    assert np.prod(uq.SGHMC().sizes(Density(bound))) * bound.multiplications <= 1e12
+    assert uq.SGHMC(2, steps=50, batch_size=9).sizes(Density(bound)) == (2, 50, 9)
+    last = uq.BNN(net, stochastic="last", frozen=True).bind(images, y)
+    assert choose(last)[0] == "mclmc"
 
 
 def test_the_noise_does_not_collapse_onto_a_rounded_target():
