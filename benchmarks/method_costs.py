@@ -9,6 +9,7 @@ import resource
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +22,12 @@ from uci_data import load_split
 import pyrouq as uq
 
 
-def timed(fn):
+def timed(fn, clock=time.perf_counter):
     """The seconds of a second call, and its result."""
     fn()
-    started = time.perf_counter()
+    started = clock()
     result = fn()
-    return time.perf_counter() - started, result
+    return clock() - started, result
 
 
 def laplace():
@@ -72,9 +73,15 @@ def members():
         ("the paper's 40 passes in batches of 100", {"steps": 400, "batch_size": 100}),
         ("1,500 full batches", {"steps": 1500}),
     ]:
-        methods = [uq.Ensemble(count, **settings) for count in (1, 10)]
-        one, ten = (timed(lambda m=m: uq.fit(model, x, y, method=m, seed=0))[0] for m in methods)
-        print(f"{label}: one {one:.2f} s, ten {ten:.2f} s, {ten / one:.1f} times")
+        methods = [uq.Ensemble(count, tune_noise=False, **settings) for count in (1, 10)]
+        fits = [partial(uq.fit, model, x, y, method=method, seed=0) for method in methods]
+        for kind, clock in (("wall", time.perf_counter), ("CPU", time.process_time)):
+            one, ten = (min(timed(fit, clock)[0] for _ in range(3)) for fit in fits)
+            each = (ten - one) / 9
+            print(
+                f"{label}, {kind} time: one {one:.2f} s, ten {ten:.2f} s, {ten / one:.1f} times "
+                f"({one - each:.2f} s fixed, and {each:.3f} s for each member)"
+            )
 
 
 def flow():

@@ -14,7 +14,6 @@ from pyrouq.data.batch import Batch
 from pyrouq.density import Density
 from pyrouq.density.shifted import terms_at
 from pyrouq.density.terms import row_log_prob
-from pyrouq.errors import notice
 from pyrouq.inference.pretrained import is_net
 from pyrouq.protocols import BoundModel, Draw
 from pyrouq.runtime import handlers
@@ -28,7 +27,7 @@ LEAST_ROWS = 25
 
 _MOST_HELD_OUT = 2_000
 _PAST_THE_BEST = 0.1  # Nats a row.
-_FAR_TOO_FEW, _FEW = 2, 5  # Rows a weight.
+_FAR_TOO_FEW, _FEW = 3, 5  # Rows a weight.
 
 
 def reweighable(density: Density) -> Density:
@@ -63,20 +62,18 @@ def overfitting(density: Density) -> tuple[str, ...]:
     """Any problem with a net that was trained with no check on held-out rows.
 
     Least squares with r rows a weight finds a noise sd of 1 − 1/r times its error on new rows. A
-    90% interval then covers 59% at r = 2 and 81% at 5, and a prior makes that somewhat better.
+    90% interval then covers 59% at r = 2, 73% at 3 and 81% at 5. Nets come out near that.
     """
     model = density.model
     trained = is_net(model) and not model.pretrained and model.stream is None
     rows = _counted_rows(model)
     if not trained or rows >= _FEW * density.dim:
         return ()
-    net = f"A net with {density.dim:,} weights, trained on {rows:,} rows with none"
-    if rows >= _FAR_TOO_FEW * density.dim:
-        notice(f"{net} held out, may be somewhat too sure of new rows.")
-        return ()
+    how = "far" if rows < _FAR_TOO_FEW * density.dim else "somewhat"
     return (
-        f"{net} held out, learns their noise and is likely to be far too sure. Check it on new "
-        "rows, or use method='auto' or 'laplace'.",
+        f"A net with {density.dim:,} weights, trained on {rows:,} rows with none held out, learns "
+        f"some of their noise and is likely to be {how} too sure. Check it on new rows, or use "
+        "method='auto' or 'laplace'.",
     )
 
 

@@ -1,5 +1,7 @@
 """A trained net's noise is held to rows that it has not seen, or the fit says that it is not."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -107,10 +109,9 @@ def test_too_few_rows_to_hold_any_out_are_a_problem(method, rows, weights):
     assert "15 rows with none held out" in fit.diagnose().problems[0]
 
 
-@pytest.mark.parametrize(("rows", "says"), [(31, "problem"), (32, "notice"), (80, None)])
+@pytest.mark.parametrize(("rows", "says"), [(47, ["far"]), (48, ["somewhat"]), (80, [])])
 def test_map_doubts_in_proportion_to_its_weights(rows, says):
     x, y, *_ = table(rows, 5)
     net = nn.Sequential(nn.Linear(5, 2), nn.Tanh(), nn.Linear(2, 1))  # 16 with the noise.
     fit = uq.fit(uq.BNN(net, head=uq.heads.Gaussian()), x, y, method=uq.MAP(5), seed=0)
-    assert any("far too sure" in text for text in fit.diagnose().problems) == (says == "problem")
-    assert any("somewhat too sure" in text for text in fit.info["notices"]) == (says == "notice")
+    assert re.findall(r"(\w+) too sure", " ".join(fit.diagnose().problems)) == says
