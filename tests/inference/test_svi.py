@@ -200,3 +200,13 @@ def test_a_guide_makes_its_tensors_on_the_device_of_its_start(name):
     start = uq.guides.family.Start(unit.expand(2, -1), unit, unit)
     with pyro.get_param_store().scope():
         assert family.push(unit.new_zeros(family.n_noise(start)), start).log_q.is_meta
+
+
+@pytest.mark.slow
+def test_copies_of_held_out_rows_do_not_choose_the_temperature():
+    rng = np.random.default_rng(0)
+    x, copies = rng.normal(size=(540, 4)), np.tile(np.arange(40), 5)
+    y = np.sin(x[:, 0]) + 0.5 * rng.normal(size=540)
+    fit = uq.fit(uq.BNN(), x[copies], y[copies], method=uq.SVI(draws=200), seed=0)
+    # A net that has learnt its rows by heart scores in the thousands.
+    assert uq.score(fit.predict(x[40:]), y[40:], metrics=["nll"])["nll"] < 5
