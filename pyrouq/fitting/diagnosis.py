@@ -54,7 +54,7 @@ class Diagnosis:
         return not self.problems
 
     def _cells(self) -> list[tuple[str, str]]:
-        cells = [(k, f"{v:.3f}" if isinstance(v, float) else str(v)) for k, v in self.table.items()]
+        cells = [(k, _figure(v) if isinstance(v, float) else str(v)) for k, v in self.table.items()]
         return [*cells, ("verdict", "no problem found" if self.ok else "do not trust it yet")]
 
     def _remarks(self) -> list[str]:
@@ -72,6 +72,11 @@ class Diagnosis:
         )
         remarks = "".join(f"<li>{html.escape(text)}</li>" for text in self._remarks())
         return f"<table>{rows}</table><ul>{remarks}</ul>"
+
+
+def _figure(value: float) -> str:
+    """The R-hat of chains that never moved has hundreds of digits."""
+    return f"{value:.3f}" if abs(value) < 1000 else f"{value:.2g}"
 
 
 def diagnose(fit: "Fit") -> Diagnosis:
@@ -130,8 +135,8 @@ def _judge_mixing(fit: "Fit", result: Diagnosis) -> None:
     }
     if r_hat.max() > _R_HAT:
         result.problems.append(
-            f"The chains disagree on {str(worst[r_hat.argmax()])!r} (R-hat {r_hat.max():.3f}, over "
-            f"{_R_HAT}). Take more draws and warm-up; if it stays, look for several modes."
+            f"The chains disagree on {str(worst[r_hat.argmax()])!r} (R-hat {_figure(r_hat.max())}, "
+            f"over {_R_HAT}). Take more draws and warm-up; if it stays, look for several modes."
         )
     if ess.min() < _ESS:
         result.problems.append(
@@ -162,7 +167,8 @@ def _judge_function(fit: "Fit", result: Diagnosis) -> None:
     if error > _NET_ERROR:
         result.problems.append(
             f"The predictions rest on about {np.median(bulk):.0f} effective draws (R-hat "
-            f"{typical:.2f}), too few for their epistemic spread. Run more chains, or longer ones."
+            f"{_figure(typical)}), too few for their epistemic spread. Run more chains, or longer "
+            "ones."
         )
     elif typical > _R_HAT:
         result.notes.append(
