@@ -1,5 +1,7 @@
 """Dropout, ensembles and fresh draws."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,10 @@ from torch import nn
 
 import pyrouq as uq
 from pyrouq.density import Density
+from pyrouq.inference.dropout.masks import Masks
 from pyrouq.inference.ensemble.adversarial import Adversarial
+from pyrouq.inference.optimize import AdamState
+from pyrouq.protocols.layers import layer_wrapper
 from pyrouq.runtime.isolation import isolated
 from tests.inference import conjugate
 from tests.inference.conjugate import DESIGN, MEAN, NOISE, X, Y
@@ -88,3 +93,15 @@ def test_even_points_need_fewer_draws_for_a_tolerance(right):
         np.testing.assert_allclose(pred.sd, variance**0.5, rtol=4 * 0.02)
     with pytest.warns(uq.UQWarning, match="still"):
         right.predict(far, tolerance=1e-4, draws=64)
+
+
+def test_masks_and_optimiser_steps_follow_the_device():
+    """Torch's meta device refuses to be mixed with the CPU, as an accelerator does."""
+    model = uq.BNN(hidden=(3,)).bind(X, Y)
+    layer, masks = model.layers()[1], Masks(model, "spike_and_slab")
+    hidden, weight = torch.ones(5, 3, device="meta"), torch.ones(layer.shape, device="meta")
+    kept = masks.from_normal(torch.randn(masks.layout.size), masks.rates(0.1))
+    for context in (partial(masks.training, masks.rates(0.1)), partial(masks.applied, kept)):
+        with context():
+            assert layer_wrapper.get()(layer, hidden, weight, None).is_meta
+    assert all(field.is_meta for field in AdamState.at(hidden))
