@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
-from pyrouq.data.inputs import Encoder, row_index, training_rows, with_per_row
+from pyrouq.data.inputs import Encoder
 from pyrouq.data.jitter import encoded_sd
+from pyrouq.data.rows import row_index, training_rows, with_per_row
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.heads import Head
 from pyrouq.heads.averaged import Averaged

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 
 from pyrouq.bnn.layers import Anatomy
 from pyrouq.bnn.network import Network
 from pyrouq.data.batch import Batch
+from pyrouq.data.copies import first_copies
 from pyrouq.errors import InputError, notice
 from pyrouq.heads import Head
 from pyrouq.protocols.layers import Layer
@@ -17,6 +17,7 @@ from pyrouq.runtime.isolation import isolated
 from pyrouq.runtime.torch_internals import tensors_in
 
 TRIAL_ROWS = 8
+_LEARNT_BY_HEART = 50_000  # Among more rows, the default net cannot single out a few.
 
 
 def run(
@@ -94,13 +95,11 @@ def output_layer(network: Network, anatomy: Anatomy, x: Any) -> Layer | None:
 
 
 def mention_copies(batch: Batch, head: Head) -> None:
-    """Exact copies of a finely measured value are seldom chance, and say that there is no noise."""
-    target = head.target
-    if target.classes or batch.y is None or target.resolution[0] > 0.01 * target.scale[0]:
+    """Exact copies that are no chance say that there is no noise."""
+    if batch.y is None or batch.n_rows > _LEARNT_BY_HEART:
         return
-    tied = torch.tensor(pd.DataFrame(batch.y.cpu().numpy()).duplicated(keep=False).to_numpy())
-    rows = torch.column_stack([batch.x[tied], batch.y[tied]])
-    if copies := int(pd.DataFrame(rows.cpu().numpy()).duplicated().sum()):
+    if (first := first_copies(batch, head.target)) is not None:
+        copies = len(first) - len(first.unique())
         notice(
             f"{copies:,} rows are exact copies of others, and count as new evidence, so the noise "
             "will be too low at their inputs. Drop them unless they were measured separately."

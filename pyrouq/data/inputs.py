@@ -23,12 +23,9 @@ from pyrouq.data.frames import (
 )
 from pyrouq.data.limits import require_room_for_table
 from pyrouq.data.plain import has_parts, map_parts, parts_of, plain_tensors
-from pyrouq.data.rows import row_index, training_rows, with_per_row
 from pyrouq.data.scaling import moments, to_tensor
 from pyrouq.errors import InputError
 from pyrouq.runtime.storable import Storable
-
-__all__ = ["Encoder", "row_index", "training_rows", "with_per_row"]
 
 
 @dataclass(frozen=True, eq=False)

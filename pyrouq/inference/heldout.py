@@ -4,13 +4,13 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
+from pyrouq.data.copies import first_copies
 from pyrouq.density import Density
 from pyrouq.density.shifted import terms_at
 from pyrouq.density.terms import row_log_prob
@@ -82,14 +82,14 @@ def untestable(density: Density) -> tuple[str, ...]:
     return overfitting(density) if not can_hold_out(density.model) else ()
 
 
-def hold_out(model: BoundModel, with_copies: bool = False) -> tuple[Tensor, Batch]:
+def hold_out(model: BoundModel) -> tuple[Tensor, Batch]:
     """A factor for `reweighed` that hides a random fifth of the rows, and those rows.
 
-    `with_copies` hides their exact copies too, which would reward a net for learning them by heart.
+    Their exact copies are hidden too, as those would reward a net for learning rows by heart.
     """
     n = model.batch.n_rows
     rows = torch.randperm(n)[: min(n // 5, _MOST_HELD_OUT)]
-    if with_copies and (first := _first_copies(model)) is not None:
+    if (first := first_copies(model.batch, model.target)) is not None:
         distinct = first.unique()
         chosen = distinct[torch.randperm(len(distinct))[: max(len(rows) * len(distinct) // n, 5)]]
         rows = torch.isin(first, chosen).nonzero()[:, 0]
@@ -99,28 +99,6 @@ def hold_out(model: BoundModel, with_copies: bool = False) -> tuple[Tensor, Batc
 def _counted_rows(model: BoundModel) -> int:
     weights = model.batch.weights
     return model.batch.n_rows if weights is None else int(weights.count_nonzero())
-
-
-def _first_copies(model: BoundModel) -> Tensor | None:
-    """Where each row first occurs. None with no copies, or where they can come by chance.
-
-    They can for classes, and for coarse inputs, which show by having several values of y each.
-    """
-    if model.target.classes or not tensors_in(model.batch.x):
-        return None
-    first = _first_equal((model.batch.x, model.batch.y))
-    distinct = len(first.unique())
-    if not LEAST_ROWS <= distinct < len(first):
-        return None
-    return first if 2 * len(_first_equal(model.batch.x).unique()) > distinct else None
-
-
-def _first_equal(values: Any) -> Tensor:
-    parts = [t.reshape(len(t), -1).double() for t in tensors_in(values)]
-    table = np.ascontiguousarray(torch.cat(parts, 1).numpy(force=True))
-    rows = table.view(f"V{table[0].nbytes}")[:, 0]
-    _, first, same = np.unique(rows, return_index=True, return_inverse=True)
-    return torch.from_numpy(first[same])
 
 
 def row_scores(model: BoundModel, draws: Draw, rows: Batch) -> Tensor:

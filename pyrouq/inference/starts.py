@@ -43,9 +43,8 @@ def net_starts(
     batch_size = batch_size or default_batch_size(model.batch.n_rows)
     gradient = compile_gradient(partial, chains * steps, batch_size)
     z = density.start(chains)
-    each = z.new_zeros(chains)
-    state = AdamState(z, z.clone(), 0 * z, 0 * z, each, each + 0.01, each.double())
-    best, best_score, waited = z.clone(), each.double() - torch.inf, 0
+    state = AdamState.at(z, 0.01)
+    best, best_score, waited = z.clone(), z.new_full((chains,), -torch.inf, dtype=torch.float64), 0
     with (
         heldout.reweighed(partial.model, hidden),
         Chains(gradient, adam_step, state, run.seeds(chains, purpose=1), steps=steps) as fits,

@@ -141,7 +141,7 @@ class SWAG(Method):
     ) -> tuple[int, float, float]:
         """Steps, rate and the noise's shift, by trials on held-out rows."""
         model, scores = gradient.density.model, {}
-        hidden, rows = heldout.hold_out(model, with_copies=True)
+        hidden, rows = heldout.hold_out(model)
         with heldout.reweighed(model, hidden):
             for steps, rate in choices:
                 trial = self._follow(gradient, z, run, steps, rate)

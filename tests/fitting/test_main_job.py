@@ -218,3 +218,6 @@ def test_exact_copies_of_rows_are_pointed_out():
     assert uq.fit(uq.BNN(), X, Y, method=method, seed=0).info["notices"] == []
     notices = uq.fit(uq.BNN(), X[rows], Y[rows], method=method, seed=0).info["notices"]
     assert notices[0].startswith("3 rows are exact copies")
+    rows = np.arange(200) % 40
+    notices = uq.fit(uq.BNN(), X[rows], Y[rows], method=method, seed=0).info["notices"]
+    assert notices[0].startswith("160 rows are exact copies")

@@ -84,7 +84,7 @@ def test_copies_of_a_row_are_held_out_with_it():
     x, y, *_ = table(40, 5)
     model = uq.BNN().bind(np.tile(x, (5, 1)), np.tile(y, 5))
     with isolated(0):
-        hidden, rows = heldout.hold_out(model, with_copies=True)
+        hidden, rows = heldout.hold_out(model)
     assert rows.n_rows == (hidden == 0).sum() == 40
     assert not torch.isin(rows.y, model.batch.y[hidden > 0]).any()
 
@@ -95,7 +95,7 @@ def test_rows_that_recur_by_chance_are_held_out_one_by_one():
         rng.integers(2, size=(500, 3)) * 1.0, rng.poisson(3, 500)
     )
     with isolated(0):
-        hidden, rows = heldout.hold_out(model, with_copies=True)
+        hidden, rows = heldout.hold_out(model)
     assert rows.n_rows == (hidden == 0).sum() == 100
 
 

@@ -116,9 +116,7 @@ class Dropout(Method):
         rates, best = self._rates(masks), None
         direction = _direction(density, trainer.first) if self.tune_noise else None
         if (split or model.pretrained) and (len(rates) > 1 or direction is not None):
-            hidden, rows = (
-                heldout.hold_out(model, with_copies=True) if split else (1.0, _some_rows(model))
-            )
+            hidden, rows = heldout.hold_out(model) if split else (1.0, _some_rows(model))
             with heldout.reweighed(model, hidden) if split else nullcontext():
                 trials = [_trial(density, masks, trainer(r), r, rows, direction) for r in rates]
             best = max(trials, key=lambda trial: trial.score)

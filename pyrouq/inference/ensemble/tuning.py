@@ -25,7 +25,7 @@ def choose(
 ) -> tuple[int, float]:
     """Steps and the noise's shift. Trials lengthen, each at its best noise, until scores fall."""
     model, count = maker.density.model, min(count, _TRIAL_MEMBERS)
-    hidden, rows = heldout.hold_out(model, with_copies=True)
+    hidden, rows = heldout.hold_out(model)
     maker.prepare(count * sum(lengths))
     outputs, scores = summed(model, maker.stages), {}
     with heldout.reweighed(model, hidden):

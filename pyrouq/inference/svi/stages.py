@@ -64,7 +64,7 @@ class Stages:
         smooth = not any(site.discrete for site in model.sites.values())
         if judged := net and smooth and can_hold_out(model):
             density = reweighable(density)
-            hidden, held_out = hold_out(model := density.model, with_copies=True)
+            hidden, held_out = hold_out(model := density.model)
         beginning = None
         with reweighed(model, hidden) if judged else nullcontext():
             if net and (family or judged):
