@@ -1,8 +1,9 @@
 """A small CNN on 4,000 MNIST digits: accuracy, calibration, and doubt about Fashion-MNIST.
 
-    PYROUQ_DATA=folder python benchmarks/mnist.py
+    PYROUQ_DATA=folder python benchmarks/mnist.py [--validate] [--scale S] [--method NAME]
 
-The folder holds tables/mnist_5k.npz and tables/fashion_mnist_900.npz.
+The folder holds tables/mnist_5k.npz and tables/fashion_mnist_900.npz. The method and the prior's
+scale were chosen with --validate.
 """
 
 import argparse
@@ -41,19 +42,28 @@ def cnn():
     )
 
 
-METHODS = {"sghmc": uq.SGHMC(chains=2, draws=40, steps=2000, batch_size=64)}
+METHODS = {
+    "ensemble": uq.Ensemble(4, steps=1000, batch_size=64, learning_rate=0.003, tune_noise=False),
+    "sghmc": uq.SGHMC(chains=2, draws=40, steps=2000, batch_size=64),
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--method", default="sghmc")
-    method = parser.parse_args().method
+    parser.add_argument("--method", default="ensemble")
+    parser.add_argument("--scale", type=float, default=5.0, help="of the fan-in prior on the weights")
+    parser.add_argument("--validate", action="store_true", help="score on training rows held out")
+    options = parser.parse_args()
     warnings.simplefilter("ignore", DiagnosisWarning)
     (x, y), (fashion, _) = images("mnist_5k.npz"), images("fashion_mnist_900.npz")
     train, test = np.split(np.random.default_rng(0).permutation(len(x)), [4000])
+    if options.validate:
+        train, test = np.split(train, [3200])
     torch.manual_seed(0)
-    model, started = uq.BNN(cnn(), head=uq.heads.Categorical()), time.process_time()
-    fit = uq.fit(model, x[train], y[train], method=METHODS.get(method, method), seed=0)
+    prior = uq.priors.Normal(options.scale)
+    model, started = uq.BNN(cnn(), head=uq.heads.Categorical(), prior=prior), time.process_time()
+    method = METHODS.get(options.method, options.method)
+    fit = uq.fit(model, x[train], y[train], method=method, seed=0)
     print(f"{fit}; {time.process_time() - started:.0f} CPU seconds")
     digits, clothes = fit.predict(x[test], draws=80), fit.predict(fashion, draws=80)
     scores = uq.score(digits, y[test], metrics=["accuracy", "ece"])

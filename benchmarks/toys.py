@@ -17,9 +17,9 @@ from pyrouq.errors import DiagnosisWarning
 datasets, heads = uq.datasets, uq.heads
 
 
-def fitted(make, method, head=None, **options):
+def fitted(make, method, head=None, prior=None, **options):
     train, test = make(2000, seed=0, **options), make(1000, seed=1, **options)
-    fit = uq.fit(uq.BNN(head=head), train.x, train.y, method=method, seed=0)
+    fit = uq.fit(uq.BNN(head=head, prior=prior), train.x, train.y, method=method, seed=0)
     return fit, fit.predict(test.x, draws=200), test
 
 
@@ -35,8 +35,11 @@ def noise(make, head=None):
 def entropy(make, **options):
     def run(method):
         _, pred, test = fitted(make, method, **options)
-        error = np.abs(pred.decompose().aleatoric_entropy.values - test.truth().entropy).mean()
-        return [("mean |aleatoric entropy − exact|, nats", error, "<", 0.05)]
+        errors = pred.decompose().aleatoric_entropy.values - test.truth().entropy
+        return [
+            ("|mean aleatoric entropy − exact|, nats", abs(errors.mean()), "<", 0.05),
+            ("mean |aleatoric entropy − exact|, nats", np.abs(errors).mean(), "<", 0.05),
+        ]
 
     return run
 
@@ -100,6 +103,7 @@ PROBLEMS = {
     "hidden_variable_revealed": entropy(datasets.hidden_variable, reveal=True),
     "four_gaussians": entropy(datasets.four_gaussians),
     "gamma_classes": entropy(datasets.gamma_classes),
+    "gamma_hierarchical": entropy(datasets.gamma_classes, prior=uq.priors.Hierarchical()),
     "horseshoe": relevance(uq.priors.Horseshoe()),
     "ard": relevance(uq.priors.ARD()),
 }

@@ -6,7 +6,6 @@ Each fit adds a line to the results file, and a new run does only the fits that 
 """
 
 import argparse
-import json
 import time
 import warnings
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 import pyrouq as uq
+from benchmarks.resuming import RESULTS, results
 from benchmarks.uci_data import FILES, data_folder, load_split
 
 SPLITS = {"yacht": 20, "energy": 20, "concrete": 20, "wine": 10, "kin8nm": 5, "protein": 2}
@@ -45,8 +45,8 @@ def evaluate(name, split, validate, head):
     return result
 
 
-def summary(results):
-    table = pd.DataFrame(results).groupby("set", sort=False)
+def summary(fits):
+    table = pd.DataFrame(fits).groupby("set", sort=False)
     means = table.mean(numeric_only=True).drop(columns="split")
     means.insert(0, "splits", table.size())
     means.insert(2, "se", table["nll"].sem())
@@ -64,25 +64,14 @@ def main():
     parser.add_argument("--splits", type=int, help="at most this many splits of each set")
     parser.add_argument("--validate", action="store_true", help="score on training rows held out")
     parser.add_argument("--head", choices=uq.heads.__all__, help="in place of the default")
-    parser.add_argument("--results", type=Path)
+    parser.add_argument("--results", type=Path, default=RESULTS / "uci.jsonl")
     options = parser.parse_args()
-    parts = "uci", options.head, options.validate and "validation"
-    default = "-".join(filter(None, parts)) + ".jsonl"
-    path = options.results or Path(__file__).parent / "results" / default
-    path.parent.mkdir(exist_ok=True)
-    path.touch()
-    done = {(r["set"], r["split"]): r for r in map(json.loads, path.read_text().splitlines())}
     wanted = [
-        (name, split)
+        (name, split, options.validate, options.head)
         for name in options.sets or SPLITS
         for split in range(min(SPLITS[name], options.splits or 20))
     ]
-    for job in wanted:
-        if job not in done:
-            done[job] = evaluate(*job, options.validate, options.head)
-            with path.open("a") as file:
-                print(json.dumps(done[job]), file=file)
-    print(summary([done[job] for job in wanted]).to_string())
+    print(summary(list(results(options.results, wanted, evaluate))).to_string())
 
 
 if __name__ == "__main__":
