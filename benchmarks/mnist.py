@@ -51,7 +51,7 @@ METHODS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--method", default="ensemble")
-    parser.add_argument("--scale", type=float, default=5.0, help="of the fan-in prior on the weights")
+    parser.add_argument("--scale", type=float, default=5.0, help="of the prior on the weights")
     parser.add_argument("--validate", action="store_true", help="score on training rows held out")
     options = parser.parse_args()
     warnings.simplefilter("ignore", DiagnosisWarning)

@@ -8,6 +8,7 @@ Each toy is fitted on 2,000 rows and judged on 1,000 others. Exits with 1 if a t
 import argparse
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 
@@ -17,9 +18,9 @@ from pyrouq.errors import DiagnosisWarning
 datasets, heads = uq.datasets, uq.heads
 
 
-def fitted(make, method, head=None, prior=None, **options):
-    train, test = make(2000, seed=0, **options), make(1000, seed=1, **options)
-    fit = uq.fit(uq.BNN(head=head, prior=prior), train.x, train.y, method=method, seed=0)
+def fitted(make, method, head=None, **settings):
+    train, test = make(2000, seed=0), make(1000, seed=1)
+    fit = uq.fit(uq.BNN(head=head, **settings), train.x, train.y, method=method, seed=0)
     return fit, fit.predict(test.x, draws=200), test
 
 
@@ -32,9 +33,9 @@ def noise(make, head=None):
     return lambda method: [sd_error(*fitted(make, method, head)[1:])]
 
 
-def entropy(make, **options):
+def entropy(make, **settings):
     def run(method):
-        _, pred, test = fitted(make, method, **options)
+        _, pred, test = fitted(make, method, **settings)
         errors = pred.decompose().aleatoric_entropy.values - test.truth().entropy
         return [
             ("|mean aleatoric entropy − exact|, nats", abs(errors.mean()), "<", 0.05),
@@ -100,10 +101,12 @@ PROBLEMS = {
     "correlated_position": position,
     "gamma_proportions": noise(datasets.gamma_proportions, heads.Proportions()),
     "hidden_variable": entropy(datasets.hidden_variable),
-    "hidden_variable_revealed": entropy(datasets.hidden_variable, reveal=True),
+    "hidden_variable_revealed": entropy(partial(datasets.hidden_variable, reveal=True)),
     "four_gaussians": entropy(datasets.four_gaussians),
     "gamma_classes": entropy(datasets.gamma_classes),
     "gamma_hierarchical": entropy(datasets.gamma_classes, prior=uq.priors.Hierarchical()),
+    # The truth is a linear softmax, so this is as near as 2,000 labels let a classifier come.
+    "gamma_linear": entropy(datasets.gamma_classes, prior=uq.priors.Hierarchical(), hidden=[]),
     "horseshoe": relevance(uq.priors.Horseshoe()),
     "ard": relevance(uq.priors.ARD()),
 }
