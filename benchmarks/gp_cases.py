@@ -1,6 +1,6 @@
 """What the GPs promise beyond the UCI tables, one case a name.
 
-python benchmarks/gp_cases.py [step mcycle co2 protein design]
+python benchmarks/gp_cases.py [step mcycle co2 protein design deep]
 """
 
 import resource
@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import torch
+from torch import nn
 from uci_data import data_folder, load_split
 
 import pyrouq as uq
@@ -126,9 +127,29 @@ def design():
     print(f"suggest needs fewer on {(saved > 0).sum()} seeds, and more on {(saved < 0).sum()}")
 
 
+def deep():
+    """A deep kernel with 161 weights on 240 rows, whose 8 inputs matter only by their sum."""
+    forms = {
+        "exact": {},
+        "sparse": {"inducing": 16},
+        "exact, point weights": {"stochastic": False},
+    }
+    for seed in range(2, 4):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(1240, 8))
+        y = np.sin(2 * x.sum(1) / 8**0.5) + 0.1 * rng.normal(size=len(x))
+        torch.manual_seed(seed)
+        net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+        for name, form in forms.items():
+            fit = uq.fit(uq.DeepKernel(net, **form), x[:240], y[:240], seed=seed)
+            pred = fit.predict(x[240:], draws=100)
+            scores = uq.score(pred, y[240:], metrics=["nll", "rmse", "coverage_90"])
+            print(seed, name, {key: round(value, 3) for key, value in scores.items()}, flush=True)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    cases = {case.__name__: case for case in (protein, step, mcycle, co2, design)}
+    cases = {case.__name__: case for case in (protein, step, mcycle, co2, design, deep)}
     for case in sys.argv[1:] or cases:
         print(f"{case}: {cases[case].__doc__}")
         cases[case]()

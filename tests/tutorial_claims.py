@@ -150,10 +150,13 @@ def lesson_09(v):
     yield "the formula is uq.GP's", v.agree
     yield "the design cuts the error", v.rmse[-1] < v.rmse[0] / 3
     yield "the first new runs are on the right", (v.runs[4:6] > 0.1).all()
-    yield "the stacked GP is best", v.table.index[0] == "stacked GP"
-    yield "the deep kernel covers too few", v.table.coverage_90["deep kernel"] < 0.88
+    yield "both beat the single GP", v.table.index[-1] == "one GP"
+    yield "the deep kernel covers enough", v.table.coverage_90["deep kernel"] > 0.88
     sd = v.preds["deep kernel"].sd.values
-    yield "the deep kernel is as sure outside", max(sd[0], sd[-1]) < 1.3 * sd[[75, 125]].mean()
+    yield (
+        "the deep kernel is nearly as sure outside",
+        max(sd[0], sd[-1]) < 1.3 * sd[[75, 125]].mean(),
+    )
 
 
 def solution_09(v):

@@ -145,15 +145,14 @@ table = uq.compare(
 print(table[["crps", "diff", "diff_se", "coverage_90"]].round(3))
 
 # %% [markdown]
-# The single GP ripples along the flat parts. The stacked GP stays flat and turns sharply. It has
-# the lowest CRPS, a score for the whole distribution in the units of $y$.
+# The single GP ripples along the flat parts. The other two stay flat and turn sharply. Both have
+# a lower CRPS, a score for the whole distribution in the units of $y$. The net's weights have a
+# posterior too: as point estimates (`stochastic=False`) they would chase the noise.
 #
-# The deep kernel turns sharply too, and earns its warning. Its weights are point estimates, so it
-# chases noise, and its 90% band holds too few new rows. Deep kernels are for many rows of images or
-# the like. Look also beyond ±1, where it is as sure as among the data. Its net maps new inputs onto
-# the features of old ones, so the GP thinks that it has seen them. This is *feature collapse* (van
-# Amersfoort et al. 2021). It happens to be harmless for a step, and would not be if the function
-# turned.
+# Now look beyond ±1, where the deep kernel is nearly as sure as among the data. Its net maps new
+# inputs onto the features of old ones, so the GP thinks that it has seen them. This is *feature
+# collapse* (van Amersfoort et al. 2021). It happens to be harmless for a step, and would not be if
+# the function turned.
 #
 # ## Exercises
 #
