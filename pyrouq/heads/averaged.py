@@ -16,8 +16,7 @@ class Averaged(Component):
 
     def __init__(self, inner: Component, copies: int) -> None:
         self.inner, self.copies = inner, copies
-        self.caveat, self.discrete = inner.caveat, inner.discrete
-        self.quantile_range = inner.quantile_range
+        self.take_after(inner)
         self.reason = "it is an average over x_sd; use quantile() or sample()"
 
     def _apart(self, values: Tensor) -> Tensor:

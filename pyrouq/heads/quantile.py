@@ -109,9 +109,8 @@ class _Pinball(dist.TorchDistribution):
     def cdf(self, value: Tensor) -> Tensor:
         q, p, y = self.quantiles, self.levels, value
         slopes = p.diff() / q.diff()
-        inside = p[0] + (p.diff() * ((y.unsqueeze(-1) - q[..., :-1]) / q.diff()).clamp(0, 1)).sum(
-            -1
-        )
+        passed = ((y.unsqueeze(-1) - q[..., :-1]) / q.diff()).clamp(0, 1)
+        inside = p[0] + (p.diff() * passed).sum(-1)
         below = p[0] * ((y - q[..., 0]) * slopes[..., 0] / p[0]).exp()
         above = 1 - (1 - p[-1]) * ((q[..., -1] - y) * slopes[..., -1] / (1 - p[-1])).exp()
         return below.where(y < q[..., 0], above.where(y > q[..., -1], inside))
@@ -119,9 +118,8 @@ class _Pinball(dist.TorchDistribution):
     def icdf(self, value: Tensor) -> Tensor:
         q, p, u = self.quantiles, self.levels, value
         runs = q.diff() / p.diff()
-        inside = q[..., 0] + (q.diff() * ((u.unsqueeze(-1) - p[:-1]) / p.diff()).clamp(0, 1)).sum(
-            -1
-        )
+        passed = ((u.unsqueeze(-1) - p[:-1]) / p.diff()).clamp(0, 1)
+        inside = q[..., 0] + (q.diff() * passed).sum(-1)
         below = p[0] * runs[..., 0] * (u / p[0]).clamp_max(1).log()
         above = (1 - p[-1]) * runs[..., -1] * ((1 - u) / (1 - p[-1])).clamp_max(1).log()
         return inside + below - above

@@ -92,7 +92,7 @@ class Chains(Lockstep[State]):
 
 
 class _Job(NamedTuple):
-    make: Callable[..., Chains[Any]]
+    make: Callable[..., Any]
     state: Any
     noise: Tensor
     seed: int  # For what the model itself draws, such as dropout masks.

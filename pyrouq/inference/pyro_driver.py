@@ -41,21 +41,18 @@ def run_chain(
 
     kernel = make_kernel(potential_fn=lambda state: Potential.apply(state["z"]))
     kernel.initial_params = state = {"z": gradient.z[0].clone()}
-    kept, rows = [], []
+    kept, rows, divergences = [], [], 0
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         kernel.setup(warmup)
         try:
             for index in range(warmup + draws):
-                before = (
-                    evaluations,
-                    len(kernel.diagnostics()["divergences"] if index > warmup else ()),
-                )
+                before = evaluations
                 state = kernel.sample(state)
                 on_draw()
                 if index >= warmup:
-                    diverged = len(kernel.diagnostics()["divergences"]) > before[1]
-                    steps = evaluations - before[0]
+                    diverged = len(kernel.diagnostics()["divergences"]) > divergences
+                    divergences, steps = divergences + diverged, evaluations - before
                     lp = -float(Potential.apply(state["z"].detach()))
                     rows.append((diverged, steps, kernel.step_size, lp))
                     kept.append(state["z"].detach().numpy().copy())
