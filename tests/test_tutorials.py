@@ -22,8 +22,6 @@ def short(script):
 
 
 @pytest.mark.slow
-# Lesson 9 shows this warning, and explains it.
-@pytest.mark.filterwarnings("default:net has 25 trainable weights:pyrouq.errors.UQWarning")
 @pytest.mark.parametrize("lesson", LESSONS, ids=short)
 def test_a_lesson_and_its_solution_run_and_their_claims_hold(lesson, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
