@@ -1,12 +1,13 @@
 """What the packaged models share: an encoder in front and a head behind."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
+from pyrouq.data.groups import Groups, split_groups
 from pyrouq.data.inputs import Encoder
 from pyrouq.data.jitter import encoded_sd
 from pyrouq.data.rows import row_index, training_rows, with_per_row
@@ -28,10 +29,17 @@ class _Noisy(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Packaged(BoundModel):
-    """A bound model that reads tables, standardises them, and ends in a head."""
+    """A bound model that reads tables, standardises them, and ends in a head.
+
+    Attributes
+    ----------
+    groups
+        The columns whose levels add an effect to the function, and are no inputs of it.
+    """
 
     encoder: Encoder
     head: Head
+    groups: Groups = field(default_factory=Groups, kw_only=True)
 
     @staticmethod
     def fields_for(
@@ -47,14 +55,17 @@ class Packaged(BoundModel):
         any_length: bool = False,
     ) -> dict[str, Any]:
         """This class's fields, learnt from training data, for a subclass to add its own to."""
+        names = per_row.pop("groups", None)
         x, y, per_row = training_rows(x, y, any_length=any_length, **per_row)
+        groups = Groups() if names is None else Groups.learn(x, names)
+        x, levels = split_groups(groups, x)
         encoder = Encoder.learn(x, standardize=standardize, tabular=tabular)
         head = head.bind(y, standardize)
         values = head.target.read(y)
         given = with_per_row(Batch(y=values), torch.float64, **per_row)
         head.check_per_row(given)
         head = head.centred(values, given.offset, standardize)
-        batch = Batch(encoder(x, dtype), head.target.encode(y, dtype))
+        batch = Batch(encoder(x, dtype), head.target.encode(y, dtype), groups=levels)
         return {
             "source": source,
             "batch": with_per_row(batch, dtype, **per_row),
@@ -63,9 +74,11 @@ class Packaged(BoundModel):
             "dtype": dtype,
             "encoder": encoder,
             "head": head,
+            "groups": groups,
         }
 
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
+        x, levels = split_groups(self.groups, x)
         inputs, x_sd = self.encoder(x, self.dtype), per_row.pop("x_sd", None)
         if x_sd is None:
             batch = self.prepared(Batch(inputs))
@@ -85,7 +98,10 @@ class Packaged(BoundModel):
                 "The model was fitted with offset=, so these rows need one too. Pass "
                 "offset=0 to predict without it, which for counts is one unit of exposure."
             )
-        return batch
+        return batch._replace(groups=levels)
+
+    def coords(self) -> dict[str, Any]:
+        return dict(self.groups.levels)
 
     def prepared(self, batch: Batch) -> Batch:
         """Encoded rows, with whatever `forward` wants worked out once for all draws."""

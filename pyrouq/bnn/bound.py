@@ -19,7 +19,7 @@ from pyrouq.bnn.checks import (
     rows_are_coupled,
     run,
 )
-from pyrouq.bnn.effects import group_effects, split_groups
+from pyrouq.bnn.effects import group_effects
 from pyrouq.bnn.features import features_of, inputs_of, with_features
 from pyrouq.bnn.layers import Anatomy, run_layer, with_multipliers, with_stopped_gradient
 from pyrouq.bnn.mlp import default_prior, mlp
@@ -30,7 +30,6 @@ from pyrouq.bnn.priors.prior import Prior
 from pyrouq.bnn.selection import Selection
 from pyrouq.bnn.weights import Weight
 from pyrouq.data.batch import Batch
-from pyrouq.data.groups import Groups
 from pyrouq.data.plain import parts_of
 from pyrouq.errors import InputError
 from pyrouq.packaged import Packaged
@@ -61,14 +60,11 @@ class BoundBNN(Packaged):
         change when that net is trained further, and reloads with an untrained one.
     coupled
         Whether a row's outputs depend on other rows, as in a graph.
-    groups
-        The columns whose levels shift the outputs, and do not reach the net.
     """
 
     widths: tuple[int, ...]
     state: dict[str, Tensor] = field(default_factory=dict)
     coupled: bool = False
-    groups: Groups = field(default_factory=Groups)
 
     def forward(self, batch: Batch) -> Tensor:
         with SharedSites():
@@ -134,10 +130,6 @@ class BoundBNN(Packaged):
         _ = bound.sites
         return bound
 
-    def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
-        x, levels = split_groups(self.groups, x)
-        return super().encode(x, y, **per_row)._replace(groups=levels)
-
     def prepared(self, batch: Batch) -> Batch:
         """A graph is kept whole, and a frozen body is run once and not once for each draw."""
         if self.coupled and not isinstance(batch.x, Tensor):
@@ -171,9 +163,6 @@ class BoundBNN(Packaged):
 
     def dropouts(self) -> tuple[DropoutLayer, ...]:
         return self.anatomy.dropouts
-
-    def coords(self) -> dict[str, Any]:
-        return dict(self.groups.levels)
 
     def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
         parts = parts_of(inputs_of(self.batch), "x").items()

@@ -9,12 +9,9 @@ import torch
 from torch import nn
 
 from pyrouq.bnn.bound import ACTIVATIONS, BoundBNN
-from pyrouq.bnn.effects import split_groups
 from pyrouq.bnn.mlp import default_hidden
 from pyrouq.bnn.network import tensors_of
 from pyrouq.bnn.priors.given import check_prior
-from pyrouq.data.groups import Groups
-from pyrouq.data.rows import training_rows
 from pyrouq.errors import InputError
 from pyrouq.heads import Head
 from pyrouq.heads.choice import check_head, default_head
@@ -111,15 +108,8 @@ class BNN(Model):
         own = {} if self.net is None else tensors_of(self.net)
         double = any(t.dtype == torch.float64 and isinstance(t, nn.Parameter) for t in own.values())
         dtype = torch.float64 if double else torch.float32
-        groups, levels = Groups(), None
-        if (names := per_row.pop("groups", None)) is not None:
-            x, y, per_row = training_rows(x, y, **per_row)
-            groups = Groups.learn(x, names)
-            x, levels = split_groups(groups, x)
-            if getattr(self.head, "outputs", None) == "probs":
-                raise InputError(
-                    "groups= shifts logits: drop the net's softmax, and outputs='probs'."
-                )
+        if per_row.get("groups") is not None and getattr(self.head, "outputs", None) == "probs":
+            raise InputError("groups= shifts logits: drop the net's softmax, and outputs='probs'.")
         head = self.head or default_head(y, integers_are_ambiguous=self.net is not None)
         standardize = self.standardize and not self.pretrained
         fields = Packaged.fields_for(
@@ -142,5 +132,4 @@ class BNN(Model):
             name: t.detach().to("cpu", dtype if t.is_floating_point() else None, copy=True)
             for name, t in own.items()
         }
-        fields["batch"] = fields["batch"]._replace(groups=levels)
-        return BoundBNN(**fields, widths=widths, state=state, groups=groups).checked()
+        return BoundBNN(**fields, widths=widths, state=state).checked()

@@ -81,3 +81,23 @@ def keyed_uniforms(keys: Tensor, shape: tuple[int, ...]) -> Tensor:
     """
     a, b = torch.rand(2, *shape, dtype=torch.float64)
     return ((a + b * keys.reshape(-1, *(1,) * len(shape))) % 1).clamp(1e-7, 1 - 1e-7)
+
+
+def split_groups(groups: Groups, x: Any) -> tuple[Any, dict[str, dict[str, Tensor]] | None]:
+    """`x` without its grouping columns, and for each of those the rows' codes.
+
+    Where a level is new, the rows also get its key, and the others −1.
+    """
+    if not groups:
+        return x, None
+    coded = {name: groups.codes(x, name) for name in groups.levels}
+    any_new = any(len(keys) for _, keys in coded.values())
+    rows = {}
+    for name, (codes, keys) in coded.items():
+        n = len(groups.levels[name])
+        rows[name] = {"code": codes.clamp_max(n - 1)}
+        if any_new:
+            rows[name]["key"] = torch.cat([torch.full((n,), -1), keys])[codes]
+    if is_table(x):
+        return as_frame(x, "x").drop(columns=pd.Index(groups.levels)), rows
+    return {key: part for key, part in columns_of(x).items() if key not in groups.levels}, rows

@@ -10,9 +10,6 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyrouq import heads
-from pyrouq.bnn.effects import split_groups
-from pyrouq.data.groups import Groups
-from pyrouq.data.rows import training_rows
 from pyrouq.data.target import holds_labels
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.gp import kernels, means
@@ -80,22 +77,12 @@ def common_fields(
     """The fields of a `BoundGP` that has no net."""
     if y is None:
         raise InputError("y is missing: a GP needs a target to scale itself.")
-    groups, levels = Groups(), None
-    if (names := per_row.pop("groups", None)) is not None:
-        x, y, per_row = training_rows(x, y, **per_row)
-        groups = Groups.learn(x, names)
-        x, levels = split_groups(groups, x)
     head = model.head or (heads.Categorical() if holds_labels(y) else heads.Gaussian())
     fields = Packaged.fields_for(
         model, head, x, y, per_row, dtype=torch.float64, standardize=model.standardize, **how
     )
     modules = {"mean": state_of(model.mean)} if isinstance(model.mean, nn.Module) else {}
-    return fields | {
-        "batch": fields["batch"]._replace(groups=levels),
-        "groups": groups,
-        "modules": modules,
-        "n_features": len(fields["encoder"].names),
-    }
+    return fields | {"modules": modules, "n_features": len(fields["encoder"].names)}
 
 
 def input_space(fields: dict[str, Any]) -> Space:

@@ -10,9 +10,7 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from pyrouq.bnn.effects import split_groups
 from pyrouq.data.batch import Batch
-from pyrouq.data.groups import Groups
 from pyrouq.gp import means
 from pyrouq.gp.gaussian import Gaussian
 from pyrouq.gp.guide import LayerGuide
@@ -41,15 +39,12 @@ class BoundGP(Packaged):
         The parameters and buffers of the user's "net" and "mean", as they were at binding.
     n_features
         How many inputs the GP has.
-    groups
-        The levels of the columns that add an effect to the function, and are no inputs of it.
     stochastic_net
         Whether the net's weights are latent sites, and not point sites.
     """
 
     modules: dict[str, dict[str, Tensor]]
     n_features: int
-    groups: Groups = field(default_factory=Groups, kw_only=True)
     stochastic_net: bool = field(default=False, kw_only=True)
 
     @property
@@ -90,13 +85,6 @@ class BoundGP(Packaged):
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         return self.likelihood.component(outputs, batch)
-
-    def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
-        x, levels = split_groups(self.groups, x)
-        return super().encode(x, y, **per_row)._replace(groups=levels)
-
-    def coords(self) -> dict[str, Any]:
-        return dict(self.groups.levels)
 
     def for_training(self, batch: Batch) -> Batch:
         """Encoded rows, with whatever else `program` needs for each."""
