@@ -158,8 +158,9 @@ def _net_sizes(density: Density, chains: int | None) -> tuple[int, int, int]:
     model = density.model
     work = max(model.batch.n_rows * max(density.dim, model.multiplications), 1)
     chains = chains or (16 if work <= 2e6 else 8)
-    draws, steps = 125 if chains <= 8 else 64, 6250 * math.sqrt(1e6 / work)
-    return chains, draws, int(np.clip(steps / draws, 30, 150))
+    draws = 125 if chains <= 8 else 64
+    steps = np.clip(6250 * math.sqrt(1e6 / work), 3750, 18750)
+    return chains, draws, int(steps / draws)
 
 
 def _stacked(looks: list[Look]) -> list[Tensor]:
