@@ -115,7 +115,7 @@ if __name__ == "__main__":
     import pyrouq as uq
 
     table = simulate()
-    method = uq.SVI(lambda model: guide, steps=6000, particles=1, learning_rate=0.03)
+    method = uq.SVI(lambda model: guide, particles=4, learning_rate=0.02)
     fit = uq.fit(model, table[["x"]], table["y"], method=method, seed=0)
     x = [-1.0, -0.2, 0.0, 0.2, 1.0]
     result = fit.predict(pd.DataFrame({"x": x}, index=x)).to_dataframe()

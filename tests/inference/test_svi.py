@@ -12,6 +12,7 @@ from torch.distributions import constraints
 import pyrouq as uq
 from pyrouq.inference.guides import spline
 from pyrouq.inference.guides.family import Start
+from pyrouq.inference.svi.training import has_levelled
 from pyrouq.runtime.isolation import isolated
 from tests.inference.conjugate import DESIGN, MEAN, MEANFIELD_SD, Y, posterior, written
 
@@ -38,6 +39,13 @@ def test_any_guide_is_compiled_and_kept_apart_from_the_store(guide):
         draws = pyro.infer.Predictive(fit.model, guide=fit.guide, num_samples=30)(DESIGN)["y"]
     assert np.abs(draws.mean(0).numpy().ravel() - DESIGN @ MEAN).max() < 0.5
     assert set(pyro.get_param_store().keys()) == before
+
+
+def test_a_level_elbo_is_seldom_doubted_and_a_falling_one_nearly_always():
+    flat = np.random.default_rng(0).normal(size=(400, 200))
+    assert np.mean([has_levelled(losses, 0.0, False) for losses in flat]) > 0.96
+    falling = flat - np.arange(200) / 40
+    assert np.mean([has_levelled(losses, 0.0, False) for losses in falling]) < 0.04
 
 
 def test_minibatches_weights_and_tempering():

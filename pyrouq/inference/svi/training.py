@@ -147,7 +147,9 @@ def train(
             else:
                 advance(window, schedule.rate)
                 warm = -(-schedule.warmup // window)
-                at.converged = _level(at.losses[warm:], schedule.tolerance)
+                at.converged = has_levelled(
+                    at.losses[warm:], schedule.tolerance, not schedule.steps
+                )
         last = schedule.steps or at.turn + max(at.turn // 2, 12 * window)
         while at.done < last:
             left = (last - at.done) / (last - at.turn)
@@ -162,11 +164,14 @@ def train(
     return Trained(mean, np.array(at.losses), at.done, at.converged, 1 - at.kept / at.tried)
 
 
-def _level(losses: Sequence[float], tolerance: float) -> bool:
-    """Whether the last quarter is no lower than the one before, so that a slow fall shows too."""
+def has_levelled(losses: Sequence[float], tolerance: float, may_go_on: bool) -> bool:
+    """Whether the last quarter is no lower than the one before, so that a slow fall shows too.
+
+    While training may go on, a doubt costs only time. A final verdict needs a fall beyond chance.
+    """
     size = max(_LEAST_WINDOWS, len(losses) // 4)
     if len(losses) < 2 * size:
         return False
     before, after = np.array(losses[-2 * size :]).reshape(2, size)
     noise = np.median(np.abs(np.diff(after))) * (2 / size) ** 0.5
-    return bool(np.median(before) - np.median(after) < tolerance + noise)
+    return bool(np.median(before) - np.median(after) < tolerance + (1 if may_go_on else 3) * noise)
