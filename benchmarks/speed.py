@@ -7,11 +7,11 @@ Everything is pinned to one core, but for the default fit in a new process.
 
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pyro.distributions as dist
@@ -175,8 +175,8 @@ def in_new_process(job, cache=None, rows=0):
 
 
 def child(job, rows):
-    def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    def peak():  # getrusage would start from the parent's peak.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
     x, y, _ = standardised("concrete")
     if job == "compile":
