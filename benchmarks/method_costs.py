@@ -87,7 +87,7 @@ def members():
 def flow():
     x, y, *_ = load_split("concrete", 0)
     fit = uq.fit(uq.BNN(hidden=(66, 66)), x, y, method=uq.SVI("flow", 400, temperature=1), seed=0)
-    weights = sum(value[0, 0].numel() for value in fit.draws.draws.values())
+    weights = sum(value[0, 0].numel() for value in fit.draws.samples.values())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(f"{weights:,} weights: {peak:.2f} GB for the whole process ({fit.info['backend']})")
 

@@ -23,12 +23,12 @@ from benchmarks import references
 from benchmarks import speed_peers as peers
 from benchmarks.speed_peers import timed
 from benchmarks.uci_data import data_folder, load_split
-from pyrouq.density import Density, compile_gradient
-from pyrouq.density.elbo import Elbo, Guided
+from pyrouq.compiler import Density, compile_gradient
+from pyrouq.core.isolation import isolated, validation
 from pyrouq.fitting import bind, fit_bound
 from pyrouq.fitting.arviz_compat import arviz
-from pyrouq.inference.svi.training import Ascent
-from pyrouq.runtime.isolation import isolated, validation
+from pyrouq.inference.vi.elbo import Elbo, Guided
+from pyrouq.inference.vi.training import Ascent
 
 CORES = os.sched_getaffinity(0)
 
@@ -117,11 +117,11 @@ def effective_draws():
     for name in ("eight_schools", "kidiq", "gp_regression"):
         model, x, y, _ = references.load(name, data_folder())
         fit = [fit_bound(bind(model, x, y), "nuts", seed=0) for _ in range(2)][1]
-        ours = least_ess({k: v.numpy() for k, v in fit.draws.draws.items()}) / fit.info["seconds"]
+        ours = least_ess({k: v.numpy() for k, v in fit.draws.samples.items()}) / fit.info["seconds"]
         cold, warm, draws = peers.numpyro_draws(name, x, y)
         ess = least_ess(draws)
         with isolated(0, torch.float64):
-            start = {name: value[0, 0] for name, value in fit.draws.draws.items()}
+            start = {name: value[0, 0] for name, value in fit.draws.samples.items()}
             seconds, draws = peers.pyro_draws(model, torch.tensor(x), torch.tensor(y), start)
         print(
             f"Effective draws a second, {name}: {ours:.0f}; NumPyro {ess / warm:.0f} "

@@ -99,9 +99,9 @@ MODELS = {
 @pytest.fixture
 def short_starts(monkeypatch):
     """The search for a starting point has no setting, and uncompiled it would take minutes."""
-    monkeypatch.setattr("pyrouq.inference.starts._STEPS_PER_LOOK", 3)
+    monkeypatch.setattr("pyrouq.inference.mcmc.sampler._STEPS_PER_LOOK", 3)
     for name, value in {"_NET_STEPS": 3, "_TRIES": 1, "_MOST_MEASURED": 0}.items():
-        monkeypatch.setattr(f"pyrouq.inference.svi.start.{name}", value)
+        monkeypatch.setattr(f"pyrouq.inference.vi.guide.{name}", value)
 
 
 def cell(name, method):

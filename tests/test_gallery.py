@@ -13,7 +13,7 @@ from pyro import poutine
 
 import pyrouq as uq
 from pyrouq.cli import main
-from pyrouq.runtime.isolation import isolated
+from pyrouq.core.isolation import isolated
 
 FOLDER = Path(__file__).parents[1] / "models"
 

@@ -17,14 +17,14 @@ LAYERS = [
     {"posthoc"},
     {"fitting"},
     {"inference"},
-    {"gp", "handwritten"},
+    {"gp", "program"},
     {"bnn"},
-    {"packaged"},
-    {"prediction", "density"},
+    {"supervised"},
+    {"prediction", "compiler"},
     {"heads"},
     {"protocols"},
     {"data"},
-    {"runtime"},
+    {"core"},
     {"errors"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
@@ -55,7 +55,7 @@ def test_imports_only_run_down():
 def test_methods_know_no_model_and_no_head():
     known = {other for part, other, _ in imports() if part == "inference"}
     assert "protocols" in known
-    assert not known & {"bnn", "gp", "heads", "packaged", "handwritten"}
+    assert not known & {"bnn", "gp", "heads", "supervised", "program"}
 
 
 @pytest.mark.parametrize("name", uq.__all__)

@@ -1,4 +1,4 @@
-"""What a few trial runs tell about a user's net."""
+"""What a few trial runs tell about a user's net, and the features of its frozen body."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +8,13 @@ from torch import Tensor
 
 from pyrouq.bnn.layers import Anatomy
 from pyrouq.bnn.network import Network
+from pyrouq.core.isolation import isolated
+from pyrouq.core.torch_internals import tensors_in
 from pyrouq.data.batch import Batch
-from pyrouq.data.copies import first_copies
+from pyrouq.data.rows import first_copies
 from pyrouq.errors import InputError, notice
 from pyrouq.heads import Head
 from pyrouq.protocols.layers import Layer
-from pyrouq.runtime.isolation import isolated
-from pyrouq.runtime.torch_internals import tensors_in
 
 TRIAL_ROWS = 8
 _LEARNT_BY_HEART = 50_000  # Among more rows, the default net cannot single out a few.
@@ -104,3 +104,32 @@ def mention_copies(batch: Batch, head: Head) -> None:
             f"{copies:,} rows are exact copies of others, and count as new evidence, so the noise "
             "will be too low at their inputs. Drop them unless they were measured separately."
         )
+
+
+_FEATURES, _ROWS_AT_ONCE = "_features", 256
+
+
+def with_features(batch: Batch, network: Network, anatomy: Anatomy, name: str) -> Batch:
+    """The batch, with what reaches the layer of this name."""
+    features: list[Tensor] = []
+
+    def keep(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if layer.name == name:
+            features.append(x)
+        return layer.apply(x, weight, bias)
+
+    for start in range(0, batch.n_rows, _ROWS_AT_ONCE):
+        with anatomy.stepping_in(keep, None):
+            run(network, batch.take(slice(start, start + _ROWS_AT_ONCE)).x)
+    return batch._replace(x={"x": batch.x, _FEATURES: torch.cat(features)})
+
+
+def features_of(batch: Batch) -> Tensor | None:
+    return batch.x.get(_FEATURES) if isinstance(batch.x, dict) else None
+
+
+def inputs_of(batch: Batch) -> Any:
+    """What the net is called with."""
+    if batch.shared is not None:
+        return batch.shared
+    return batch.x if features_of(batch) is None else batch.x["x"]

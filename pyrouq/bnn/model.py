@@ -1,27 +1,286 @@
-"""Bayesian neural networks: the settings, and how they meet the data."""
+"""Bayesian neural networks: the settings, and the Pyro program that they give on data."""
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
+import pyro
+import pyro.distributions as dist
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from pyrouq.bnn.bound import ACTIVATIONS, BoundBNN
-from pyrouq.bnn.mlp import default_hidden
-from pyrouq.bnn.network import tensors_of
-from pyrouq.bnn.priors.given import check_prior
+from pyrouq.bnn.checks import (
+    TRIAL_ROWS,
+    check_outputs,
+    features_of,
+    inputs_of,
+    mention_copies,
+    output_layer,
+    rows_are_coupled,
+    run,
+    with_features,
+)
+from pyrouq.bnn.layers import Anatomy, run_layer, with_multipliers, with_stopped_gradient
+from pyrouq.bnn.network import Network, copy_with, reinitialised, tensors_of
+from pyrouq.bnn.priors import Normal
+from pyrouq.bnn.priors.given import Given, SharedSites, assign, check_prior
+from pyrouq.bnn.priors.prior import Prior
+from pyrouq.bnn.weights import Selection, Weight
+from pyrouq.core.isolation import isolated
+from pyrouq.core.settings import require_one_of
+from pyrouq.data.batch import Batch
+from pyrouq.data.groups import Groups, keyed_uniforms
+from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
 from pyrouq.heads import Head
-from pyrouq.heads.choice import check_head, default_head
-from pyrouq.packaged import Packaged
+from pyrouq.heads.default import check_head, default_head
 from pyrouq.protocols import Model
-from pyrouq.runtime.settings import require_one_of
+from pyrouq.protocols.layers import DropoutLayer, Layer, dropout_wrapper, layer_wrapper, wrapping
+from pyrouq.supervised import Supervised
+
+
+def default_hidden(n_rows: int, n_features: int) -> tuple[int, ...]:
+    """The widths of the hidden layers. For the same cost, depth gains more than width does."""
+    if n_rows < 500:
+        return (16, 16)
+    return (16, 16, 16) if n_rows < 10_000 else (32, 32, 32)
+
+
+def default_prior(name: str, shape: tuple[int, ...]) -> Any:
+    """N(0, 1), narrowed where a unit sums so many inputs that it would always be saturated.
+
+    The first layer narrows faster, as among many columns most say little.
+    """
+    if len(shape) < 2:
+        return dist.Normal(0.0, 1.0)
+    inputs = shape[1]
+    sd = max(8 / inputs, math.sqrt(2 / inputs)) if name == "0.weight" else math.sqrt(16 / inputs)
+    return dist.Normal(0.0, min(sd, 1.0))
+
+
+def mlp(widths: Sequence[int], activation: Callable[[], nn.Module]) -> nn.Sequential:
+    """Linear layers of these widths, inputs first, with an activation between each two."""
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*layers[:-1])
+
+
+def group_effects(groups: Groups, rows: dict[str, dict[str, Tensor]], outputs: int) -> Any:
+    """``(row, output)``: Σ over the groups of τ z[level], with z ~ Normal(0, 1), τ ~ HalfNormal(1).
+
+    A new level has no posterior, so its z is drawn from that prior, once for each draw.
+    """
+    total = 0
+    for name, levels in groups.levels.items():
+        scale = pyro.sample(f"{name}_scale", dist.HalfNormal(1.0).expand([outputs]).to_event(1))
+        with pyro.plate(name, len(levels)):
+            raw = pyro.sample(f"{name}_raw", dist.Normal(0.0, 1.0).expand([outputs]).to_event(1))
+            effects = pyro.deterministic(f"{name}_effect", scale * raw, event_dim=1)
+        effect = effects[rows[name]["code"]]
+        if (keys := rows[name].get("key")) is not None:
+            fresh = torch.special.ndtri(keyed_uniforms(keys, (outputs,))).to(effect.dtype)
+            effect = effect.where(keys.unsqueeze(-1) < 0, scale * fresh)
+        total = total + effect
+    return total
+
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "elu": nn.ELU,
+    "softplus": nn.Softplus,
+    "sigmoid": nn.Sigmoid,
+}
 
 
 @dataclass(frozen=True, eq=False)
-class BNN(Model):
+class BoundBNN(Supervised, stored_as="bnn.BoundBNN"):
+    """A `BNN` bound to its training data.
+
+    Attributes
+    ----------
+    widths
+        Of the default MLP, inputs first. Empty for a user's net.
+    state
+        The one copy of a user's parameters and buffers, as they were at binding. A fit does not
+        change when that net is trained further, and reloads with an untrained one.
+    coupled
+        Whether a row's outputs depend on other rows, as in a graph.
+    """
+
+    widths: tuple[int, ...]
+    state: dict[str, Tensor] = field(default_factory=dict)
+    coupled: bool = False
+
+    def forward(self, batch: Batch) -> Tensor:
+        with SharedSites():
+            values = {name: prior.sample(weight) for name, (weight, prior) in self.priors.items()}
+        values |= {name: self._point(weight) for name, weight in self.selection.trained.items()}
+        outputs = self._run(values, batch)
+        if self.groups:
+            outputs = outputs + group_effects(self.groups, batch.groups, outputs.shape[-1])
+        return self.head.extend(outputs)
+
+    def _run(self, values: Mapping[str, Tensor], batch: Batch) -> Tensor:
+        layers, dropouts = layer_wrapper.get(), dropout_wrapper.get()
+        if noisy := self.selection.activations:
+            multipliers = {layer: values[weight.name] for layer, weight in noisy.items()}
+            layers = with_multipliers(layers or run_layer, multipliers)
+        if (features := features_of(batch)) is not None and not (layers or dropouts):
+            return self.network.call_part(self._only_layer, values, features)
+        with self.anatomy.stepping_in(layers, dropouts) if layers or dropouts else nullcontext():
+            outputs = self.network(values, inputs_of(batch))
+        return outputs if batch.shared is None else outputs[batch.x]
+
+    def _point(self, weight: Weight) -> Tensor:
+        value = pyro.param(weight.name, weight.value.clone)
+        if not self.pretrained:
+            # With no weight decay, point weights would fit the noise and leave no doubt behind.
+            decay = self._default_prior.distribution(weight).log_prob(value).sum()
+            pyro.factor(f"{weight.name}_decay", decay, has_rsample=True)
+        return value
+
+    def program(self, batch: Batch) -> None:
+        if self.head.n_leading is None:
+            return super().program(batch)
+        inner, last = layer_wrapper.get() or run_layer, self.layers()[-1].name
+        with wrapping(with_stopped_gradient(inner, last, self.head.n_leading)):
+            return super().program(batch)
+
+    def start(self) -> dict[str, Tensor]:
+        if self.pretrained:
+            values = self.state
+        else:
+            net = self._mlp() if self.widths else reinitialised(self.network.module)
+            values = dict(net.named_parameters())
+        starts: dict[str, Tensor] = {}
+        for name, (weight, prior) in self.priors.items():
+            value = values.get(name, weight.value).detach().to(self.dtype, copy=True)
+            starts |= prior.start(weight, value)
+        nodes = self.example_trace.nodes
+        return {n: v for n, v in starts.items() if nodes[n]["fn"].support.check(v).all()}
+
+    def checked(self) -> Self:
+        """The model once its net has been tried on the data. What does not suit is refused."""
+        bound = self
+        if not self.widths:
+            bound = replace(self, coupled=rows_are_coupled(self.network, self.batch))
+            check_outputs(bound.network, inputs_of(bound._trial), bound._trial.n_rows, self.head)
+            bound = replace(bound, batch=bound.prepared(self.batch))
+        elif isinstance(self.batch.x, Tensor):
+            mention_copies(self.batch, self.head)
+        if not bound.priors and not bound.selection.trained:
+            raise InputError("net has no parameter to fit: all are frozen, or it has none.")
+        if self.head.n_leading is not None and bound._output_layer is None:
+            raise InputError("faithful=True needs a net that ends in one nn.Linear: try beta=0.5.")
+        _ = bound.sites
+        return bound
+
+    def prepared(self, batch: Batch) -> Batch:
+        """A graph is kept whole, and a frozen body is run once and not once for each draw."""
+        if self.coupled and not isinstance(batch.x, Tensor):
+            return batch._replace(x=torch.arange(len(run(self.network, batch.x))), shared=batch.x)
+        if not self.widths:
+            run(self.network, batch.x if self.coupled else batch.take(slice(TRIAL_ROWS)).x)
+        if self._only_layer is None:
+            return batch
+        return with_features(batch, self.network, self.anatomy, self._only_layer)
+
+    # Declarations.
+
+    @property
+    def identifiable(self) -> bool:
+        return len(self.widths) == 2 and not self.head.has_symmetries
+
+    @property
+    def pretrained(self) -> bool:
+        return self.source.pretrained
+
+    @property
+    def independent_rows(self) -> bool:
+        return not self.coupled
+
+    @property
+    def multiplications(self) -> int:
+        return 0 if self._only_layer else sum(layer.multiplications for layer in self.layers())
+
+    def layers(self) -> tuple[Layer, ...]:
+        return self.anatomy.layers
+
+    def dropouts(self) -> tuple[DropoutLayer, ...]:
+        return self.anatomy.dropouts
+
+    def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
+        parts = parts_of(inputs_of(self.batch), "x").items()
+        dense = {k: t for k, t in parts if isinstance(t, Tensor) and t.layout == torch.strided}
+        return {k: (t, t.shape[:1] == (self.batch.n_rows,)) for k, t in dense.items()}
+
+    # The net and its parameters.
+
+    def _mlp(self) -> nn.Module:
+        activation = self.source.activation
+        if isinstance(activation, nn.Module):
+            return mlp(self.widths, lambda: copy.deepcopy(activation))
+        return mlp(self.widths, ACTIVATIONS.get(activation, activation))
+
+    @cached_property
+    def network(self) -> Network:
+        if not self.widths:
+            return Network(copy_with(self.source.net, self.state))
+        with isolated(0, self.dtype):
+            return Network(self._mlp().requires_grad_(False).eval())
+
+    @cached_property
+    def _trial(self) -> Batch:
+        return self.batch if self.coupled else self.batch.take(slice(TRIAL_ROWS))
+
+    @cached_property
+    def selection(self) -> Selection:
+        return Selection(self.source, self.network, inputs_of(self._trial))
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        direct = [name for name, (weight, prior) in self.priors.items() if prior.is_direct(weight)]
+        return Anatomy(self.network, inputs_of(self._trial), {*direct, *self.selection.trained})
+
+    @cached_property
+    def _output_layer(self) -> Layer | None:
+        return output_layer(self.network, self.anatomy, inputs_of(self._trial))
+
+    @cached_property
+    def _only_layer(self) -> Any:
+        """The name of the output layer, where a user's net is frozen but for that."""
+        fitted = {*self.priors, *self.selection.trained}
+        if self.widths or self.coupled or fitted >= set(self.selection.weights):
+            return None
+        last = self._output_layer
+        return (
+            last.name if last and fitted <= {f"{last.name}.weight", f"{last.name}.bias"} else None
+        )
+
+    @cached_property
+    def _default_prior(self) -> Any:
+        return Given(default_prior) if self.widths else Normal()
+
+    @cached_property
+    def priors(self) -> dict[str, tuple[Weight, Prior]]:
+        """Each stochastic parameter and multiplier, with its prior."""
+        weights = self.selection.stochastic
+        every = weights | {w.name: w for w in self.selection.activations.values()}
+        defaults = {name: self._default_prior if name in weights else Normal() for name in every}
+        chosen = defaults | assign(self.source.prior, every)
+        return {name: (weight, chosen[name]) for name, weight in every.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class BNN(Model, stored_as="bnn.BNN"):
     """A neural network with a prior on its weights and a head on its outputs.
 
     Parameters
@@ -112,7 +371,7 @@ class BNN(Model):
             raise InputError("groups= shifts logits: drop the net's softmax, and outputs='probs'.")
         head = self.head or default_head(y, integers_are_ambiguous=self.net is not None)
         standardize = self.standardize and not self.pretrained
-        fields = Packaged.fields_for(
+        fields = Supervised.fields_for(
             self,
             head,
             x,

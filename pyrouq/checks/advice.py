@@ -6,7 +6,7 @@ from html import escape
 from textwrap import fill, indent
 from typing import Literal, NamedTuple
 
-from pyrouq.prediction.arguments import check_choice, check_count
+from pyrouq.core.settings import check_choice, check_count
 
 
 class Needs(NamedTuple):

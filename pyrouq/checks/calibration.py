@@ -1,20 +1,116 @@
-"""Do stated probabilities come true as often as they say?"""
+"""Do stated probabilities come true as often as they say?
 
+A curve is judged by its most surprising point, and that surprise by simulating correct curves.
+So a correct curve leaves the band anywhere with probability alpha, and not at each point.
+"""
+
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+import torch
+from scipy import special, stats
+from torch import Tensor
 
-from pyrouq.checks import bands
-from pyrouq.checks.ece import Binning, bin_of
 from pyrouq.checks.result import ALPHA, Check
+from pyrouq.checks.scores import Binning, bin_of
+from pyrouq.core.settings import check_choice, check_count, check_probability
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError, UnsupportedError
+from pyrouq.fitting import Fit
+from pyrouq.fitting.loo import check_fit, leave_one_out
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_choice, check_count, check_probability
-from pyrouq.prediction.pit import pit_values
+from pyrouq.prediction.pit import jitter_for, jittered_cdf, pit_values
 from pyrouq.prediction.prediction import check_prediction
+
+GRID = (0.01, *(np.arange(1, 20) / 20).tolist(), 0.99)
+
+
+def ecdf_band(
+    u: np.ndarray, alpha: float, grid: tuple[float, ...] = GRID
+) -> tuple[pd.DataFrame, float]:
+    """The share of `u` up to each point of `grid`, with its band, and the curve's p-value."""
+    n, points = len(u), np.array(grid)
+    counts = np.sort(u).searchsorted(points, "right")
+    p_value, pointwise = _judge(binomial_p(counts, n, points).min(), _ecdf_null(n, grid), alpha)
+    lower, upper = binomial_band(n, points, pointwise)
+    table = {"expected": points, "observed": counts / n, "lower": lower, "upper": upper}
+    return pd.DataFrame(table), p_value
+
+
+def order_band(u: np.ndarray, alpha: float) -> tuple[pd.DataFrame, float]:
+    """Up to 60 order statistics of `u`, evenly spread in normal scores, with their band."""
+    n = len(u)
+    scores = np.linspace(-1, 1, 60) * special.ndtri(1 - 0.5 / n)
+    ranks = np.unique(np.round(special.ndtr(scores) * n + 0.5).astype(int).clip(1, n))
+    observed, law = np.sort(u)[ranks - 1], stats.beta(ranks, n + 1 - ranks)
+    surprise = 2 * np.minimum(law.cdf(observed), law.sf(observed)).min()
+    p_value, pointwise = _judge(surprise, _order_null(n, tuple(ranks)), alpha)
+    table = {
+        "expected": (ranks - 0.5) / n,
+        "observed": observed,
+        "lower": law.ppf(pointwise / 2),
+        "upper": law.isf(pointwise / 2),
+    }
+    return pd.DataFrame(table, pd.Index(ranks, name="rank")), p_value
+
+
+def binomial_p(count: np.ndarray, n: np.ndarray | int, p: np.ndarray | float) -> np.ndarray:
+    """Two-sided."""
+    return (2 * np.minimum(stats.binom.cdf(count, n, p), stats.binom.sf(count - 1, n, p))).clip(
+        0, 1
+    )
+
+
+def binomial_band(
+    n: np.ndarray | int, p: np.ndarray | float, alpha: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The shares whose `binomial_p` is at least `alpha`."""
+    return stats.binom.ppf(alpha / 2, n, p) / n, stats.binom.isf(alpha / 2, n, p) / n
+
+
+def _judge(surprise: float, null: np.ndarray, alpha: float) -> tuple[float, float]:
+    """The curve's p-value, and the pointwise level at which it would reach `alpha`."""
+    as_bad = int(null.searchsorted(surprise, "right"))
+    # Beyond the simulation's reach, continue in proportion.
+    p_value = as_bad / len(null) if as_bad else surprise / null[0] / len(null)
+    place = alpha * len(null)
+    pointwise = null[int(place)] if place >= 1 else place * null[0]
+    return float(p_value), float(pointwise * (1 - 1e-9))
+
+
+@lru_cache(32)
+def _ecdf_null(n: int, grid: tuple[float, ...]) -> np.ndarray:
+    cells = np.random.default_rng(0).multinomial(n, np.diff([0, *grid, 1]), 20_000)
+    least = np.ones(len(cells))
+    for counts, point in zip(cells.cumsum(1).T, grid, strict=False):
+        distinct, which = np.unique(counts, return_inverse=True)
+        least = np.minimum(least, binomial_p(distinct, n, point)[which])
+    return np.sort(least)
+
+
+@lru_cache(32)
+def _order_null(n: int, ranks: tuple[int, ...]) -> np.ndarray:
+    gaps = np.random.default_rng(0).dirichlet(np.diff([0, *ranks, n + 1]), 4000)
+    below = special.betainc(ranks, n + 1 - np.array(ranks), gaps.cumsum(1)[:, :-1].clip(0, 1))
+    return np.sort(2 * np.minimum(below, 1 - below).min(1))
+
+
+def shape_of(u: np.ndarray) -> str:
+    """The plainest name for how values depart from uniform."""
+    bias, spread = moments_of(u)
+    if max(abs(bias), abs(spread)) < 2:
+        return "the wrong shape"
+    if abs(spread) >= abs(bias):
+        return "too narrow" if spread > 0 else "too wide"
+    return "too low" if bias > 0 else "too high"
+
+
+def moments_of(u: np.ndarray) -> tuple[float, float]:
+    """z-scores of the mean of u and of |2u − 1|, each of which is uniform for a correct model."""
+    unit = (12 * len(u)) ** 0.5
+    return float((u.mean() - 0.5) * unit), float((np.abs(2 * u - 1).mean() - 0.5) * unit)
 
 
 def pit(
@@ -36,7 +132,7 @@ def pit(
 
 
 def uniformity(name: str, u: np.ndarray, alpha: float, **details: Any) -> Check:
-    table, p_value = bands.ecdf_band(u, check_probability(alpha, "alpha"))
+    table, p_value = ecdf_band(u, check_probability(alpha, "alpha"))
     gap = float((table.observed - table.expected).abs().max())
     if p_value > alpha:
         message = (
@@ -44,7 +140,7 @@ def uniformity(name: str, u: np.ndarray, alpha: float, **details: Any) -> Check:
         )
     else:
         message = (
-            f"The predicted distributions are {bands.shape_of(u)}: their stated probabilities "
+            f"The predicted distributions are {shape_of(u)}: their stated probabilities "
             f"are off by up to {gap:.0%}."
         )
     return Check(
@@ -69,8 +165,8 @@ def coverage(
     _needs_numbers(pred, "coverage")
     depth = np.abs(2 * uniforms(pred, y, output, seed) - 1)
     least, most = pred.chunks.first.component.quantile_range
-    levels = tuple(v for v in bands.GRID if v <= 2 * min(0.5 - least, most - 0.5) + 1e-9)
-    table, p_value = bands.ecdf_band(depth, check_probability(alpha, "alpha"), levels or (0.5,))
+    levels = tuple(v for v in GRID if v <= 2 * min(0.5 - least, most - 0.5) + 1e-9)
+    table, p_value = ecdf_band(depth, check_probability(alpha, "alpha"), levels or (0.5,))
     narrow, wide = (table.observed < table.lower).any(), (table.observed > table.upper).any()
     excess = np.maximum(table.lower - table.observed, table.observed - table.upper)
     fault = {(True, False): "too narrow", (False, True): "too wide"}.get((narrow, wide))
@@ -102,7 +198,7 @@ def qq(
     """
     _needs_numbers(pred, "qq")
     u = uniforms(pred, y, output, seed).clip(*special.ndtr([-8, 8]))
-    table, p_value = bands.order_band(u, check_probability(alpha, "alpha"))
+    table, p_value = order_band(u, check_probability(alpha, "alpha"))
     z = special.ndtri(u)
     message = (
         f"Normalised errors {'look' if p_value > alpha else 'are not'} standard normal: their mean "
@@ -153,10 +249,10 @@ def reliability(
     table = grouped.mean().assign(rows=grouped.size()).reset_index(drop=True)
     n, expected = table.rows.to_numpy(), table.expected.to_numpy()
     # A gap with one sign in every bin shows best in their sum, which gets half of alpha.
-    table["lower"], table["upper"] = bands.binomial_band(n, expected, alpha / 2 / len(n))
-    in_bins = bands.binomial_p(np.round(table.observed.to_numpy() * n), n, expected).min()
+    table["lower"], table["upper"] = binomial_band(n, expected, alpha / 2 / len(n))
+    in_bins = binomial_p(np.round(table.observed.to_numpy() * n), n, expected).min()
     right, confidence = probs.argmax(1) == codes, probs.max(1).clip(0, 1)
-    overall = bands.binomial_p(right.sum(), len(right), confidence.mean())
+    overall = binomial_p(right.sum(), len(right), confidence.mean())
     p_value = float(min(1, 2 * len(n) * in_bins, 2 * overall))
     gap = float(np.average((table.observed - table.expected).abs(), weights=n))
     fault = "overconfident" if confidence.mean() > right.mean() else "underconfident"
@@ -191,3 +287,42 @@ def _needs_numbers(pred: Prediction, check: str) -> None:
 def _power(table: pd.DataFrame) -> str:
     blind = float((table.upper - table.lower).max() / 2)
     return f"With this many rows, an error of about {blind:.0%} could go unseen."
+
+
+def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: int = 0) -> Check:
+    """`pit` with no held-out rows: each training row against the posterior of the others.
+
+    The values share their data, which makes the band somewhat generous (Gabry et al. 2019). It
+    warns where Pareto k is high, as it often is for nets. ``details["pareto_k"]`` has each row's.
+
+    Examples
+    --------
+    >>> import numpy as np, pyrouq as uq
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    >>> model = uq.BNN(hidden=[], head=uq.heads.Gaussian())
+    >>> fit = uq.fit(model, x[:150], (x + noise)[:150], method="laplace", seed=0)
+    >>> loo_pit(fit).ok
+    True
+    """
+    check_fit(fit).require_rows("LOO-PIT")
+    bound = fit.bound
+    column = output_column(bound.target, output)
+    bound.check_prediction()
+    y = bound.observed
+    if y is None or not bound.predicts_rows_apart or (bound.target.classes and y.ndim > 1):
+        raise UnsupportedError("LOO-PIT needs one separate target a row. Use held-out rows.")
+    loo, jitter = leave_one_out(fit), jitter_for(y, seed)
+    weights = torch.from_numpy(np.exp(loo.log_weights).T.copy())
+
+    def weighted(component: Any, y: Tensor, jitter: Tensor, weights: Tensor) -> Tensor:
+        cdf = torch.atleast_3d(jittered_cdf(component, y, jitter))[..., column]
+        return (weights * cdf.T).sum(1)
+
+    with loo.draws.running():
+        left_out = bound.left_out(loo.draws.values)
+        u = None if left_out is None else weighted(left_out, y, jitter, weights)
+    if u is None:
+        chunks = loo.draws.prediction(bound.batch, bound.index).chunks
+        u = chunks.map(lambda m, *rest: weighted(m.component, *rest), y, jitter, weights)
+    loo.doubt("this fit")
+    return uniformity("loo_pit", u.numpy(), alpha, pareto_k=loo.pareto_k)

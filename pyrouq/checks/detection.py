@@ -8,11 +8,11 @@ from scipy import stats
 
 from pyrouq.checks.calibration import output_column
 from pyrouq.checks.result import ALPHA, Check
+from pyrouq.core.settings import check_probability
 from pyrouq.data.frames import numeric_array
 from pyrouq.errors import InputError
 from pyrouq.posthoc.reliability import uncertainty
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_probability
 from pyrouq.prediction.prediction import check_prediction
 
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pyrouq.bnn.bound import BoundBNN
+from pyrouq.bnn.model import BoundBNN
 from pyrouq.checks.detection import auroc
-from pyrouq.checks.jobs import Refit, refit, run_jobs, seeds_from
+from pyrouq.checks.experiments import Refit, refit, run_jobs, seeds_from
 from pyrouq.checks.result import Check
 from pyrouq.data.frames import as_frame, is_table
-from pyrouq.data.plain import has_parts
 from pyrouq.data.rows import take_rows, training_rows
+from pyrouq.data.tensors import has_parts
 from pyrouq.errors import InputError
 from pyrouq.fitting import Fit
 from pyrouq.posthoc.reliability import uncertainty

@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from pyrouq.checks import bands
-from pyrouq.checks.calibration import uniforms
+from pyrouq.checks.calibration import binomial_band, binomial_p, moments_of, shape_of, uniforms
 from pyrouq.checks.result import ALPHA, Check
+from pyrouq.core.settings import check_count, check_probability
 from pyrouq.errors import InputError
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_count, check_probability
 from pyrouq.prediction.prediction import check_prediction
 
 _MOST_GROUPS = 20
@@ -60,14 +59,14 @@ def by_group(
     tests, records = (2 if pred.classes else 3) * len(groups), []
     for rows in groups.values():
         n, expected, observed = len(rows), stated[rows].mean(), hit[rows].mean()
-        p_hit = float(bands.binomial_p(hit[rows].sum(), n, expected))
-        z = np.abs(bands.moments_of(u[rows])[: 1 if pred.classes else 2])
+        p_hit = float(binomial_p(hit[rows].sum(), n, expected))
+        z = np.abs(moments_of(u[rows])[: 1 if pred.classes else 2])
         p_shape = 2 * special.ndtr(-z.max())
         words = ("overconfident", "underconfident") if pred.classes else ("too narrow", "too wide")
-        shape = "biased" if pred.classes else bands.shape_of(u[rows])
+        shape = "biased" if pred.classes else shape_of(u[rows])
         fault = words[int(observed > expected)] if p_hit < p_shape else shape
         p_value = min(1, tests * min(p_hit, p_shape))
-        band = bands.binomial_band(n, expected, alpha / tests)
+        band = binomial_band(n, expected, alpha / tests)
         records.append((n, expected, observed, *band, p_value, fault * int(p_value <= alpha)))
     table = pd.DataFrame(
         records,

@@ -10,9 +10,9 @@ from scipy import stats
 from pyrouq.checks.calibration import output_column
 from pyrouq.checks.result import ALPHA, Check
 from pyrouq.checks.scores import row_terms, standard_error, summarise
+from pyrouq.core.settings import check_probability
 from pyrouq.errors import UnsupportedError
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_probability
 from pyrouq.prediction.prediction import check_prediction
 
 _PROPER = {"brier": "Brier score", "crps": "CRPS", "interval_score_90": "90% interval score"}

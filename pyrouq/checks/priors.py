@@ -9,15 +9,15 @@ import pandas as pd
 import xarray as xr
 from torch import Tensor
 
-from pyrouq.checks.quantities import parameters, predictions
+from pyrouq.checks.experiments import parameters, predictions
 from pyrouq.checks.result import Check
-from pyrouq.density.terms import split_log_density
+from pyrouq.compiler.density import split_log_density
+from pyrouq.core import handlers
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.fitting import Fit
 from pyrouq.fitting.arviz_compat import power_scaling
-from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.loo import posterior_draws
-from pyrouq.runtime import handlers
 
 
 def prior_sensitivity(

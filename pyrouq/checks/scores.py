@@ -1,19 +1,38 @@
 """Scores of a prediction against held-out targets, with standard errors."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrouq.checks.ece import gap_terms
+from pyrouq.core.settings import check_count, check_probability
 from pyrouq.errors import InputError
-from pyrouq.prediction import Prediction, integrals, split
-from pyrouq.prediction.arguments import check_count, check_probability
+from pyrouq.prediction import Prediction, integrals
+from pyrouq.prediction.decomposition import class_entropy
 from pyrouq.prediction.mixture import Mixture, attempt
 from pyrouq.prediction.prediction import check_prediction
+
+Binning = Literal["width", "mass"]
+
+
+def bin_of(p: np.ndarray, bins: int, binning: Binning) -> np.ndarray:
+    """The bin of each probability. Equal probabilities always share one."""
+    edges = np.linspace(0, 1, bins + 1)[1:-1]
+    return np.searchsorted(edges if binning == "width" else np.quantile(p, edges), p)
+
+
+def gap_terms(p: np.ndarray, happened: np.ndarray, bins: int, binning: Binning) -> np.ndarray:
+    """One term a row, whose mean is Σ_b (n_b / n) |frequency_b − probability_b|.
+
+    That is the expected calibration error (Naeini et al. 2015), and the terms' spread gives its
+    standard error by the delta method.
+    """
+    which = bin_of(p, bins, binning)
+    return (happened - p) * np.sign(np.bincount(which, happened - p))[which]
+
 
 # Scores that are the root of the mean of their rows' terms.
 _ROOTS = ("rmse", "sharpness")
@@ -195,7 +214,7 @@ _CLASS_RULES: Mapping[str, Callable[[Mixture, Tensor], Tensor]] = {
     "nll": _class_nll,
     "accuracy": lambda m, y: _right(m.probs, y),
     "brier": _brier,
-    "entropy": lambda m, y: split.class_entropy(m),
+    "entropy": lambda m, y: class_entropy(m),
     "probability_var": _probability_var,
 }
 

@@ -9,13 +9,13 @@ from scipy import stats
 
 from pyrouq.checks.calibration import output_column
 from pyrouq.checks.result import Check
+from pyrouq.core.isolation import resolve_seed
+from pyrouq.core.settings import check_count, check_probability
 from pyrouq.data.frames import as_array, as_frame, column_names, has_names, is_table
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.posthoc.augmentation import predictor
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_count, check_probability
-from pyrouq.prediction.quantiles import weighted_quantile
-from pyrouq.runtime.isolation import resolve_seed
+from pyrouq.prediction.mixture import weighted_quantile
 
 _MOST_INPUTS = 200
 

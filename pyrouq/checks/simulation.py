@@ -10,20 +10,19 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyrouq.checks import bands
-from pyrouq.checks.jobs import run_jobs, seeds_from
-from pyrouq.checks.quantities import parameters, predictions
+from pyrouq.checks.calibration import ecdf_band, shape_of
+from pyrouq.checks.experiments import parameters, predictions, run_jobs, seeds_from
 from pyrouq.checks.result import ALPHA, Check
+from pyrouq.core import handlers
+from pyrouq.core.isolation import isolated, validation
+from pyrouq.core.settings import check_count, check_probability
 from pyrouq.errors import FitError, UnsupportedError, warn
 from pyrouq.fitting import bind, fit_bound
-from pyrouq.fitting.evaluation import Draws
-from pyrouq.inference.auto import resolve
+from pyrouq.fitting.draws import Draws
 from pyrouq.inference.method import Method
-from pyrouq.prediction.arguments import check_count, check_probability
+from pyrouq.inference.registry import resolve
 from pyrouq.prediction.mixture import attempt
 from pyrouq.protocols import BoundModel
-from pyrouq.runtime import handlers
-from pyrouq.runtime.isolation import isolated, validation
 
 _PARAMETERS, _PREDICTIONS = 12, 3
 
@@ -83,9 +82,9 @@ def sbc(
     )
     curves, records = {}, []
     for name, column in ranks.items():
-        curves[name], p_value = bands.ecdf_band(column.to_numpy(), alpha / ranks.shape[1])
+        curves[name], p_value = ecdf_band(column.to_numpy(), alpha / ranks.shape[1])
         p_value = min(1.0, p_value * ranks.shape[1])
-        records.append((p_value, bands.shape_of(column.to_numpy()) if p_value <= alpha else ""))
+        records.append((p_value, shape_of(column.to_numpy()) if p_value <= alpha else ""))
     table = pd.DataFrame(records, ranks.columns, ["p_value", "fault"])
     worst, failed = table.iloc[table.p_value.argmin()], int((table.fault != "").sum())
     message = f"Ranks are uniform for all {len(table)} quantities over {len(ranks)} replicates."

@@ -12,8 +12,8 @@ from sklearn.datasets import load_diabetes
 
 import pyrouq as uq
 from pyrouq.cli.tables import hold_out
+from pyrouq.core.isolation import resolve_seed
 from pyrouq.errors import DiagnosisWarning, notice
-from pyrouq.runtime.isolation import resolve_seed
 
 _METRICS = ["nll", "rmse", "coverage_90"]
 _METHODS = {

@@ -11,8 +11,8 @@ import pandas as pd
 import pyrouq as uq
 from pyrouq.cli.models import Recipe, recipe
 from pyrouq.cli.tables import columns, hold_out, per_row_columns, per_row_values, reading_options
+from pyrouq.data.columns import kind_of
 from pyrouq.data.frames import counted, fold_name, numeric_array
-from pyrouq.data.kinds import kind_of
 from pyrouq.data.reader import read_table
 from pyrouq.errors import InputError, notice
 

@@ -13,7 +13,7 @@ from pyrouq.data.frames import fold_name
 from pyrouq.data.groups import Groups
 from pyrouq.data.reader import read_table
 from pyrouq.errors import InputError
-from pyrouq.packaged import Packaged
+from pyrouq.supervised import Supervised
 
 
 def run(arguments: Namespace) -> None:
@@ -61,7 +61,7 @@ def _columns(fit: Any) -> tuple[list[str], list[str]]:
     """The columns that the fit reads, where it knows them, and those of them with text labels."""
     bound = fit.bound
     groups = list(getattr(bound, "groups", Groups()).levels)
-    if not isinstance(bound, Packaged):
+    if not isinstance(bound, Supervised):
         names = list(bound.arguments.columns)
         return names + [name for name in groups if names and name not in names], []
     encoded = bound.encoder.columns

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyrouq.data.atomic import replacing
+from pyrouq.core.atomic import replacing
+from pyrouq.data.columns import kind_of
 from pyrouq.data.frames import match_columns, numeric_array, row_at
-from pyrouq.data.kinds import kind_of
 from pyrouq.data.reader import Options
 from pyrouq.errors import InputError
 

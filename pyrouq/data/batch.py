@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from pyrouq.runtime.torch_internals import map_tensors, tensors_in
+from pyrouq.core.torch_internals import map_tensors, tensors_in
 
 
 class Batch(NamedTuple):

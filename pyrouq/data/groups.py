@@ -10,14 +10,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyrouq.core.storable import Storable
 from pyrouq.data.columns import codes_of, levels_of
 from pyrouq.data.frames import as_frame, empty_cells, is_table, listing, row_at
 from pyrouq.errors import InputError
-from pyrouq.runtime.storable import Storable
 
 
 @dataclass(frozen=True)
-class Groups(Storable):
+class Groups(Storable, stored_as="data.Groups"):
     """For each grouping column, the levels seen in training, in the order of their codes."""
 
     levels: dict[str, tuple[Any, ...]] = field(default_factory=dict)

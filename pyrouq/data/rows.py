@@ -1,11 +1,13 @@
-"""Keeping the rows of x, y and the per-row arguments together."""
+"""Rows: keeping x, y and the per-row arguments together, and finding exact copies."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
+from pyrouq.core.torch_internals import tensors_in
 from pyrouq.data.batch import Batch
 from pyrouq.data.frames import (
     as_array,
@@ -16,8 +18,9 @@ from pyrouq.data.frames import (
     numeric_array,
     row_at,
 )
-from pyrouq.data.plain import has_parts, map_parts, parts_of
 from pyrouq.data.scaling import to_tensor
+from pyrouq.data.target import Target
+from pyrouq.data.tensors import has_parts, map_parts, parts_of
 from pyrouq.errors import InputError, notice
 
 
@@ -139,3 +142,28 @@ def take_rows(value: Any, rows: np.ndarray) -> Any:
     if is_table(value):
         return (value if isinstance(value, pd.Series) else as_frame(value, "x")).iloc[rows]
     return as_array(value, "x")[rows]
+
+
+_LEAST_DISTINCT = 25
+
+
+def first_copies(batch: Batch, target: Target) -> Tensor | None:
+    """Where each row first occurs. None with no copies, or where they can come by chance.
+
+    They can for classes, and for coarse inputs, which show by having several values of y each.
+    """
+    if target.classes or not tensors_in(batch.x):
+        return None
+    first = _first_equal((batch.x, batch.y))
+    distinct = len(first.unique())
+    if not _LEAST_DISTINCT <= distinct < len(first):
+        return None
+    return first if 2 * len(_first_equal(batch.x).unique()) > distinct else None
+
+
+def _first_equal(values: Any) -> Tensor:
+    parts = [t.reshape(len(t), -1).double() for t in tensors_in(values)]
+    table = np.ascontiguousarray(torch.cat(parts, 1).numpy(force=True))
+    rows = table.view(f"V{table[0].nbytes}")[:, 0]
+    _, first, same = np.unique(rows, return_index=True, return_inverse=True)
+    return torch.from_numpy(first[same])

@@ -113,7 +113,7 @@ def _judge_mixing(fit: "Fit", result: Diagnosis) -> None:
         except UnsupportedError:
             pass
     sites = {
-        name: fit.draws.draws[name].reshape(chains, draws, -1).numpy() for name in fit.bound.sites
+        name: fit.draws.samples[name].reshape(chains, draws, -1).numpy() for name in fit.bound.sites
     }
     owners = np.repeat(list(sites), [value.shape[-1] for value in sites.values()])
     values = np.concatenate(list(sites.values()), -1)

@@ -11,14 +11,14 @@ import xarray as xr
 from torch import Tensor
 
 from pyrouq import __version__
+from pyrouq.core import handlers
 from pyrouq.data.rows import row_index
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting.arviz_compat import container
-from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.labels import escape
 from pyrouq.fitting.prior_draws import prior_draws
 from pyrouq.protocols import Component
-from pyrouq.runtime import handlers
 
 if TYPE_CHECKING:
     from pyrouq.fitting.result import Fit

@@ -10,21 +10,20 @@ from typing import Any
 import torch
 from pyro import poutine
 
-from pyrouq.density import Compile, Density
+from pyrouq.compiler import Compile, Density
+from pyrouq.core.executors import Ranks, check_executor
+from pyrouq.core.isolation import isolated, resolve_seed, validation
+from pyrouq.core.progress import Progress
 from pyrouq.errors import DiagnosisWarning, InputError, listening, notice, warn
 from pyrouq.fitting import resuming, streaming
 from pyrouq.fitting.labels import check_labels
 from pyrouq.fitting.result import Fit
-from pyrouq.handwritten import bind_function
-from pyrouq.inference.auto import resolve
 from pyrouq.inference.checkpoint import Checkpoint
 from pyrouq.inference.map import MAP
 from pyrouq.inference.method import Method, Run
+from pyrouq.inference.registry import resolve
+from pyrouq.program import bind_function
 from pyrouq.protocols import BoundModel, Model, Posterior
-from pyrouq.runtime.isolation import isolated, resolve_seed, validation
-from pyrouq.runtime.jobs import check_executor
-from pyrouq.runtime.progress import Progress
-from pyrouq.runtime.ranks import Ranks
 
 
 def fit(
@@ -192,7 +191,7 @@ def fit_bound(
 
 def _infer(method: Method, density: Density, run: Run) -> Posterior:
     method.check(density.model)
-    if run.executor is not None and (density.model.stream or not method.spreads):
+    if run.executor is not None and (density.model.stream or not method.parallel):
         why = "streamed rows" if density.model.stream else "no chains or members to hand out"
         notice(f"executor= is not used: this {type(method).__name__} fit has {why}.")
         run = replace(run, executor=None)

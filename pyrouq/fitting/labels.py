@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pyrouq.core import handlers
 from pyrouq.errors import InputError
 from pyrouq.protocols import ROW, BoundModel, Site
-from pyrouq.runtime import handlers
 
 _RESERVED = re.compile(r"(chain|draw|sample|row|output|class)_*")
 

@@ -8,7 +8,7 @@ from scipy import special
 
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting.arviz_compat import smoothed_weights
-from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.result import Fit
 
 _LEAST_DRAWS = 50

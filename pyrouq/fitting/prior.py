@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from pyrouq.core.isolation import isolated, resolve_seed
+from pyrouq.core.settings import check_count
 from pyrouq.data.frames import as_array, as_frame, is_table
-from pyrouq.data.plain import has_parts, parts_of
 from pyrouq.data.rows import row_index
+from pyrouq.data.tensors import has_parts, parts_of
 from pyrouq.errors import InputError
 from pyrouq.fitting.fit import bind
 from pyrouq.fitting.prior_draws import prior_draws
 from pyrouq.heads import Heteroscedastic
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_count
 from pyrouq.protocols import BoundModel, Model
-from pyrouq.runtime.isolation import isolated, resolve_seed
 
 
 def prior_predictive(

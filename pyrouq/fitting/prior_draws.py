@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pyrouq.core import handlers
+from pyrouq.core.vectorize import map_draws
 from pyrouq.errors import UnsupportedError
-from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.draws import Draws
 from pyrouq.protocols import BoundModel
-from pyrouq.runtime import handlers
-from pyrouq.runtime.vectorize import map_draws
 
 
 def prior_draws(bound: BoundModel, n: int, seed: int) -> Draws:

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrouq.core.isolation import isolated
+from pyrouq.core.settings import check_count
 from pyrouq.data.limits import MAX_DRAWN_VALUES, require_room_for_draws
 from pyrouq.errors import InputError, UnsupportedError, warn
-from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.draws import Draws
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_count
-from pyrouq.runtime.isolation import isolated
 
 if TYPE_CHECKING:
     from pyrouq.fitting.result import Fit

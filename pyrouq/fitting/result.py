@@ -10,26 +10,26 @@ import numpy as np
 import xarray as xr
 from torch.utils.data import DataLoader
 
-from pyrouq.data.plain import parts_of
+from pyrouq.core.handlers import private_store
+from pyrouq.core.isolation import cached_property, default_dtype, isolated, resolve_seed
+from pyrouq.core.storable import Storable
 from pyrouq.data.rows import require_one_order, row_index
+from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
 from pyrouq.fitting import design
 from pyrouq.fitting.diagnosis import Diagnosis, diagnose
-from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.export import export
 from pyrouq.fitting.labels import Coords, Dims, Labeller
 from pyrouq.fitting.redraw import redrawn
-from pyrouq.fitting.spreading import spread
 from pyrouq.inference.method import Method
 from pyrouq.prediction import Prediction
+from pyrouq.prediction.executor import spread
 from pyrouq.protocols import BoundModel, Posterior
-from pyrouq.runtime.handlers import private_store
-from pyrouq.runtime.isolation import cached_property, default_dtype, isolated, resolve_seed
-from pyrouq.runtime.storable import Storable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Storable):
+class Fit(Storable, stored_as="fitting.Fit"):
     """A posterior, from any method. `uq.fit` and `uq.load` make one.
 
     Attributes

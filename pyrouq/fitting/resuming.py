@@ -7,16 +7,16 @@ import numpy as np
 import torch
 
 from pyrouq import __version__
-from pyrouq.density import Density
+from pyrouq.compiler import Density
+from pyrouq.core import handlers
+from pyrouq.core.executors import Ranks
+from pyrouq.core.isolation import isolated, validation
+from pyrouq.core.torch_internals import tensors_in
 from pyrouq.errors import InputError, UnsupportedError, notice
 from pyrouq.inference.checkpoint import Checkpoint
 from pyrouq.inference.method import Method
 from pyrouq.protocols import BoundModel
 from pyrouq.protocols.sites import central_value
-from pyrouq.runtime import handlers
-from pyrouq.runtime.isolation import isolated, validation
-from pyrouq.runtime.ranks import Ranks
-from pyrouq.runtime.torch_internals import tensors_in
 
 
 def claim(checkpoint: Checkpoint, density: Density, method: Method, seed: int) -> None:

@@ -8,19 +8,16 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from pyrouq.core.executors import Ranks
+from pyrouq.core.torch_internals import tensors_in
 from pyrouq.data.batch import Batch
-from pyrouq.data.loader import Loader, Rows
-from pyrouq.data.stream import Stream
-from pyrouq.data.survey import Survey
+from pyrouq.data.stream import Loader, Rows, Stream, Survey
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice, warn
 from pyrouq.fitting.result import Fit
 from pyrouq.fitting.storage.rowless import RowlessFit, without_rows
-from pyrouq.inference.auto import choose, resolve
 from pyrouq.inference.method import Method
-from pyrouq.inference.registry import NAMED
+from pyrouq.inference.registry import NAMED, choose, resolve
 from pyrouq.protocols import BoundModel
-from pyrouq.runtime.ranks import Ranks
-from pyrouq.runtime.torch_internals import tensors_in
 
 _PASSES, _SHARD_BATCH = 10, 512
 
@@ -140,7 +137,7 @@ def for_stream(method: Method | str, model: BoundModel, stream: Stream) -> Metho
 
 def finished(fit: Fit, stream: Stream) -> Fit:
     """The fit without its sample, which must not pass for the training rows."""
-    ends = [*fit.draws.draws.values(), *fit.draws.points.values()]
+    ends = [*fit.draws.samples.values(), *fit.draws.points.values()]
     sizes = stream.ranks.gather([float(values.double().abs().mean()) for values in ends])
     if not np.allclose(sizes, sizes[0], rtol=1e-3):
         raise FitError(

@@ -2,7 +2,6 @@
 
 from pyrouq.gp import kernels, means
 from pyrouq.gp.deep_kernel import DeepKernel
-from pyrouq.gp.single import GP
-from pyrouq.gp.stacked import StackedGP
+from pyrouq.gp.models import GP, StackedGP
 
 __all__ = ["GP", "DeepKernel", "StackedGP", "kernels", "means"]

@@ -10,27 +10,27 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
+from pyrouq.core import handlers
+from pyrouq.core.isolation import default_dtype, isolated, validation
+from pyrouq.core.torch_internals import tensors_in
 from pyrouq.data.batch import Batch
 from pyrouq.gp import means
-from pyrouq.gp.gaussian import Gaussian
 from pyrouq.gp.guide import LayerGuide
-from pyrouq.gp.kernels.kernel import Covariance
+from pyrouq.gp.inducing import Remainder, Residuals
+from pyrouq.gp.kernels import Covariance
+from pyrouq.gp.layer import Gaussian
 from pyrouq.gp.likelihood import Conjugate, Quadrature, is_conjugate, likelihood_for
 from pyrouq.gp.modules import UserModule, overfitting
-from pyrouq.gp.remainder import Remainder, Residuals
-from pyrouq.packaged import Packaged
 from pyrouq.protocols import Component, Draw, Outputs
 from pyrouq.protocols.sites import central_value
-from pyrouq.runtime import handlers
-from pyrouq.runtime.isolation import default_dtype, isolated, validation
-from pyrouq.runtime.torch_internals import tensors_in
+from pyrouq.supervised import Supervised
 
 RESIDUAL_DRAWS = 256
 """Hidden remainders are drawn at least this many times at prediction, over all posterior draws."""
 
 
 @dataclass(frozen=True, eq=False)
-class BoundGP(Packaged):
+class BoundGP(Supervised):
     """Encoded inputs, then any net, then a GP with its mean, then a head.
 
     Attributes

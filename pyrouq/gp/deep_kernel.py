@@ -8,24 +8,34 @@ import torch
 from torch import Tensor, nn
 
 from pyrouq.bnn.checks import rows_are_coupled
+from pyrouq.core.settings import require_counts, require_one_of, require_positive
 from pyrouq.errors import DiagnosisWarning, InputError, UnsupportedError, warn
-from pyrouq.gp import binding
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.hyperparameters import Space
-from pyrouq.gp.kernels.stationary import Radial
+from pyrouq.gp.inducing import Grid, InducingPoints
+from pyrouq.gp.kernels import Radial
 from pyrouq.gp.layer import Layer
+from pyrouq.gp.models import (
+    MOST_VALUES,
+    check_common,
+    check_inducing,
+    checked_kernel,
+    common_fields,
+    exact,
+    probe,
+    sparse,
+    spread_of,
+)
 from pyrouq.gp.modules import UserModule, overfitting, state_of, trainable_weights
-from pyrouq.gp.support import Grid, InducingPoints
 from pyrouq.heads import Head
 from pyrouq.protocols import Model
-from pyrouq.runtime.settings import require_counts, require_one_of, require_positive
 
 _PROBE_ROWS = 2000
 _WEIGHTS_PER_ROW = 10
 
 
 @dataclass(frozen=True, eq=False)
-class DeepKernel(Model):
+class DeepKernel(Model, stored_as="gp.DeepKernel"):
     """A GP with the kernel k(net(x), net(x′)), whose net is trained with it.
 
     See Wilson et al. (2016), Deep Kernel Learning. The net's weights have a posterior too, since as
@@ -78,9 +88,9 @@ class DeepKernel(Model):
     def __post_init__(self) -> None:
         if not isinstance(self.net, nn.Module):
             raise InputError(f"net={self.net!r}: give an instance of torch.nn.Module.")
-        object.__setattr__(self, "kernel", binding.checked_kernel(self.kernel))
-        binding.check_common(self)
-        binding.check_inducing(self.inducing, rows_allowed=False)
+        object.__setattr__(self, "kernel", checked_kernel(self.kernel))
+        check_common(self)
+        check_inducing(self.inducing, rows_allowed=False)
         require_counts(self, "grid", least=5)
         require_positive(self, "spectral_norm")
         require_one_of(self, "stochastic", (True, False))
@@ -94,28 +104,28 @@ class DeepKernel(Model):
 
     def bind(self, x: Any, y: Any, **per_row: Any) -> BoundGP:
         """A new bound model for these data."""
-        fields = binding.common_fields(self, x, y, per_row, tabular=self._is_one_column(x))
+        fields = common_fields(self, x, y, per_row, tabular=self._is_one_column(x))
         fields["stochastic_net"] = self.stochastic and trainable_weights(self.net) > 0
         fields["modules"]["net"] = state = state_of(self.net)
         batch = fields["batch"]
         some = torch.linspace(0, batch.n_rows - 1, min(batch.n_rows, _PROBE_ROWS)).round().long()
         module = UserModule("net", self.net, state, self.spectral_norm)
         if rows_are_coupled(module.network, batch):
-            binding.probe(module, batch.x)  # A net that cannot run at all gets the plainer message.
+            probe(module, batch.x)  # A net that cannot run at all gets the plainer message.
             raise UnsupportedError(
                 "net's features for one row depend on the other rows, as a graph net's do, so they "
                 "define no kernel. Use uq.BNN(net)."
             )
-        h = torch.cat([binding.probe(module, batch.take(rows).x) for rows in some.split(250)])
+        h = torch.cat([probe(module, batch.take(rows).x) for rows in some.split(250)])
         fields["n_features"] = h.shape[1]
         # An untrained net's features are small and will grow, so they set no scale below 1.
-        space = replace(Space.plain(h.shape[1]), spread=binding.spread_of(h).clamp_min(1))
+        space = replace(Space.plain(h.shape[1]), spread=spread_of(h).clamp_min(1))
         support = self._support(h) if self.grid or self.inducing else None
         for doubt in self._doubts(batch.n_rows):
             warn(doubt, DiagnosisWarning)
         if support is None:
-            return binding.exact(fields, space)
-        return binding.sparse(fields, [Layer("", space, support, fields["head"].n_outputs)])
+            return exact(fields, space)
+        return sparse(fields, [Layer("", space, support, fields["head"].n_outputs)])
 
     def _is_one_column(self, x: Any) -> bool:
         """One number for each row reaches the net as ``(row, 1)``, unless the net looks it up."""
@@ -139,10 +149,10 @@ class DeepKernel(Model):
             return replace(InducingPoints.among(h, self.inducing), learnt=True)
         assert self.grid is not None
         grid = Grid(self.grid, h.shape[1])
-        if grid.size > binding.MOST_VALUES:
+        if grid.size > MOST_VALUES:
             raise UnsupportedError(
                 f"grid={self.grid} along each of the net's {h.shape[1]} features is over "
-                f"{binding.MOST_VALUES:,} points. End the net in one to three features, or use "
+                f"{MOST_VALUES:,} points. End the net in one to three features, or use "
                 "inducing=."
             )
         return grid

@@ -1,5 +1,8 @@
 """The exact GP: the function is integrated out, and only hyperparameters are sampled.
 
+Effects of sd τ add τ² to the covariance of any two rows of one level. So a level that was not in
+training has that variance left, and all its rows share it.
+
 See Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, sections 2.2 and 5.4.
 """
 
@@ -16,14 +19,40 @@ from pyro import poutine
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
+from pyrouq.data.groups import Groups
 from pyrouq.gp import means
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.hyperparameters import Space
-from pyrouq.gp.kernels.kernel import Covariance
-from pyrouq.gp.levels import with_effects, with_levels
+from pyrouq.gp.inducing import Remainder, Residuals
+from pyrouq.gp.kernels import Covariance
 from pyrouq.gp.likelihood import Conjugate, Noise
-from pyrouq.gp.remainder import Remainder, Residuals
 from pyrouq.protocols import Component, Draw, Outputs
+
+
+def with_levels(x: Tensor, groups: Groups, batch: Batch) -> Tensor:
+    """`x` and one more column for each group: its code for a known level, below 0 for a new one."""
+    columns = [x]
+    for rows in (batch.groups[name] for name in groups.levels):
+        code, key = rows["code"], rows.get("key")
+        columns.append((code if key is None else code.where(key < 0, -1 - key))[:, None].to(x))
+    return torch.cat(columns, -1)
+
+
+def with_effects(covariance: Covariance, groups: Groups, n_inputs: int) -> Covariance:
+    """The covariance of f plus the effects, on inputs from `with_levels`. τ ~ HalfNormal(1)."""
+    prior = dist.HalfNormal(torch.ones(1, dtype=torch.float64)).to_event(1)
+    variances = [pyro.sample(f"{name}_scale", prior).square() for name in groups.levels]
+
+    def between(a: Tensor, b: Tensor) -> Tensor:
+        shared = (v * (a[:, i, None] == b[:, i]) for i, v in enumerate(variances, n_inputs))
+        return sum(shared, covariance.between(a[:, :n_inputs], b[:, :n_inputs]))
+
+    return Covariance(
+        between,
+        lambda x: sum(variances, covariance.diagonal(x[:, :n_inputs])),
+        lambda x: covariance.nugget(x[:, :n_inputs]),
+    )
+
 
 _JITTER = 1e-11
 _LEAST_WEIGHT = 1e-8
@@ -85,7 +114,7 @@ class Evidence:
 
 
 @dataclass(frozen=True, eq=False)
-class ExactGP(BoundGP):
+class ExactGP(BoundGP, stored_as="gp.ExactGP"):
     """A GP with Gaussian noise, whose outputs are conditioned on the training rows."""
 
     space: Space

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
-from pyrouq.gp.gaussian import Gaussian
-from pyrouq.gp.layer import GUIDE
+from pyrouq.gp.layer import GUIDE, Gaussian
 
 _MOST_FULL_RANK = 1024
 _START_SD = 0.02

@@ -11,17 +11,17 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core import handlers
+from pyrouq.core.storable import Storable
 from pyrouq.data.frames import listing
 from pyrouq.errors import InputError
-from pyrouq.runtime import handlers
-from pyrouq.runtime.storable import Storable
 
 Setting = Any
 """A number, a sequence of numbers, a Pyro distribution, or None."""
 
 
 @dataclass(frozen=True, eq=False)
-class Space(Storable):
+class Space(Storable, stored_as="gp.Space"):
     """The inputs of one GP, as far as its kernel and mean need to know them.
 
     Attributes

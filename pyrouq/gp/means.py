@@ -14,15 +14,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
-from typing import Any, ClassVar
+from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.settings import require_counts
+from pyrouq.core.storable import Storable
 from pyrouq.gp.hyperparameters import Hyperparameter, Setting, check_settings
-from pyrouq.runtime.settings import require_counts
-from pyrouq.runtime.storable import Storable
 
 __all__ = ["Constant", "Linear", "Polynomial", "Zero"]
 
@@ -34,15 +34,13 @@ Function = Callable[[Tensor], Tensor]
 class Mean(ABC, Storable):
     """Settings for a mean function."""
 
-    stored_in: ClassVar[str] = "means"
-
     @abstractmethod
     def bind(self, name: str, n_inputs: int, n_outputs: int) -> Callable[[], Function]:
         """A Pyro program that samples the coefficients, at sites whose names start `name`."""
 
 
 @dataclass(frozen=True, eq=False)
-class Zero(Mean):
+class Zero(Mean, stored_as="means.Zero"):
     """m(x) = 0, which for a standardised target is the mean of its training values.
 
     Examples
@@ -56,7 +54,7 @@ class Zero(Mean):
 
 
 @dataclass(frozen=True, eq=False)
-class Constant(Mean):
+class Constant(Mean, stored_as="means.Constant"):
     """m(x) = value. The default prior is Normal(0, 5), for each output.
 
     Examples
@@ -81,7 +79,7 @@ class Constant(Mean):
 
 
 @dataclass(frozen=True, eq=False)
-class Polynomial(Mean):
+class Polynomial(Mean, stored_as="means.Polynomial"):
     """m(x) = intercept + Σ weight · monomial, over all products of up to `degree` inputs.
 
     Parameters
@@ -132,7 +130,7 @@ class Polynomial(Mean):
 
 
 @dataclass(frozen=True, eq=False)
-class Linear(Mean):
+class Linear(Mean, stored_as="means.Linear"):
     """m(x) = intercept + xᵀ weight: a `Polynomial` of degree 1.
 
     Examples

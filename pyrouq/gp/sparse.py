@@ -16,25 +16,24 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyrouq.bnn.effects import group_effects
+from pyrouq.bnn.model import group_effects
+from pyrouq.core.isolation import validation
 from pyrouq.data.batch import Batch
 from pyrouq.gp.bound import RESIDUAL_DRAWS, BoundGP
-from pyrouq.gp.gaussian import Gaussian
-from pyrouq.gp.kernels.kernel import Covariance
-from pyrouq.gp.layer import Layer, LayerDraw, Marginals
+from pyrouq.gp.inducing import Remainder, Residuals
+from pyrouq.gp.kernels import Covariance
+from pyrouq.gp.layer import Gaussian, Layer, LayerDraw, Marginals
 from pyrouq.gp.likelihood import Conjugate, is_conjugate
-from pyrouq.gp.quadrature import normal_quantiles, sobol
-from pyrouq.gp.remainder import Remainder, Residuals
+from pyrouq.heads.quadrature import normal_quantiles, sobol
 from pyrouq.prediction import rows_per_chunk
 from pyrouq.protocols import ROW, Draw
-from pyrouq.runtime.isolation import validation
 
 _ROWS_AT_ONCE = 8192
 _START_SD = 0.1
 
 
 @dataclass(frozen=True, eq=False)
-class SparseGP(BoundGP):
+class SparseGP(BoundGP, stored_as="gp.SparseGP"):
     """Layers, inputs first. With hidden ones, a training batch's `x` is (inputs, fixed draws)."""
 
     stack: tuple[Layer, ...]

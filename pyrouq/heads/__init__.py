@@ -1,17 +1,14 @@
 """Heads: likelihoods that turn a model's raw outputs into a distribution of y."""
 
-from pyrouq.heads.classes import Bernoulli, Categorical
+from pyrouq.heads.classes import Bernoulli, Categorical, GaussianLogits, SoftLabels
 from pyrouq.heads.counts import NegativeBinomial, Poisson
 from pyrouq.heads.evidential import Evidential, EvidentialCategorical
-from pyrouq.heads.gaussian import Gaussian, Heteroscedastic
+from pyrouq.heads.gaussian import Gaussian, Heteroscedastic, MultivariateGaussian
 from pyrouq.heads.head import Head
-from pyrouq.heads.logits import GaussianLogits
 from pyrouq.heads.mixture import Mixture
-from pyrouq.heads.multivariate import MultivariateGaussian
 from pyrouq.heads.penalty import Penalized
 from pyrouq.heads.proportions import Proportions
 from pyrouq.heads.quantile import Quantile
-from pyrouq.heads.soft import SoftLabels
 from pyrouq.heads.tails import LogNormal, StudentT
 
 __all__ = [

@@ -1,19 +1,27 @@
-"""Heads for class labels."""
+"""Heads for class labels, and for votes on them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
+import xarray as xr
 from torch import Tensor
+from torch.nn.functional import softplus
 
+from pyrouq.core.settings import require_counts, require_one_of
 from pyrouq.data.batch import Batch
-from pyrouq.data.target import Target
+from pyrouq.data.frames import as_frame, has_names
+from pyrouq.data.target import Target, holds_labels
 from pyrouq.errors import InputError
-from pyrouq.heads.head import Head
-from pyrouq.runtime.settings import require_one_of
+from pyrouq.heads.head import Head, require_rows
+from pyrouq.heads.quadrature import normal_nodes
+from pyrouq.protocols import ROW, Component, FromDistribution
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +66,7 @@ _CURE = "Resize the last layer or, if y lacks some classes, list them all with c
 
 
 @dataclass(frozen=True, eq=False)
-class Categorical(LabelHead):
+class Categorical(LabelHead, stored_as="heads.Categorical"):
     """y ~ Categorical(softmax f(x)). It needs one output for each class.
 
     Parameters
@@ -107,7 +115,7 @@ _NOT_PROBS = "The head has outputs='probs', but net does not return probabilitie
 
 
 @dataclass(frozen=True, eq=False)
-class Bernoulli(Categorical):
+class Bernoulli(Categorical, stored_as="heads.Bernoulli"):
     """Two classes from one output: the logit, or the probability, of the second.
 
     An `offset` is added to the logit. The settings are those of `Categorical`.
@@ -166,3 +174,164 @@ def _ends_in_sigmoid(outputs: Tensor) -> bool:
     while step is not None and any(word in step.name() for word in ("queeze", "View", "Select")):
         step = step.next_functions[0][0]
     return step is not None and step.name().startswith("SigmoidBackward")
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianLogits(LabelHead, stored_as="heads.GaussianLogits"):
+    """p(y) = E softmax(z), z ~ Normal(μ(x), σ(x)): the sampling softmax of Kendall and Gal (2017).
+
+    It needs two outputs for each class: all the means, then all the raw sds. The log is taken
+    after the average, and the logits' noise counts as aleatoric.
+
+    Parameters
+    ----------
+    classes
+        The labels, in the order of the net's outputs.
+    samples
+        How many fixed quasi-random values of z to average over.
+
+    Examples
+    --------
+    >>> GaussianLogits().bind(["a", "b", "c"]).n_outputs
+    6
+    """
+
+    samples: int = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_counts(self, "samples", least=2)
+
+    @property
+    def n_outputs(self) -> int:
+        return 2 * self.n_classes
+
+    @cached_property
+    def _nodes(self) -> Tensor:
+        return normal_nodes(self.samples, self.n_classes)
+
+    def distribution(self, outputs: Tensor) -> Any:
+        return self.component(outputs, Batch()).distribution()
+
+    def component(self, outputs: Tensor, batch: Batch) -> Component:
+        mean, raw_sd = outputs.chunk(2, -1)
+        sd = softplus(raw_sd)
+        logits = _sampling_softmax(mean, sd, self._nodes.to(mean.dtype))
+        return _NoisyLogits(dist.Categorical(logits=logits), mean, sd)
+
+    @staticmethod
+    def logit_entropies(pred: Any) -> xr.Dataset:
+        """The two entropies of Del Corso et al. (2025, equation 14), from a `Prediction`.
+
+        Both are of a sampling softmax around the mean logits: ``logit_noise_entropy`` with the
+        mean of the draws' variances, and ``logit_spread_entropy`` with the variance of their
+        means. They do not add up to the total, and the second stays positive where all draws
+        agree. For a split that does add up, use ``pred.decompose()``.
+        """
+        draws = pred.draws
+        if "logit_mean" not in draws:
+            raise InputError("logit_entropies needs a prediction from the GaussianLogits head.")
+        weight, means, sds = (
+            torch.tensor(draws[name].values) for name in ("weight", "logit_mean", "logit_sd")
+        )
+        mean = torch.tensordot(weight, means, 1)
+        nodes, entropies = normal_nodes(512, mean.shape[-1]), {}
+        for name, squares in {"noise": sds**2, "spread": (means - mean) ** 2}.items():
+            probs = _sampling_softmax(mean, torch.tensordot(weight, squares, 1).sqrt(), nodes).exp()
+            entropies[f"logit_{name}_entropy"] = (ROW, torch.special.entr(probs).sum(-1).numpy())
+        return xr.Dataset(entropies, draws[ROW].coords)
+
+
+def _sampling_softmax(mean: Tensor, sd: Tensor, nodes: Tensor) -> Tensor:
+    """log E softmax(mean + sd ε), over `nodes` ``(sample, class)``."""
+    logits = mean.unsqueeze(-2) + sd.unsqueeze(-2) * nodes
+    return logits.log_softmax(-1).logsumexp(-2) - math.log(len(nodes))
+
+
+class _NoisyLogits(FromDistribution):
+    def __init__(self, fn: Any, mean: Tensor, sd: Tensor) -> None:
+        super().__init__(fn)
+        self.logits = {"logit_mean": mean, "logit_sd": sd}
+
+    def parameters(self) -> dict[str, Tensor]:
+        return {**super().parameters(), **self.logits}
+
+
+@dataclass(frozen=True)
+class Votes(Target, stored_as="heads.Votes"):
+    """Classes whose values are ``(row, class)`` counts or frequencies, or else plain labels."""
+
+    def read(self, y: Any) -> Tensor:
+        table, classes = as_frame(y, "y"), self.classes or ()
+        if table.shape[1] > 1:
+            columns = Target(tuple(map(str, classes)))
+            votes = columns.read(table)
+        elif holds_labels(table) or table.iloc[:, 0].isin(classes).all() or len(classes) > 2:
+            return super().read(y)
+        else:
+            share = Target().read(table)
+            votes = torch.stack([1 - share, share], -1)
+        needs = "SoftLabels needs counts or frequencies of at least 0, and a lone column at most 1"
+        require_rows(votes >= 0, votes, y, needs)
+        return votes
+
+    def encode(self, y: Any, dtype: torch.dtype) -> Tensor:
+        values = self.read(y)
+        return values.to(dtype) if values.is_floating_point() else values
+
+
+@dataclass(frozen=True, eq=False)
+class SoftLabels(LabelHead, stored_as="heads.SoftLabels"):
+    """log p(y) = Σₖ yₖ log softmax(f(x))ₖ, where y counts the votes for each class.
+
+    `y` has a column for each class, or is one column: the frequency of the second of two. A row
+    of counts weighs as many labels as it holds, and a row of frequencies as one (Peterson et al.
+    2019). It needs one output for each class. Predictions are of the next vote: probabilities, a
+    label and an entropy split.
+
+    Parameters
+    ----------
+    classes
+        A label for each column. By default, the columns' names, or 0, 1, 2, ...
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> SoftLabels().bind(pd.DataFrame({"ill": [3, 0], "well": [2, 5]})).target.classes
+    ('ill', 'well')
+    """
+
+    def bind(self, y: Any, standardize: bool = True) -> Self:
+        if holds_labels(y):
+            raise InputError(
+                "y holds labels, not votes for each class: use uq.heads.Categorical()."
+            )
+        table = as_frame(y, "y")
+        named = table.shape[1] > 1 and has_names(table)
+        classes = self.classes or (table.columns if named else range(max(table.shape[1], 2)))
+        return replace(self, target=Votes(classes=tuple(pd.Index(classes).tolist())))
+
+    @property
+    def n_outputs(self) -> int:
+        return self.n_classes
+
+    def distribution(self, outputs: Tensor) -> Any:
+        return _Voted(logits=outputs, validate_args=False)
+
+
+class _LabelsOrVotes(dist.constraints.Constraint):
+    is_discrete = True
+
+    def check(self, value: Tensor) -> Tensor:
+        return (value >= 0).all(-1) if value.is_floating_point() else value >= 0
+
+
+class _Voted(dist.Categorical):
+    """One vote, whose `log_prob` also takes a row of votes."""
+
+    support = _LabelsOrVotes()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if value.is_floating_point():
+            return (value * self.logits).sum(-1)
+        return super().log_prob(value)

@@ -47,7 +47,7 @@ class _Counts(Head):
 
 
 @dataclass(frozen=True, eq=False)
-class Poisson(_Counts):
+class Poisson(_Counts, stored_as="heads.Poisson"):
     """y ~ Poisson(exp(f(x) + offset)), whose variance is its mean. One output for each target.
 
     Examples
@@ -63,7 +63,7 @@ class Poisson(_Counts):
 
 
 @dataclass(frozen=True, eq=False)
-class NegativeBinomial(_Counts):
+class NegativeBinomial(_Counts, stored_as="heads.NegativeBinomial"):
     """Counts with mean μ = exp(f(x) + offset) and variance μ + (d μ)². One output for each target.
 
     The site ``dispersion``, d, is HalfNormal(1), which leans towards the Poisson at d = 0.

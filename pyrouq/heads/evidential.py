@@ -17,8 +17,7 @@ from torch.nn.functional import softplus
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError
 from pyrouq.heads.classes import LabelHead
-from pyrouq.heads.head import Head
-from pyrouq.heads.noise import noise_sd
+from pyrouq.heads.head import Head, noise_sd
 from pyrouq.protocols import ROW, Component, FromDistribution
 
 _CAVEAT = (
@@ -39,7 +38,7 @@ def _penalised(head: Any) -> str | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Evidential(Head):
+class Evidential(Head, stored_as="heads.Evidential"):
     """σ² ~ InverseGamma(α, β), μ ~ Normal(γ, σ²/ν), y ~ Normal(μ, σ²) (Amini et al. 2020).
 
     It needs four outputs for each target. y is Student-t with 2α degrees of freedom. Its
@@ -136,7 +135,7 @@ class _NormalInverseGamma(FromDistribution):
 
 
 @dataclass(frozen=True, eq=False)
-class EvidentialCategorical(LabelHead):
+class EvidentialCategorical(LabelHead, stored_as="heads.EvidentialCategorical"):
     """p ~ Dirichlet(1 + exp f(x)), y ~ Categorical(p) (Sensoy et al. 2018).
 
     It needs one output for each class. The aleatoric entropy is E H(p), in closed form, and the

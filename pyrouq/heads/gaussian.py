@@ -1,4 +1,4 @@
-"""Gaussian noise, constant or changing with the input."""
+"""Gaussian noise: constant, changing with the input, or correlated between targets."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
@@ -10,13 +10,12 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.settings import require_one_of, require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
-from pyrouq.heads.head import Head
-from pyrouq.heads.noise import noise_sd
+from pyrouq.heads.head import Head, noise_sd
 from pyrouq.protocols import Component, FromDistribution
-from pyrouq.runtime.settings import require_one_of, require_positive
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +43,7 @@ class _Normal(Head):
 
 
 @dataclass(frozen=True, eq=False)
-class Gaussian(_Normal):
+class Gaussian(_Normal, stored_as="heads.Gaussian"):
     """y ~ Normal(f(x), σ), with one σ for all rows. It needs one output for each target.
 
     Parameters
@@ -117,7 +116,7 @@ class Gaussian(_Normal):
 
 
 @dataclass(frozen=True, eq=False)
-class Heteroscedastic(_Normal):
+class Heteroscedastic(_Normal, stored_as="heads.Heteroscedastic"):
     """y ~ Normal(μ(x), σ(x)), with σ kept above the target's rounding error.
 
     It needs two outputs for each target: all the means, then all the raw sds (Nix and Weigend
@@ -179,3 +178,64 @@ class Heteroscedastic(_Normal):
 
 def _with_gradient_times(weight: Tensor, value: Tensor) -> Tensor:
     return value.detach() + weight * (value - value.detach())
+
+
+@dataclass(frozen=True, eq=False)
+class MultivariateGaussian(Head, stored_as="heads.MultivariateGaussian"):
+    """y ~ Normal(μ(x), L(x) L(x)ᵀ), with a covariance that changes with the input (Williams 1996).
+
+    For d targets it needs d means, d raw sds s, and the d(d − 1)/2 entries below the diagonal of
+    a unit triangular U, with L = diag(s) U. ``pred.draws`` has each draw's ``correlation``.
+
+    Examples
+    --------
+    >>> MultivariateGaussian().bind([[0.1, 1.0], [0.5, 0.3], [0.2, 0.9]]).n_outputs
+    5
+    """
+
+    scaling = "affine"
+    takes = ("y_sd", "offset")
+
+    @property
+    def n_outputs(self) -> int:
+        if self.n_targets < 2:
+            raise InputError(
+                "y has one column, so no correlations: use uq.heads.Heteroscedastic()."
+            )
+        return self.n_targets * (self.n_targets + 3) // 2
+
+    @cached_property
+    def _below(self) -> Tensor:
+        """Spreads the entries below the diagonal over a flattened matrix."""
+        d = self.n_targets
+        rows, columns = torch.tril_indices(d, d, -1)
+        return torch.nn.functional.one_hot(rows * d + columns, d * d).double()
+
+    def _mean_and_factor(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        d = self.n_targets
+        mean, raw_sd, below = outputs[..., :d], outputs[..., d : 2 * d], outputs[..., 2 * d :]
+        unit = (below @ self._below.to(below.dtype)).unflatten(-1, (d, d)) + torch.eye(d).to(below)
+        return mean, noise_sd(raw_sd, self.floor).unsqueeze(-1) * unit
+
+    def distribution(self, outputs: Tensor) -> Any:
+        mean, factor = self._mean_and_factor(outputs)
+        return dist.MultivariateNormal(mean, scale_tril=factor)
+
+    def component(self, outputs: Tensor, batch: Batch) -> Component:
+        mean, factor = self._mean_and_factor(self.shifted(outputs, batch))
+        if batch.y_sd is not None:
+            mean, factor = mean.double(), factor.double()
+            error = torch.diag_embed(self.on_model_scale(batch.y_sd, mean) ** 2)
+            factor = torch.linalg.cholesky(factor @ factor.mT + error)
+        return _Correlated(dist.MultivariateNormal(mean, scale_tril=factor))
+
+
+class _Correlated(FromDistribution):
+    def __init__(self, fn: Any) -> None:
+        super().__init__(fn)
+        self.own_axes = {"correlation": {"other_output": None}}
+
+    def parameters(self) -> dict[str, Tensor]:
+        sd = self.fn.stddev
+        correlation = self.fn.covariance_matrix / (sd.unsqueeze(-1) * sd.unsqueeze(-2))
+        return {**super().parameters(), "correlation": correlation}

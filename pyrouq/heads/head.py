@@ -1,5 +1,6 @@
 """What every head is."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,15 +9,64 @@ from typing import Any, ClassVar, Self
 import pyro
 import torch
 from torch import Tensor
+from torch.distributions import constraints
+from torch.nn.functional import softplus
 
+from pyrouq.core.handlers import elementwise
+from pyrouq.core.isolation import validation
+from pyrouq.core.storable import Storable
 from pyrouq.data.batch import Batch
+from pyrouq.data.frames import as_frame, row_at
 from pyrouq.data.target import Scaling, Target, holds_labels
 from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.heads.noise import noise_floor
-from pyrouq.heads.support import require_inside, scaling_for
 from pyrouq.protocols import Component, FromDistribution
-from pyrouq.runtime.isolation import validation
-from pyrouq.runtime.storable import Storable
+
+_LEAST_SD = 1e-4
+
+
+def noise_floor(target: Target) -> Tensor:
+    """The sd of the rounding error, resolution / √12, on the model's scale.
+
+    No model can predict a rounded value more closely than that, and without the floor the
+    likelihood grows without bound as the noise collapses onto repeated values.
+    """
+    pairs = zip(target.resolution, target.scale, strict=True)
+    floors = [max(step / scale / math.sqrt(12), _LEAST_SD) for step, scale in pairs]
+    return Target.column_tensor(floors)
+
+
+def noise_sd(raw: Tensor, floor: Tensor) -> Tensor:
+    """√(softplus(raw)² + floor²)."""
+    return torch.sqrt(softplus(raw) ** 2 + floor.to(raw.dtype) ** 2)
+
+
+def scaling_for(support: Any) -> Scaling:
+    """The most that maps the support onto itself."""
+    base = elementwise(support)
+    if base is constraints.real:
+        return "affine"
+    return "scale" if base is constraints.positive or base is constraints.nonnegative else "none"
+
+
+def require_inside(support: Any, values: Tensor, y: Any, head: str) -> None:
+    """Refuse the first row of `values` outside the support, naming it as `y` does."""
+    words = {
+        constraints.positive: "numbers above 0. Shift y, or use Heteroscedastic",
+        constraints.nonnegative_integer: "counts: 0, 1, 2, ... For rates, pass the counts and "
+        "offset=log(exposure)",
+    }
+    wanted = words.get(elementwise(support), f"values in {elementwise(support)}")
+    require_rows(support.check(values), values, y, f"the {head} head needs {wanted}")
+
+
+def require_rows(valid: Tensor, values: Tensor, y: Any, needs: str) -> None:
+    """Refuse the first row that is not all `valid`."""
+    valid = valid.reshape(len(values), -1).all(-1)
+    if not valid.all():
+        at = int(valid.int().argmin())
+        where = row_at(as_frame(y, "y").index, at)
+        raise InputError(f"y is {values[at].tolist()} in {where}, and {needs}.")
+
 
 _WHO_TAKES = {
     "y_sd": "Gaussian, Heteroscedastic, MultivariateGaussian or Mixture",

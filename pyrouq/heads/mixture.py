@@ -8,16 +8,15 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.handlers import unwrapped
+from pyrouq.core.settings import require_counts
 from pyrouq.data.batch import Batch
-from pyrouq.heads.head import Head
-from pyrouq.heads.noise import noise_sd
+from pyrouq.heads.head import Head, noise_sd
 from pyrouq.protocols import Component, FromDistribution
-from pyrouq.runtime.handlers import unwrapped
-from pyrouq.runtime.settings import require_counts
 
 
 @dataclass(frozen=True, eq=False)
-class Mixture(Head):
+class Mixture(Head, stored_as="heads.Mixture"):
     """y ~ Σₖ πₖ(x) Normal(μₖ(x), σₖ(x)), for a target with several modes (Bishop 1994).
 
     For K components and d targets it needs K logits, K d means and K d raw sds. All the spread

@@ -8,18 +8,18 @@ import pyro
 import torch
 from torch import Tensor
 
+from pyrouq.core.handlers import unwrapped
+from pyrouq.core.settings import require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.heads.head import Head
 from pyrouq.protocols import Component
-from pyrouq.runtime.handlers import unwrapped
-from pyrouq.runtime.settings import require_positive
 
 _TERMS = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Penalized(Head):
+class Penalized(Head, stored_as="heads.Penalized"):
     """Another head, trained with a penalty against miscalibration.
 
     For numbers it is the Cramér-von Mises distance of the batch's F(y) from uniform. For classes it

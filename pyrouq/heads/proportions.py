@@ -10,18 +10,17 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.settings import require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target, holds_labels
-from pyrouq.heads.head import Head
-from pyrouq.heads.support import require_rows
+from pyrouq.heads.head import Head, require_rows
 from pyrouq.protocols import Component, FromDistribution
-from pyrouq.runtime.settings import require_positive
 
 _ROUNDING = 0.021
 
 
 @dataclass(frozen=True, eq=False)
-class Proportions(Head):
+class Proportions(Head, stored_as="heads.Proportions"):
     """y ~ Dirichlet(c(x) softmax f(x)): shares that add up to 1, or for one column, a Beta.
 
     It needs one output for each column, and one for the concentration c (Ferrari and Cribari-Neto

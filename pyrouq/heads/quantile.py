@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from pyrouq.core.handlers import unwrapped
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError
 from pyrouq.heads.head import Head
 from pyrouq.protocols import Component
-from pyrouq.runtime.handlers import unwrapped
 
 
 @dataclass(frozen=True, eq=False)
-class Quantile(Head):
+class Quantile(Head, stored_as="heads.Quantile"):
     """Quantiles of y, trained by the pinball loss (Koenker and Bassett 1978). They never cross.
 
     It needs one output for each level and target: the middle quantile, and gaps that a softplus

@@ -9,14 +9,13 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.settings import require_positive
 from pyrouq.data.target import Target
-from pyrouq.heads.head import Head
-from pyrouq.heads.noise import noise_sd
-from pyrouq.runtime.settings import require_positive
+from pyrouq.heads.head import Head, noise_sd
 
 
 @dataclass(frozen=True, eq=False)
-class StudentT(Head):
+class StudentT(Head, stored_as="heads.StudentT"):
     """y ~ StudentT(ν, μ(x), σ(x)): a mean that outliers do not drag (Lange et al. 1989).
 
     It needs two outputs for each target: all the locations, then all the raw scales.
@@ -59,7 +58,7 @@ class StudentT(Head):
 
 
 @dataclass(frozen=True, eq=False)
-class LogNormal(Head):
+class LogNormal(Head, stored_as="heads.LogNormal"):
     """log y ~ Normal(μ(x), σ(x)), for positive targets whose errors are in proportion.
 
     It needs two outputs for each target. It is log y that is standardised, and an `offset` is

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrouq.data.atomic import replacing
+from pyrouq.core.atomic import replacing
 from pyrouq.errors import InputError
 
 _HEADER = "pyrouq checkpoint"

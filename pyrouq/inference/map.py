@@ -9,19 +9,19 @@ from pyro.infer.autoguide import AutoDelta, init_to_value
 from torch import Tensor
 from torch.autograd.functional import jacobian
 
+from pyrouq.compiler import Density
+from pyrouq.core.isolation import isolated
+from pyrouq.core.settings import require_counts, require_positive
 from pyrouq.data.batch import Batch
-from pyrouq.density import Density
 from pyrouq.errors import FitError
-from pyrouq.inference.heldout import overfitting
+from pyrouq.inference.holdout import overfitting
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.optimize import find_modes
 from pyrouq.protocols import BoundModel, Posterior
-from pyrouq.runtime.isolation import isolated
-from pyrouq.runtime.settings import require_counts, require_positive
 
 
 @dataclass(frozen=True)
-class MAP(Method):
+class MAP(Method, stored_as="inference.MAP"):
     """The posterior's mode, in the sites' own (constrained) space, as `AutoDelta` defines it.
 
     A point has no epistemic uncertainty. Nets are trained by Adam, and other models by L-BFGS.
@@ -48,7 +48,7 @@ class MAP(Method):
     starts: int | None = None
 
     name = "map"
-    spreads = resumes = True
+    parallel = resumes = True
     least_streamed_steps = 1500
 
     def __post_init__(self) -> None:
@@ -98,7 +98,7 @@ class MAP(Method):
     ) -> Callable[[Batch], Any] | None:
         if not model.sites:
             return None
-        values = {name: draws[0, 0] for name, draws in posterior.draws.items()}
+        values = {name: draws[0, 0] for name, draws in posterior.samples.items()}
         guide = AutoDelta(model.program, init_loc_fn=init_to_value(values=values))
         with poutine.block(), isolated(0, model.dtype), model.points.using(posterior.points):
             guide(model.example)

@@ -3,18 +3,49 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from pyrouq.compiler import Density
+from pyrouq.core.progress import Progress
+from pyrouq.core.storable import Storable
 from pyrouq.data.batch import Batch
-from pyrouq.density import Density
+from pyrouq.data.limits import require_room_for_draws
 from pyrouq.errors import UnsupportedError
 from pyrouq.inference.checkpoint import Checkpoint
-from pyrouq.inference.noise import Pushforward
 from pyrouq.protocols import BoundModel, Outputs, Posterior
-from pyrouq.runtime.progress import Progress
-from pyrouq.runtime.storable import Storable
+
+_VALUES_KEPT = 20_000_000
+
+
+class Pushforward(NamedTuple):
+    """A posterior as a function from ``(draw, size)`` standard normals to ``(draw, ...)`` sites."""
+
+    size: int
+    draw: Callable[[Tensor], dict[str, Tensor]]
+
+
+def draw_count(asked: int | None, values: int) -> int:
+    """By default 1,000, or as few as 32 where each draw has very many values."""
+    count = asked or min(1000, max(32, _VALUES_KEPT // max(values, 1) // 2 * 2))
+    require_room_for_draws(count, max(values, 1))
+    return count
+
+
+def balanced_normal(draws: int, size: int) -> Tensor:
+    """``(draw, size)`` in pairs ±ε, so that the mean of anything linear in them has no error.
+
+    Where there are enough pairs, their covariance is made exactly I, so nor has its variance.
+    """
+    half = torch.randn(-(-draws // 2), size)
+    if len(half) >= size:
+        basis, triangle = torch.linalg.qr(half)
+        half = basis * triangle.diagonal().sign() * len(half) ** 0.5
+    # In this order, an even thinning keeps both of a pair.
+    return torch.cat([half, -half])[:draws]
 
 
 @dataclass(frozen=True)
@@ -37,7 +68,7 @@ class Method(ABC, Storable):
 
     Attributes
     ----------
-    spreads
+    parallel
         Whether it has chains or members for an executor.
     resumes
         Whether its long loops keep their state in the run's checkpoint.
@@ -47,7 +78,7 @@ class Method(ABC, Storable):
     """
 
     name: ClassVar[str]
-    spreads: ClassVar[bool] = False
+    parallel: ClassVar[bool] = False
     resumes: ClassVar[bool] = False
     least_streamed_steps: ClassVar[int] = 0
 

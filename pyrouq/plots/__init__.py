@@ -1,21 +1,19 @@
 """Plots. Each takes ``ax=``, returns the axes, and never shows it or changes global style."""
 
-from pyrouq.plots.curves import (
+from pyrouq.plots.checks import (
+    baseline,
+    by_group,
     calibration,
     coverage,
+    disentanglement,
     error_detection,
     loo_pit,
     ood_detection,
     pit,
+    prior_sensitivity,
     qq,
     reliability,
     risk_coverage,
-)
-from pyrouq.plots.experiments import (
-    baseline,
-    by_group,
-    disentanglement,
-    prior_sensitivity,
     sbc,
     sobol,
 )

@@ -8,13 +8,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from pyrouq.checks.calibration import output_column
+from pyrouq.core.settings import check_count
 from pyrouq.data.frames import as_array, as_frame, column_names, is_table
 from pyrouq.errors import InputError
 from pyrouq.plots.canvas import BLUE, GREY, ORANGE, RED, axes, finish, literal, series
 from pyrouq.posthoc.augmentation import predictor
 from pyrouq.posthoc.reliability import Part, uncertainty
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_count
 from pyrouq.prediction.mixture import attempt
 from pyrouq.prediction.prediction import check_prediction
 

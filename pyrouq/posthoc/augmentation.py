@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from pyrouq.core.isolation import isolated, resolve_seed
+from pyrouq.core.settings import check_count
 from pyrouq.errors import InputError
 from pyrouq.fitting import Fit
-from pyrouq.heads.averaged import Averaged
+from pyrouq.heads.input_noise import Averaged
 from pyrouq.posthoc.transforms import Transform
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_count
 from pyrouq.prediction.interleaved import Interleaved
 from pyrouq.prediction.prediction import check_prediction
 from pyrouq.protocols import Component
-from pyrouq.runtime.isolation import isolated, resolve_seed
 
 
 def predictor(fit: Any, **options: Any) -> Callable[[Any], Prediction]:

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pyrouq.core.isolation import resolve_seed
+from pyrouq.core.settings import check_choice, check_probability
 from pyrouq.errors import InputError, warn
 from pyrouq.posthoc.learned import Learned
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_choice, check_probability
 from pyrouq.prediction.prediction import check_prediction
 from pyrouq.protocols import ROW
-from pyrouq.runtime.isolation import resolve_seed
 
 
 def conformalize(
@@ -108,7 +108,7 @@ _INTERVALS, _SETS = ("normalized", "absolute", "cqr"), ("lac", "aps")
 
 
 @dataclass(frozen=True, eq=False)
-class Conformal(Learned):
+class Conformal(Learned, stored_as="posthoc.Conformal"):
     """`thresholds` has one entry for each group, and within that for each output or class."""
 
     method: str
@@ -135,7 +135,7 @@ class Conformal(Learned):
 
 
 @dataclass(frozen=True, eq=False)
-class ConformalIntervals(Conformal):
+class ConformalIntervals(Conformal, stored_as="posthoc.ConformalIntervals"):
     def __call__(self, pred: Prediction, groups: Any = None) -> tuple[xr.DataArray, xr.DataArray]:
         limits = self._limits(pred, groups)
         lower, upper, unit = _base_interval(pred, self.method, self.level)
@@ -146,7 +146,7 @@ class ConformalIntervals(Conformal):
 
 
 @dataclass(frozen=True, eq=False)
-class ConformalSets(Conformal):
+class ConformalSets(Conformal, stored_as="posthoc.ConformalSets"):
     randomize: bool = True
     seed: int = 0
 

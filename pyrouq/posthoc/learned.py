@@ -4,17 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from os import PathLike
 
+from pyrouq.core.storable import Storable
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.mixture import Mixture
 from pyrouq.prediction.prediction import check_prediction
 from pyrouq.protocols import Component
-from pyrouq.runtime.storable import Storable
 
 
 @dataclass(frozen=True, eq=False)
-class Learned(Storable):
+class Learned(Storable, stored_as="posthoc.Learned"):
     """Learnt from one prediction, to be applied to others of the same target."""
 
     target: Target = field(repr=False)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
+from pyrouq.core.settings import check_probability
 from pyrouq.errors import InputError
-from pyrouq.prediction.arguments import check_probability
 
 Transform = Callable[[Any], Any]
 

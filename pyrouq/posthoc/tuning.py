@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyrouq.core.settings import check_probability
 from pyrouq.errors import InputError, warn
 from pyrouq.posthoc.augmentation import predictor
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.arguments import check_probability
 from pyrouq.prediction.mixture import attempt
 from pyrouq.prediction.pit import pit_values
 

@@ -10,11 +10,11 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from pyrouq.core.isolation import cached_property, validation
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError, warn
 from pyrouq.prediction.mixture import Mixture
 from pyrouq.protocols import ROW, Component
-from pyrouq.runtime.isolation import cached_property, validation
 
 
 def rows_per_chunk(n_draws: int) -> int:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.special import ndtr
 
+from pyrouq.core.handlers import elementwise, unwrapped
 from pyrouq.errors import UnsupportedError
 from pyrouq.prediction.mixture import Mixture, attempt
 from pyrouq.protocols import Component
 from pyrouq.protocols.component import Rescaled
-from pyrouq.runtime.handlers import elementwise, unwrapped
 
 _TAIL = 1e-5
 _ROUGH = 0.2  # Quantiles that only place the nodes need not be exact.

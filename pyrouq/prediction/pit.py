@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrouq.core.isolation import resolve_seed
 from pyrouq.errors import UnsupportedError
 from pyrouq.prediction.mixture import Mixture
 from pyrouq.prediction.prediction import Prediction
 from pyrouq.protocols import Component
-from pyrouq.runtime.isolation import resolve_seed
 
 
 def pit_values(pred: Prediction, y: Tensor, seed: int | None = 0) -> np.ndarray:

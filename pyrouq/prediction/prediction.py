@@ -1,7 +1,8 @@
 """Prediction: what every model and method returns, and what every check takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from html import escape
 from typing import Any, Literal
 
 import numpy as np
@@ -10,14 +11,88 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from pyrouq.core.isolation import cached_property, isolated, resolve_seed
+from pyrouq.core.settings import check_count, check_probability
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.prediction import arrays, display, integrals, split, tables
-from pyrouq.prediction.arguments import check_count, check_probability
+from pyrouq.prediction import arrays, integrals
 from pyrouq.prediction.chunks import Chunks, rows_per_chunk
+from pyrouq.prediction.decomposition import (
+    class_entropy,
+    class_summary,
+    entropy_split,
+    numeric_summary,
+    variance_split,
+)
 from pyrouq.prediction.mixture import Mixture, attempt, choose_draws
 from pyrouq.protocols import ROW, Component
-from pyrouq.runtime.isolation import cached_property, isolated, resolve_seed
+
+
+def frame(chunks: Chunks, summary: Mapping[str, Tensor]) -> pd.DataFrame:
+    values = dict(summary)
+    columns: dict[str, Any] = {}
+    if classes := chunks.target.classes:
+        probs = values.pop("probs")
+        columns["label"] = chunks.labels(probs.argmax(-1))
+        columns |= {f"prob_{label}": probs[:, i].numpy() for i, label in enumerate(classes)}
+    for i, target in enumerate(chunks.target.names):
+        for name, value in values.items():
+            key, column = (f"{target}_{name}", value[:, i]) if value.ndim > 1 else (name, value)
+            columns[key] = column.numpy()
+    return pd.DataFrame(columns, chunks.index)
+
+
+def draws(chunks: Chunks) -> xr.Dataset:
+    n_draws, target = len(chunks.weights), chunks.target
+    found = chunks.collect(
+        lambda m: {
+            name: value.expand(n_draws, *value.shape[1:]).movedim(0, 1)
+            for name, value in m.component.parameters().items()
+        }
+    )
+    declared, variables = chunks.first.component.own_axes, {}
+    for name, value in found.items():
+        own = declared.get(name, {})
+        dims = _leading_dims(name, value.shape[2 : value.ndim - len(own)], target)
+        array = chunks.labelled(value.movedim(1, 0), name, "draw", ROW, *dims, *own)
+        variables[name] = array.assign_coords({k: list(v) for k, v in own.items() if v is not None})
+    weight = ("draw", chunks.weights.numpy().copy())
+    return xr.Dataset(variables).assign_coords(draw=range(n_draws), weight=weight)
+
+
+def _leading_dims(name: str, shape: tuple[int, ...], target: Target) -> list[str]:
+    """Names for the axes that a component has not named: the first may be the target's."""
+    dim, labels = ("class", target.classes) if target.classes else ("output", target.names)
+    dims = [f"{name}_dim_{i}" for i in range(len(shape))]
+    return [dim, *dims[1:]] if shape and shape[0] == len(labels) > 1 else dims
+
+
+_SHOWN = 5
+
+
+def as_text(pred: "Prediction") -> str:
+    return f"{_title(pred)}\n{_head(pred).to_string(float_format='{:.4g}'.format)}"
+
+
+def as_html(pred: "Prediction") -> str:
+    table = _head(pred).to_html(float_format="{:.4g}".format, border=0)
+    return f"<div><p><strong>{escape(_title(pred))}</strong></p>{table}</div>"
+
+
+def _title(pred: "Prediction") -> str:
+    title = f"Prediction of {', '.join(pred.target.names)}: {len(pred):,} rows"
+    title += f", {pred.n_draws:,} draws" if pred.n_draws > 1 else ""
+    title += "" if pred.classes else ", 90% intervals"
+    return title + (f" (first {_SHOWN} shown)" if len(pred) > _SHOWN else "")
+
+
+def _head(pred: "Prediction") -> pd.DataFrame:
+    """The first rows, without working out the others."""
+    if pred.coupled or len(pred) <= _SHOWN:
+        return pred.to_dataframe().head(_SHOWN)
+    source, log_weights = pred.chunks.source, pred.chunks.weights.log()
+    head = type(pred)(source, pred.index[:_SHOWN], pred.target, pred.n_draws, log_weights)
+    return head.to_dataframe()
 
 
 class Prediction:
@@ -143,7 +218,7 @@ class Prediction:
 
     def entropy(self) -> xr.DataArray:
         """The mixture's entropy in nats: differential, for a continuous target."""
-        compute = integrals.entropy if self.classes is None else split.class_entropy
+        compute = integrals.entropy if self.classes is None else class_entropy
         return self.chunks.labelled(self.chunks.map(compute), "entropy")
 
     def sample(self, n: int = 1, seed: int | None = None) -> xr.DataArray:
@@ -159,7 +234,7 @@ class Prediction:
     @property
     def draws(self) -> xr.Dataset:
         """Each draw's parameters, ``(draw, row)``, with its ``weight``. All of it is in memory."""
-        return tables.draws(self.chunks)
+        return draws(self.chunks)
 
     @property
     def probs(self) -> xr.DataArray:
@@ -181,9 +256,9 @@ class Prediction:
         Where the split is only a heuristic, ``attrs["caveat"]`` says why.
         """
         if self.classes is None:
-            known, compute, kind = self._moments, split.variance_split, "var"
+            known, compute, kind = self._moments, variance_split, "var"
         else:
-            known, compute, kind = self._class_summary, split.entropy_split, "entropy"
+            known, compute, kind = self._class_summary, entropy_split, "entropy"
         parts = {name: v for name, v in known.items() if name.endswith(kind)}
         result = self._dataset(parts or self.chunks.collect(compute))
         caveat = self.chunks.first.component.caveat
@@ -197,12 +272,12 @@ class Prediction:
         """
         level = check_probability(level)
         if self.classes is not None:
-            return tables.frame(self.chunks, self._class_summary)
-        summary = self.chunks.collect(lambda m: split.numeric_summary(m, level))
-        return tables.frame(self.chunks, summary)
+            return frame(self.chunks, self._class_summary)
+        summary = self.chunks.collect(lambda m: numeric_summary(m, level))
+        return frame(self.chunks, summary)
 
-    __repr__ = display.as_text
-    _repr_html_ = display.as_html
+    __repr__ = as_text
+    _repr_html_ = as_html
 
     @cached_property
     def _moments(self) -> dict[str, Tensor]:
@@ -210,7 +285,7 @@ class Prediction:
             lambda m: {
                 "mean": attempt(lambda: m.mean),
                 "sd": attempt(lambda: m.sd),
-                **(attempt(lambda: split.variance_split(m)) or {}),
+                **(attempt(lambda: variance_split(m)) or {}),
             }
         )
 
@@ -220,7 +295,7 @@ class Prediction:
             raise UnsupportedError(
                 "This prediction is of numbers, and has no classes: use mean, sd or interval()."
             )
-        return self.chunks.collect(split.class_summary)
+        return self.chunks.collect(class_summary)
 
     def _moment(self, name: str) -> xr.DataArray:
         self._needs_numbers(name)

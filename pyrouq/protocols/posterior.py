@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from pyrouq.runtime.storable import Storable
+from pyrouq.core.storable import Storable
 
 
 @dataclass(frozen=True, eq=False)
-class Posterior(Storable):
+class Posterior(Storable, stored_as="protocols.Posterior"):
     """Named arrays, enough to predict from, and to save and reload.
 
     Attributes
@@ -18,7 +18,7 @@ class Posterior(Storable):
     kind
         "chains" have R-hat and LOO; an "approximation" has LOO, marked; "members" and a "point"
         have neither.
-    draws
+    samples
         ``(chain, draw, ...)`` for each latent site, constrained. A name that starts with "_" is
         the method's own, such as a dropout mask: its `outputs` sees it, and users do not.
     log_weights
@@ -38,7 +38,7 @@ class Posterior(Storable):
     """
 
     kind: Literal["chains", "approximation", "members", "point"]
-    draws: dict[str, Tensor]
+    samples: dict[str, Tensor] = field(metadata={"stored_as": "draws"})
     log_weights: Tensor | None = None
     points: dict[str, Tensor] = field(default_factory=dict)
     stats: dict[str, np.ndarray] = field(default_factory=dict)
@@ -50,4 +50,4 @@ class Posterior(Storable):
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of chains and of draws in each."""
-        return next(((v.shape[0], v.shape[1]) for v in self.draws.values()), (1, 1))
+        return next(((v.shape[0], v.shape[1]) for v in self.samples.values()), (1, 1))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints
 
-from pyrouq.runtime.handlers import Message
-from pyrouq.runtime.torch_internals import tensors_in
+from pyrouq.core.handlers import Message
+from pyrouq.core.torch_internals import tensors_in
 
 ROW = "row"
 """The name of the plate, and of the dimension, of data rows."""

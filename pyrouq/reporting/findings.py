@@ -14,7 +14,7 @@ from pyrouq.checks.comparison import training_target
 from pyrouq.checks.marginal import against_marginal
 from pyrouq.checks.result import ALPHA
 from pyrouq.data.frames import as_frame, is_table
-from pyrouq.data.plain import has_parts
+from pyrouq.data.tensors import has_parts
 from pyrouq.errors import UnsupportedError
 from pyrouq.fitting import Fit
 from pyrouq.prediction import Prediction

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import pyrouq as uq
+from pyrouq.core.isolation import isolated
 from pyrouq.errors import listening
 from pyrouq.protocols.layers import wrapping
-from pyrouq.runtime.isolation import isolated
 from tests.bnn import nets
 
 X = np.random.default_rng(0).normal(size=(12, 3))

@@ -10,8 +10,8 @@ from scipy import stats
 from torch import nn
 
 import pyrouq as uq
-from pyrouq.fitting.prior import prior_draws
-from pyrouq.runtime.isolation import isolated
+from pyrouq.core.isolation import isolated
+from pyrouq.fitting.prior_draws import prior_draws
 from tests.bnn import nets
 
 priors = uq.priors

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 import pyrouq as uq
 from pyrouq import checks
-from pyrouq.checks import bands
+from pyrouq.checks import calibration as bands
 from pyrouq.checks.detection import auroc
 from tests.prediction.test_prediction import of
 

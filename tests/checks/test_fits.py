@@ -181,8 +181,8 @@ def test_a_point_fit_fails_disentanglement(data):
 
 def test_tuning_a_real_fit_picks_the_calibrated_value(data, exact):
     def with_noise(factor):
-        draws = {**exact.draws.draws, "var": exact.draws.draws["var"] * factor}
-        return replace(exact, draws=replace(exact.draws, draws=draws))
+        draws = {**exact.draws.samples, "var": exact.draws.samples["var"] * factor}
+        return replace(exact, draws=replace(exact.draws, samples=draws))
 
     held = linear_data(np.random.default_rng(1), 300)
     assert uq.posthoc.tune(with_noise, [0.1, 1, 10], *held).value == 1

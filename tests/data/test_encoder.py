@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyrouq.data.batch import Batch
-from pyrouq.data.inputs import Encoder
+from pyrouq.data.encoder import Encoder
 from pyrouq.data.limits import require_room_for_draws
-from pyrouq.data.plain import plain_tensors
 from pyrouq.data.rows import training_rows, with_per_row
+from pyrouq.data.tensors import plain_tensors
 from pyrouq.errors import InputError, UQWarning, listening
 
 F32, F64 = torch.float32, torch.float64

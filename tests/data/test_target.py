@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pyrouq.data.resolution import resolution
-from pyrouq.data.target import Target, holds_integers, holds_labels
+from pyrouq.data.target import Target, holds_integers, holds_labels, resolution
 from pyrouq.errors import InputError
 
 NORMAL = np.random.default_rng(0).normal(size=400)

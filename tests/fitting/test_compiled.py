@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import pyrouq as uq
-from pyrouq.density import native
-from pyrouq.fitting import bind, compiled
+from pyrouq.compiler import native
+from pyrouq.compiler import outputs as compiled
+from pyrouq.core.executors import _packed
+from pyrouq.fitting import bind
 from pyrouq.fitting.prior_draws import prior_draws
-from pyrouq.runtime.jobs import _packed
 
 pytestmark = pytest.mark.skipif(native.find_compiler() is None, reason="needs a C++ compiler")
 
@@ -73,7 +74,7 @@ def with_a_branch(x, y=None):
 
 
 def test_a_net_predicts_the_same_compiled_in_every_chunk(used, monkeypatch):
-    monkeypatch.setattr("pyrouq.fitting.evaluation.rows_per_chunk", lambda n: 2 * compiled.BLOCK)
+    monkeypatch.setattr("pyrouq.fitting.draws.rows_per_chunk", lambda n: 2 * compiled.BLOCK)
     assert_same(*both(uq.BNN(hidden=[4]), X, Y, new=RNG.normal(size=(300, 3))))
     assert len(used) >= 4 and all(used)
 

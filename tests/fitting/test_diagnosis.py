@@ -11,7 +11,7 @@ import torch
 import pyrouq as uq
 from pyrouq.errors import DiagnosisWarning
 from pyrouq.fitting.arviz_compat import arviz
-from tests.handwritten.test_posteriors import line, line_data
+from tests.program.test_posteriors import line, line_data
 
 
 def test_a_sound_fit_has_no_problem():
@@ -62,9 +62,9 @@ def test_a_net_is_judged_by_its_predictions():
     assert fit.diagnose().table["median R-hat of predictions"] < 1.05
     assert not any("R-hat" in problem for problem in fit.diagnose().problems)
 
-    draws = fit.draws.draws
+    draws = fit.draws.samples
     apart = draws | {"2.bias": draws["2.bias"] + torch.arange(4.0)[:, None, None]}
-    broken = replace(fit, draws=replace(fit.draws, draws=apart))
+    broken = replace(fit, draws=replace(fit.draws, samples=apart))
     assert any("effective draws" in problem for problem in broken.diagnose().problems)
 
 

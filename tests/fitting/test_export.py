@@ -12,8 +12,8 @@ import pyrouq as uq
 from pyrouq.fitting.arviz_compat import arviz
 from pyrouq.fitting.export import GROUPS
 from pyrouq.fitting.labels import escape, unescape
-from tests.handwritten.test_posteriors import line, line_data
 from tests.oracles import line_posterior
+from tests.program.test_posteriors import line, line_data
 
 az = arviz()
 NEW = not az.__version__.startswith("0.")

@@ -12,11 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pyrouq as uq
 from benchmarks.uci_data import load_split
-from pyrouq.density import Density
-from pyrouq.density.kernel import WORK
-from pyrouq.inference import lockstep
-from pyrouq.inference.auto import choose
-from tests.handwritten.test_posteriors import line, line_data
+from pyrouq.compiler import Density
+from pyrouq.compiler.compile import WORK
+from pyrouq.inference import loop as lockstep
+from pyrouq.inference.registry import choose
+from tests.program.test_posteriors import line, line_data
 
 RNG = np.random.default_rng(0)
 X = RNG.uniform(-2, 2, 100)
@@ -46,7 +46,7 @@ def test_each_method_learns_the_function_and_its_noise(name, tmp_path):
     np.testing.assert_allclose(fit.predict(GRID[5:8]).sd, pred.sd[5:8], rtol=1e-4)
 
     samples = {
-        site: value.flatten(0, 1) for site, value in fit.draws.draws.items() if site[0] != "_"
+        site: value.flatten(0, 1) for site, value in fit.draws.samples.items() if site[0] != "_"
     }
     pyro.set_rng_seed(0)
     stock = Predictive(fit.model, {k: v[:: -(-len(v) // 100)] for k, v in samples.items()})(GRID)[

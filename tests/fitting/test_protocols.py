@@ -17,7 +17,7 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
 from pyrouq.inference import Method
 from pyrouq.protocols import BoundModel, Component, FromDistribution, Model, Posterior
-from tests.handwritten.test_posteriors import line, line_data
+from tests.program.test_posteriors import line, line_data
 
 NOISE = 0.2
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from pyrouq.density import Density
+from pyrouq.compiler import Density
 
 
 def wavy(n=40, inputs=1, seed=0, noise=0.1):

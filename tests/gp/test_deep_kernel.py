@@ -8,11 +8,11 @@ from sklearn.gaussian_process import kernels as sk
 from torch import nn
 
 import pyrouq as uq
+from pyrouq.core.isolation import isolated
 from pyrouq.gp import kernels as k
 from pyrouq.gp.hyperparameters import Space
+from pyrouq.gp.inducing import Grid
 from pyrouq.gp.modules import largest_singular_value
-from pyrouq.gp.support import Grid
-from pyrouq.runtime.isolation import isolated
 from tests.gp.closed_form import component, log_density, wavy
 
 

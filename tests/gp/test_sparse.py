@@ -10,11 +10,11 @@ from scipy.special import expit
 from sklearn.gaussian_process import kernels as sk
 
 import pyrouq as uq
+from pyrouq.core.isolation import isolated
 from pyrouq.data.batch import Batch
 from pyrouq.gp import kernels as k
 from pyrouq.gp.likelihood import likelihood_for
-from pyrouq.gp.quadrature import rule
-from pyrouq.runtime.isolation import isolated
+from pyrouq.heads.quadrature import rule
 from tests.gp.closed_form import component, log_density, wavy
 from tests.heads.cases import CASES, VARIANTS, X
 

@@ -7,7 +7,7 @@ import torch
 from scipy import integrate
 
 import pyrouq as uq
-from pyrouq.runtime.isolation import isolated
+from pyrouq.core.isolation import isolated
 from tests.heads.cases import CASES, EVERY, N, X
 
 METHODS = {

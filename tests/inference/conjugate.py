@@ -32,7 +32,7 @@ def packaged():
 
 def weights_of(fit):
     """(chain, draw, 3) from a fit of `packaged`."""
-    draws = fit.draws.draws
+    draws = fit.draws.samples
     return np.concatenate([draws["0.weight"][:, :, 0], draws["0.bias"]], -1).astype(float)
 
 

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 import pyrouq as uq
-from pyrouq.runtime.progress import Progress
-from tests.handwritten.test_posteriors import line, line_data
+from pyrouq.core.progress import Progress
 from tests.oracles import line_posterior
+from tests.program.test_posteriors import line, line_data
 
 
 def interrupt_after(steps, monkeypatch):

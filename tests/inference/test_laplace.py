@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyrouq as uq
-from pyrouq.inference.laplace.fisher import fisher
+from pyrouq.core.isolation import isolated
+from pyrouq.inference.laplace.curvature import fisher
 from pyrouq.inference.laplace.gaussian import invert_lower
-from pyrouq.runtime.isolation import isolated
 from tests.inference import conjugate
 from tests.inference.peer import laplace_torch
 

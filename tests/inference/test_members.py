@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 import pyrouq as uq
-from pyrouq.density import Density
-from pyrouq.inference.dropout.masks import Masks
-from pyrouq.inference.ensemble.adversarial import Adversarial
+from pyrouq.compiler import Density
+from pyrouq.core.isolation import isolated
+from pyrouq.inference.ensembles.dropout import Masks
+from pyrouq.inference.ensembles.ensemble import Adversarial
 from pyrouq.inference.optimize import AdamState
 from pyrouq.protocols.layers import layer_wrapper
-from pyrouq.runtime.isolation import isolated
 from tests.inference import conjugate
 from tests.inference.conjugate import DESIGN, MEAN, NOISE, X, Y
 

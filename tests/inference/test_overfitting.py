@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import pyrouq as uq
-from pyrouq.inference import heldout
-from pyrouq.inference.widening import noise_direction
-from pyrouq.runtime.isolation import isolated
+from pyrouq.core.isolation import isolated
+from pyrouq.inference import holdout as heldout
+from pyrouq.inference.holdout import noise_direction
 
 
 def table(rows, columns, seed=0):

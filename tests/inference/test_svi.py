@@ -10,10 +10,10 @@ from scipy import stats
 from torch.distributions import constraints
 
 import pyrouq as uq
-from pyrouq.inference.guides import spline
+from pyrouq.core.isolation import isolated
+from pyrouq.inference.guides import flow as spline
 from pyrouq.inference.guides.family import Start
-from pyrouq.inference.svi.training import has_levelled
-from pyrouq.runtime.isolation import isolated
+from pyrouq.inference.vi.training import has_levelled
 from tests.inference.conjugate import DESIGN, MEAN, MEANFIELD_SD, Y, posterior, written
 
 

@@ -9,11 +9,11 @@ from scipy import stats
 from scipy.integrate import solve_ivp
 
 import pyrouq as uq
-from pyrouq.density import Density
-from pyrouq.inference.isokinetic import turn
-from pyrouq.inference.stuck import stuck_chains
-from tests.handwritten.test_posteriors import line
+from pyrouq.compiler import Density
+from pyrouq.inference.mcmc.mclmc import turn
+from pyrouq.inference.mcmc.sampler import stuck_chains
 from tests.oracles import assert_draws_match, line_posterior
+from tests.program.test_posteriors import line
 
 
 def test_the_turn_solves_its_differential_equation():

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import pyrouq as uq
 from pyrouq.data.target import Target
-from pyrouq.posthoc.count_maps import CountScale
+from pyrouq.posthoc.recalibration import CountScale
 from tests.prediction.test_prediction import of
 
 gaussians, probs = uq.Prediction.from_gaussians, uq.Prediction.from_probs

@@ -9,7 +9,7 @@ import pytest
 
 import pyrouq as uq
 from benchmarks.check_power import ClosedForm, fit, linear, linear_data
-from pyrouq.reporting import markup
+from pyrouq.reporting import page as markup
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +31,9 @@ def test_verdicts(rows, no_pictures):
         return uq.report(fitted, *data).verdict
 
     def changed(**values):
-        return replace(good, draws=replace(good.draws, draws={**good.draws.draws, **values}))
+        return replace(good, draws=replace(good.draws, samples={**good.draws.samples, **values}))
 
-    var, w = good.draws.draws["var"], good.draws.draws["w"]
+    var, w = good.draws.samples["var"], good.draws.samples["w"]
     assert "is calibrated, and better than a baseline" in verdict(good)
     assert "miscalibrated" in verdict(changed(var=var / 4))
     assert "calibrated, but no better than" in verdict(changed(var=0 * var + 2.25, w=0 * w))

@@ -76,9 +76,9 @@ def errors(w, x, y):
 
 
 def assert_same_draws(first, second):
-    assert first.draws.draws.keys() == second.draws.draws.keys()
-    for name, values in first.draws.draws.items():
-        assert torch.equal(values, second.draws.draws[name]), name
+    assert first.draws.samples.keys() == second.draws.samples.keys()
+    for name, values in first.draws.samples.items():
+        assert torch.equal(values, second.draws.samples[name]), name
     for name, values in first.draws.stats.items():
         np.testing.assert_array_equal(values, second.draws.stats[name])
     np.testing.assert_array_equal(first.losses, second.losses)

@@ -9,7 +9,7 @@ import pytest
 
 import pyrouq as uq
 from benchmarks.clusters import LOOPBACK, dask_cluster
-from pyrouq.runtime.jobs import map_jobs
+from pyrouq.core.executors import map_jobs
 from tests.scale.cases import METHODS, assert_same_draws, linear_model, table
 
 distributed = pytest.importorskip("distributed")

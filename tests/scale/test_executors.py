@@ -10,14 +10,14 @@ import pytest
 import torch
 
 import pyrouq as uq
+from pyrouq.core.executors import map_jobs
 from pyrouq.errors import listening, notice, warn
-from pyrouq.runtime.jobs import map_jobs
 from tests.scale.cases import METHODS, Counting, assert_same_draws, linear_model, small_net, table
 
 X, Y = table(100)
 
 
-@pytest.mark.parametrize("name", [name for name, (_, m) in METHODS.items() if m.spreads])
+@pytest.mark.parametrize("name", [name for name, (_, m) in METHODS.items() if m.parallel])
 def test_processes_give_the_local_draws_bit_for_bit(name, pool):
     model, method = METHODS[name]
     remote = uq.fit(model, X, Y, method=method, seed=1, executor=pool)

@@ -9,10 +9,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import pyrouq as uq
-from pyrouq.data import loader
+from pyrouq.data import stream as loader
 from pyrouq.data.batch import Batch
-from pyrouq.data.stream import Stream
-from pyrouq.data.survey import Survey
+from pyrouq.data.stream import Stream, Survey
 from pyrouq.inference.registry import NAMED
 from tests.scale.cases import conjugate, errors, linear_model, small_net, table
 

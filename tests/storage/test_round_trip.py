@@ -190,7 +190,7 @@ def test_arviz_opens_the_file(tmp_path):
     fit.save(tmp_path / "fit.nc")
     data = arviz().from_netcdf(tmp_path / "fit.nc")
     mean = arviz().summary(data, kind="stats", round_to=6)["mean"].astype(float).iloc[0]
-    assert mean == pytest.approx(fit.draws.draws["slope/dose"].mean().item(), abs=1e-4)
+    assert mean == pytest.approx(fit.draws.samples["slope/dose"].mean().item(), abs=1e-4)
     assert data["log_likelihood"]["y"].shape[-1] == 24
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from pyrouq.bnn.priors.prior import FanIn, Prior, sample_whole
 from pyrouq.bnn.weights import Weight
-from pyrouq.runtime.settings import require_positive
+from pyrouq.core.settings import require_positive
 
 
 @dataclass(frozen=True)
-class Normal(FanIn):
+class Normal(FanIn, stored_as="bnn.Normal"):
     """w ~ Normal(0, scale / √fan-in): the default for a net of your own (Neal 1996).
 
     Parameters
@@ -32,7 +32,7 @@ class Normal(FanIn):
 
 
 @dataclass(frozen=True)
-class Laplace(FanIn):
+class Laplace(FanIn, stored_as="bnn.Laplace"):
     """w ~ Laplace with sd `scale` / √fan-in, whose mode is the lasso (Williams 1995).
 
     Examples
@@ -46,7 +46,7 @@ class Laplace(FanIn):
 
 
 @dataclass(frozen=True)
-class StudentT(FanIn):
+class StudentT(FanIn, stored_as="bnn.StudentT"):
     """w ~ StudentT(df, 0, scale / √fan-in): heavy tails, as trained weights have.
 
     See Fortuin et al. (2022), "Bayesian neural network priors revisited".
@@ -68,7 +68,7 @@ class StudentT(FanIn):
 
 
 @dataclass(frozen=True)
-class ScaleMixture(FanIn):
+class ScaleMixture(FanIn, stored_as="bnn.ScaleMixture"):
     """w ~ π Normal(0, s) + (1 − π) Normal(0, ratio × s), with s = scale / √fan-in.
 
     From Blundell et al. (2015), "Weight uncertainty in neural networks".
@@ -134,7 +134,7 @@ class _TwoNormals(dist.TorchDistribution):
 
 
 @dataclass(frozen=True)
-class Pretrained(Prior):
+class Pretrained(Prior, stored_as="bnn.Pretrained"):
     """w ~ Normal(w₀, sd), centred on the values w₀ that the net has now.
 
     Use it to adapt a net to *new* data: on the data that gave w₀, it counts them twice. See

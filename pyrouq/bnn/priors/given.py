@@ -10,11 +10,11 @@ from torch import Tensor
 
 from pyrouq.bnn.priors.prior import Prior, sample_whole
 from pyrouq.bnn.weights import Weight, matching
+from pyrouq.core.handlers import Message
 from pyrouq.errors import InputError
-from pyrouq.runtime.handlers import Message
 
 
-class Given(Prior):
+class Given(Prior, stored_as="bnn.Given"):
     """A distribution, or a function from a parameter's name and shape to one."""
 
     def __init__(self, prior: Any) -> None:

@@ -9,9 +9,9 @@ import pyro.distributions as dist
 from torch import Tensor
 
 from pyrouq.bnn.weights import Weight
+from pyrouq.core.settings import require_positive
+from pyrouq.core.storable import Storable
 from pyrouq.errors import InputError
-from pyrouq.runtime.settings import require_positive
-from pyrouq.runtime.storable import Storable
 
 _GAIN_SD = 0.5
 
@@ -47,7 +47,7 @@ def sample_whole(name: str, fn: Any, shape: tuple[int, ...]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class FanIn(Prior):
+class FanIn(Prior, stored_as="bnn.FanIn"):
     """A prior on weights whose width is `scale` / √fan-in, so that a unit's variance stays put.
 
     Biases are Normal(0, `bias_sd`), embeddings have width 1, and the gains of normalisation

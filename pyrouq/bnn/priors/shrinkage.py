@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pyrouq.bnn.priors.prior import FanIn, sample_whole
 from pyrouq.bnn.weights import Weight
-from pyrouq.runtime.settings import require_one_of, require_positive
+from pyrouq.core.settings import require_one_of, require_positive
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class _NonCentred(FanIn):
 
 
 @dataclass(frozen=True)
-class Hierarchical(_NonCentred):
+class Hierarchical(_NonCentred, stored_as="bnn.Hierarchical"):
     """Each layer has its own inferred scale: s ~ HalfNormal(1), w ~ Normal(0, s × width).
 
     The width is `scale` / √fan-in (Neal 1996).
@@ -76,7 +76,7 @@ class Hierarchical(_NonCentred):
 
 
 @dataclass(frozen=True)
-class ARD(_NonCentred):
+class ARD(_NonCentred, stored_as="bnn.ARD"):
     """Automatic relevance determination: a scale for each input of each layer (Neal 1996).
 
     sⱼ ~ Exponential(1), and the weights that leave input j are Normal(0, sⱼ × scale / √fan-in).
@@ -95,7 +95,7 @@ class ARD(_NonCentred):
 
 
 @dataclass(frozen=True)
-class Horseshoe(_NonCentred):
+class Horseshoe(_NonCentred, stored_as="bnn.Horseshoe"):
     """The regularised horseshoe of Piironen and Vehtari (2017): most inputs off, a few left free.
 
     With τ ~ HalfCauchy(τ₀), λ ~ HalfCauchy(1) and c² ~ InverseGamma(2, 2), a weight's sd is

@@ -6,9 +6,9 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
+from pyrouq.data.columns import are_codes
 from pyrouq.data.dates import looks_like_date, parse_dates
 from pyrouq.data.frames import fold, row_at
-from pyrouq.data.kinds import are_codes
 from pyrouq.data.reader.options import Options
 from pyrouq.errors import InputError, notice
 

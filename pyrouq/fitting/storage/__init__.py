@@ -9,17 +9,16 @@ import numpy as np
 import xarray as xr
 
 from pyrouq import __version__
+from pyrouq.core.isolation import isolated
 from pyrouq.errors import InputError, warn
 from pyrouq.fitting import export
 from pyrouq.fitting.labels import escape
 from pyrouq.fitting.result import Fit
 from pyrouq.fitting.storage import netcdf
-from pyrouq.fitting.storage.arrays import Packer
-from pyrouq.fitting.storage.codec import Reader, UnknownName, Writer
+from pyrouq.fitting.storage.codec import Packer, Reader, UnknownName, Writer
 from pyrouq.fitting.storage.identity import difference, fingerprint
 from pyrouq.fitting.storage.rowless import RowlessFit, light_groups, without_rows
 from pyrouq.fitting.storage.supplied import MissingCode, Supplied, walk
-from pyrouq.runtime.isolation import isolated
 
 __all__ = ["load", "save"]
 
@@ -146,7 +145,7 @@ def _groups(fit: Fit) -> dict[str, xr.Dataset]:
 
 def _held_by(posterior: xr.Dataset, fit: Fit) -> dict[int, str]:
     """The draws that need not be written twice."""
-    names = {escape(name): values for name, values in fit.draws.draws.items()}
+    names = {escape(name): values for name, values in fit.draws.samples.items()}
     return {
         id(values): name
         for name, values in names.items()

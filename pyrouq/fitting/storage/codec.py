@@ -4,18 +4,62 @@ A list, a number, text, a bool and None are themselves. Anything else is a JSON 
 says what it is. Reading builds only registered classes and the `FORMS`, so a file can run no code.
 """
 
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyrouq.fitting.storage.arrays import Packer, unpack
+from pyrouq.core.storable import Storable
 from pyrouq.fitting.storage.supplied import Supplied, Unavailable, registered, walk
 from pyrouq.fitting.storage.values import FORMS
-from pyrouq.runtime.storable import Storable
+
+
+@dataclass
+class Packer:
+    """Collects arrays, and describes where each one is.
+
+    One netCDF variable for all of them is much faster to write and read than hundreds.
+    """
+
+    chunks: list[np.ndarray] = field(default_factory=list)
+    size: int = 0
+
+    def add(self, array: np.ndarray, variable: str | None = None) -> dict[str, Any]:
+        """Pack `array`, unless a `variable` of the posterior group holds it already."""
+        raw = _bytes(array)
+        note = {"dtype": array.dtype.newbyteorder("<").str, "shape": array.shape}
+        if variable is not None:
+            return note | {"crc": zlib.crc32(raw.data), "variable": variable}
+        self.chunks.append(raw)
+        self.size += len(raw)
+        return note | {"crc": zlib.crc32(raw.data), "at": [self.size - len(raw), self.size]}
+
+    def packed(self) -> np.ndarray:
+        # netCDF takes a dimension of length 0 to be unlimited, hence the last byte.
+        return np.concatenate([*self.chunks, np.zeros(1, np.uint8)])
+
+
+def unpack(note: dict[str, Any], packed: np.ndarray, posterior: Mapping[str, Any]) -> np.ndarray:
+    """The array that `Packer.add` described."""
+    dtype = np.dtype(note["dtype"])
+    if dtype.kind not in "biufcmMU":
+        raise ValueError(f"an array has the type {dtype}")
+    if "variable" in note:
+        raw = _bytes(np.asarray(posterior[note["variable"]], dtype))
+    else:
+        raw = packed[slice(*note["at"])].copy()
+    if zlib.crc32(raw.data) != note["crc"]:
+        raise ValueError("an array does not match its checksum")
+    return raw.view(dtype).reshape(note["shape"]).astype(dtype.newbyteorder("="), copy=False)
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    flat = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1)
+    return flat.view(np.uint8)
 
 
 class UnknownName(ValueError):
@@ -73,7 +117,7 @@ class Writer:
         name = next((n for n, kind in Storable.registry.items() if kind is type(value)), None)
         if name is None and id(value) in self._routes:
             return self._code(value)
-        values = {f.name: self.write(getattr(value, f.name)) for f in fields(value) if f.init}
+        values = {_key(f): self.write(getattr(value, f.name)) for f in fields(value) if f.init}
         self.needs_code |= name is None
         kind = "own" if name is None else "object"
         return {"is": kind, "class": name or type(value).__qualname__, "fields": values}
@@ -124,6 +168,11 @@ class Reader:
             return self.supplied.instance(node["class"], values)
         if (kind := registered(node["class"])) is None:
             raise UnknownName(node["class"])
-        if unknown := values.keys() - {f.name for f in fields(kind)}:
+        names = {_key(f): f.name for f in fields(kind)}
+        if unknown := values.keys() - names.keys():
             raise UnknownName(f"{node['class']}.{min(unknown)}")
-        return kind(**values)
+        return kind(**{names[key]: value for key, value in values.items()})
+
+
+def _key(attribute: Field[Any]) -> str:
+    return attribute.metadata.get("stored_as", attribute.name)

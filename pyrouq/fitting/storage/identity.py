@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from pyrouq.core import handlers
 from pyrouq.fitting.result import Fit
-from pyrouq.runtime import handlers
 
 _MOST = 256
 

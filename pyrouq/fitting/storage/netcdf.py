@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from pyrouq import __version__
-from pyrouq.data.atomic import replacing
+from pyrouq.core.atomic import replacing
 from pyrouq.errors import InputError
 
 FORMAT = 1

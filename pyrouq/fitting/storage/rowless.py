@@ -9,20 +9,20 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from pyrouq.core.torch_internals import map_tensors
 from pyrouq.errors import UnsupportedError
 from pyrouq.fitting.arviz_compat import container
 from pyrouq.fitting.diagnosis import Diagnosis
-from pyrouq.fitting.evaluation import Draws
+from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.export import function_value
 from pyrouq.fitting.result import Fit
 from pyrouq.prediction import Prediction
-from pyrouq.runtime.torch_internals import map_tensors
 
 _STAND_INS = 7
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RowlessFit(Fit):
+class RowlessFit(Fit, stored_as="fitting.RowlessFit"):
     """What ``save(data=False)`` keeps. A few made-up rows show the program's structure."""
 
     verdict: dict[str, Any]

@@ -1,21 +1,19 @@
 """The user's own code, which a file only points to, and ``model=`` supplies."""
 
 import copy
-import pkgutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from importlib import import_module
 from typing import Any, NoReturn
 
+from pyrouq.core.storable import Storable
 from pyrouq.errors import InputError
 from pyrouq.protocols import BoundModel, Model
-from pyrouq.runtime.storable import Storable
 
 Route = tuple[Any, ...]
 """The field names, keys and positions that lead from a model to a part of it."""
 
-_HOMES = {"guides": "inference", "means": "gp"}
-_PACKAGES = ("bnn", "data", "fitting", "gp", "handwritten", "heads", "inference", "posthoc")
+_PACKAGES = ("bnn", "program", "gp", "inference", "posthoc")
 
 
 class MissingCode(InputError):
@@ -85,13 +83,9 @@ class Supplied:
 
 def registered(name: str) -> type | None:
     """The pyrouq class of this name. Its module may not have been imported yet."""
-    family = name.partition(".")[0]
-    home = _HOMES.get(family, family)
-    if name not in Storable.registry and home in _PACKAGES:
-        package = import_module(f"pyrouq.{home}")
-        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if name not in Storable.registry:
-                import_module(module.name)
+    for package in _PACKAGES:
+        if name not in Storable.registry:
+            import_module(f"pyrouq.{package}")
     return Storable.registry.get(name)
 
 

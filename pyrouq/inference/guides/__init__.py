@@ -2,9 +2,8 @@
 
 from pyrouq.inference.guides.family import Family
 from pyrouq.inference.guides.flow import Flow
-from pyrouq.inference.guides.gaussians import FullRank, LowRank, MeanField
-from pyrouq.inference.guides.layerwise import flipout, local_reparameterization
-from pyrouq.inference.guides.mixture import Mixture
+from pyrouq.inference.guides.gaussian import FullRank, LowRank, MeanField, Mixture
+from pyrouq.inference.guides.local_noise import flipout, local_reparameterization
 
 __all__ = [
     "Flow",

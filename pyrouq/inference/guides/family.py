@@ -1,18 +1,124 @@
-"""What every variational family is."""
+"""What every variational family is: one random vector, as a Pyro guide for a model's sites."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import pyro
+import pyro.distributions as dist
 import torch
+from pyro import poutine
 from torch import Tensor
+from torch.distributions import biject_to, constraints
 
-from pyrouq.errors import InputError
-from pyrouq.inference.guides.joint import JointGuide, Sample, central_vectors
-from pyrouq.runtime.storable import Storable
+from pyrouq.compiler import Layout
+from pyrouq.core import handlers
+from pyrouq.core.storable import Storable
+from pyrouq.errors import InputError, UnsupportedError
+from pyrouq.protocols.sites import central_value
+
+NORMAL = "independent_normal"
+"""The key in a site's ``infer`` for its mean and sd, where its entries are independent normals."""
+
+
+class Sample(NamedTuple):
+    """A vector z and log q(z). `normal` has the means and sds, if q is a mean-field Gaussian."""
+
+    z: Tensor
+    log_q: Tensor
+    normal: tuple[Tensor, Tensor] | None = None
+
+
+class _AllSitesSeen(Exception):
+    pass
+
+
+class JointGuide:
+    """A Pyro guide that takes the model's arguments, and splits ``sample(...)`` among its sites."""
+
+    def __init__(self, model: Callable[..., Any], sample: Callable[..., Sample]) -> None:
+        self.model, self.sample = model, sample
+        self._layout: Layout | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        def program() -> None:
+            self.model(*args, **kwargs)
+
+        if self._layout is None:
+            with torch.random.fork_rng(devices=[]):
+                self._layout = Layout.of(_central_values(program, 0.0))
+        z, log_q, normal = self.sample(*args, **kwargs)
+        z = pyro.sample("_latent", dist.Delta(z, log_q, 1), infer={"is_auxiliary": True})
+        moments = [self._layout.split(part) for part in normal or ()]
+        plates: dict[str, Any] = {}
+        values = {}
+        for site, value, log_jacobian in _constrained(program, self._layout.split(z)):
+            name, fn, infer = site["name"], site["fn"], {}
+            if moments and handlers.elementwise(fn.support) is constraints.real:
+                infer[NORMAL] = tuple(part[name] for part in moments)
+            with ExitStack() as stack:
+                for frame in site["cond_indep_stack"]:
+                    if frame.vectorized:
+                        if frame.name not in plates:
+                            plates[frame.name] = pyro.plate(frame.name, frame.size, dim=frame.dim)
+                        stack.enter_context(plates[frame.name])
+                point = dist.Delta(value, -log_jacobian, fn.event_dim)
+                values[name] = pyro.sample(name, point, infer=infer)
+        return values
+
+
+def central_vectors(program: Callable[[], Any], count: int) -> Tensor:
+    """``(count, dim)``: the centre of the prior, unconstrained, and then places around it."""
+    found = [_central_values(program, jitter=float(i > 0)) for i in range(count)]
+    return torch.stack([torch.cat([v.reshape(-1) for v in values.values()]) for values in found])
+
+
+def _central_values(program: Callable[[], Any], jitter: float) -> dict[str, Tensor]:
+    values = {}
+
+    def choose(site: handlers.Message) -> Tensor:
+        subsampled = any(f.size != (f.full_size or f.size) for f in site["cond_indep_stack"])
+        if site["fn"].support.is_discrete or subsampled:
+            raise UnsupportedError(
+                f"The latent site {site['name']!r} is discrete or in a subsampled plate, which "
+                "these guides do not cover. Write a guide of your own."
+            )
+        value = central_value(site, jitter)
+        values[site["name"]] = biject_to(site["fn"].support).inv(value).detach()
+        return value
+
+    with poutine.block(), handlers.Choose(choose):
+        program()
+    return values
+
+
+def _constrained(
+    program: Callable[[], Any], free: dict[str, Tensor]
+) -> list[tuple[handlers.Message, Tensor, Tensor]]:
+    """Each site, its value and its log Jacobian.
+
+    A support may depend on earlier sites, so the model runs, though only as far as its last one.
+    """
+    found = []
+
+    def choose(site: handlers.Message) -> Tensor:
+        fn, z = site["fn"], free[site["name"]]
+        transform = biject_to(fn.support)
+        value = transform(z)
+        log_jacobian = transform.log_abs_det_jacobian(z, value)
+        batch_shape = value.shape[: value.ndim - fn.event_dim]
+        found.append((site, value, log_jacobian.reshape(*batch_shape, -1).sum(-1)))
+        if len(found) == len(free):
+            raise _AllSitesSeen
+        return value
+
+    with suppress(_AllSitesSeen), poutine.block(), handlers.Choose(choose):
+        program()
+    return found
+
 
 MAX_PARAMETERS = 50_000_000
 """Of one guide. With its gradient and Adam's moments, that is about 2 GB in float32."""
@@ -40,7 +146,6 @@ class Start(NamedTuple):
 class Family(ABC, Storable):
     """A distribution on the vector of all latent sites, unconstrained: a map of normal noise."""
 
-    stored_in = "guides"
     name: ClassVar[str]
     multimodal: ClassVar[bool] = False
 

@@ -7,23 +7,49 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyrouq.inference.guides import spline
+from pyrouq.core.settings import require_counts, require_one_of
 from pyrouq.inference.guides.family import (
     Family,
+    Sample,
     Start,
     loc_and_log_scale,
     standard_log_prob,
     zeros,
 )
-from pyrouq.inference.guides.joint import Sample
-from pyrouq.inference.guides.mixture import equal_mixture
-from pyrouq.runtime.settings import require_counts, require_one_of
+from pyrouq.inference.guides.gaussian import equal_mixture
+
+_BINS, _BOUND, _LEAST = 8, 4.0, 1e-3
+
+N_PARAMETERS = 3 * _BINS - 1
+
+
+def rational_quadratic(x: Tensor, raw: Tensor) -> tuple[Tensor, Tensor]:
+    """y and log dy/dx (Durkan et al. 2019, equations 4 and 5), from raw ``(parameter, entry)``.
+
+    It is the identity outside ±4, and everywhere when `raw` is zero.
+    """
+    widths, heights = (
+        2 * _BOUND * (_LEAST + (1 - _BINS * _LEAST) * part.softmax(0))
+        for part in (raw[:_BINS], raw[_BINS : 2 * _BINS])
+    )
+    ends = torch.ones_like(raw[:1])
+    slopes = torch.cat([ends, (5 * torch.tanh(raw[2 * _BINS :] / 5)).exp(), ends])
+    # Each bin adds the part of its height that lies left of x, so no bin has to be looked up.
+    position = (x - (widths.cumsum(0) - widths - _BOUND)) / widths
+    t = position.clamp(0, 1)
+    s, left, right, middle = heights / widths, slopes[:-1], slopes[1:], t * (1 - t)
+    below = s + (left + right - 2 * s) * middle
+    y = (heights * (s * t**2 + left * middle) / below).sum(0) - _BOUND
+    slope = s**2 * (right * t**2 + 2 * s * middle + left * (1 - t) ** 2) / below**2
+    log_slope = torch.where((position >= 0) & (position < 1), slope.log(), 0.0).sum(0)
+    return y + (x - x.clamp(-_BOUND, _BOUND)), log_slope
+
 
 _SMALL = 20
 
 
 @dataclass(frozen=True)
-class Flow(Family):
+class Flow(Family, stored_as="guides.Flow"):
     """z = μ + σ f(ε), where each layer of f bends one half of the vector, given the other half.
 
     f starts as the identity, and its size grows only in proportion to the number of sites. Where
@@ -85,7 +111,7 @@ class Flow(Family):
         raw = raw.view(count, len(x))
         log_slope = stretch = 3 * torch.tanh(raw[1] / 6)
         if count > 2:
-            x, bend = spline.rational_quadratic(x, raw[2:] / 2)
+            x, bend = rational_quadratic(x, raw[2:] / 2)
             log_slope = stretch + bend
         return raw[0] + stretch.exp() * x, log_slope.sum()
 
@@ -94,7 +120,7 @@ class Flow(Family):
 
     def _per_entry(self, dim: int) -> int:
         kind = self.kind or ("spline" if dim <= _SMALL else "affine")
-        return 2 + spline.N_PARAMETERS * (kind == "spline")
+        return 2 + N_PARAMETERS * (kind == "spline")
 
     def n_parameters(self, dim: int) -> int:
         half, width = (dim + 1) // 2, self.hidden

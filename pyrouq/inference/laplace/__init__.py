@@ -1,5 +1,5 @@
 """The Laplace approximation."""
 
-from pyrouq.inference.laplace.method import Laplace
+from pyrouq.inference.laplace.laplace import Laplace
 
 __all__ = ["Laplace"]

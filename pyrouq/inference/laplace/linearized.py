@@ -8,12 +8,12 @@ from pyro import poutine
 from torch import Tensor
 from torch.distributions import biject_to
 
+from pyrouq.compiler import Density
+from pyrouq.core.isolation import validation
+from pyrouq.core.torch_internals import map_tensors, tensors_in
+from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
-from pyrouq.density import Density
 from pyrouq.protocols import Draw
-from pyrouq.runtime.isolation import validation
-from pyrouq.runtime.torch_internals import map_tensors, tensors_in
-from pyrouq.runtime.vectorize import map_draws
 
 _KEPT_JACOBIAN = 2**26  # Floats.
 _JACOBIAN_AT_ONCE = 2**22

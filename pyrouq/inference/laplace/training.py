@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrouq.compiler import Density, compile_gradient
+from pyrouq.compiler.shifted import Shifted, with_offsets
+from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
-from pyrouq.density import Density, compile_gradient
-from pyrouq.density.shifted import Shifted, with_offsets
 from pyrouq.errors import FitError, notice
-from pyrouq.inference.heldout import (
+from pyrouq.inference.holdout import (
     clearly_better,
     hold_out,
     output_scores,
@@ -24,14 +25,10 @@ from pyrouq.inference.heldout import (
     reweighable,
     reweighed,
 )
-from pyrouq.inference.laplace.evidence import Evidence
+from pyrouq.inference.laplace.evidence import Evidence, Sharpened
 from pyrouq.inference.laplace.linearized import Linearized
-from pyrouq.inference.laplace.prior import Sharpened
-from pyrouq.inference.method import Run
-from pyrouq.inference.noise import balanced_normal
-from pyrouq.inference.optimize import adam, default_batch_size
-from pyrouq.inference.pretrained import chunks
-from pyrouq.runtime.vectorize import map_draws
+from pyrouq.inference.method import Run, balanced_normal
+from pyrouq.inference.optimize import adam, chunks, default_batch_size
 
 _WATCHED_ROWS, _MOST_BLUR = 100, 0.1  # The second is in nats a row.
 _FACTORS = (27.0, 9.0, 3.0, 1.0, 0.3, 0.1)

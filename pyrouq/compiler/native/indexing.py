@@ -1,0 +1,207 @@
+"""Rules for views, joins and look-ups."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pyrouq.compiler.native.codegen import (
+    Call,
+    Code,
+    NotLowered,
+    Value,
+    blank,
+    cast,
+    constant,
+    lowers,
+    positions,
+)
+
+aten = torch.ops.aten
+
+
+@lowers("t transpose permute expand squeeze unsqueeze select slice diagonal")
+def _view(call: Call) -> Value:
+    return call.first.viewed(lambda w: call.op(w, *call.args[1:], **call.kwargs))
+
+
+@lowers("split split_with_sizes unbind")
+def _views(call: Call) -> list[Value]:
+    whole, arguments = call.code.settle(call.first), call.args[1:]
+    return [
+        whole.viewed(lambda w, i=i: call.op(w, *arguments, **call.kwargs)[i])  # type: ignore[misc]
+        for i in range(len(call.example))
+    ]
+
+
+@lowers("view _unsafe_view reshape")
+def _reshape(call: Call) -> Value:
+    try:
+        return call.first.viewed(lambda w: w.view(call.shape))
+    except (RuntimeError, ValueError):  # Its layout differs from the one that torch had.
+        in_row_order = call.code.copy(call.first, range(len(call.first.shape)))
+        return in_row_order.viewed(lambda w: w.view(call.shape))
+
+
+@lowers("cat")
+def _concatenate(call: Call) -> Value:
+    parts, axis = [part for part in call.args[0] if 0 not in part.shape], call["dim"]
+    if len(parts) == 1:
+        return cast(parts[0], call.dtype)
+    result, start = call.code.allocate(call.shape, call.dtype), 0
+    for part in parts:
+        window = result.window.narrow(axis, start, part.shape[axis])
+        call.code.assign(Value(window, result.dtype, result.buffer), part)
+        start += part.shape[axis]
+    return result
+
+
+def _written_over(call: Call, base: Value, part: Value) -> Value:
+    """`base`, with `part` in the view that the operation's name starts with."""
+    view = getattr(aten, call.op.overloadpacket.__name__.split("_")[0])
+    result = call.code.allocate(call.shape, call.dtype)
+    call.code.assign(result, base)
+    call.code.assign(result.viewed(lambda w: view(w, *call.args[2:], **call.kwargs)), part)
+    return result
+
+
+@lowers("select_backward slice_backward diagonal_backward")
+def _view_gradient(call: Call) -> Value:
+    return _written_over(call, constant(0, call.dtype), call.first)
+
+
+@lowers("select_scatter slice_scatter diagonal_scatter")
+def _view_scatter(call: Call) -> Value:
+    return _written_over(call, call.first, call.args[1])
+
+
+@lowers("constant_pad_nd")
+def _pad(call: Call) -> Value:
+    result = call.code.allocate(call.shape, call.dtype)
+    call.code.assign(result, constant(call["value"], call.dtype))
+    source, target = call.first.window, result.window
+    cuts: list[tuple[int, int, int]] = []
+    for i, before in enumerate(call["pad"][::2]):
+        axis, after = -1 - i, call["pad"][2 * i + 1]
+        size = source.shape[axis] + min(before, 0) + min(after, 0)  # Negative padding cuts.
+        cuts.append((axis, max(-before, 0), size))
+        target = target.narrow(axis, max(before, 0), size)
+    part = call.first
+    for cut in cuts:
+        part = part.viewed(lambda w, cut=cut: w.narrow(*cut))  # type: ignore[misc]
+    call.code.assign(Value(target, result.dtype, result.buffer), part)
+    return result
+
+
+def _looked_up(source: Value, indices: Sequence[Value]) -> Value:
+    """source[i, j, ...] for same-shaped indices, one for each axis. It can be assigned to."""
+    shape = indices[0].shape
+    steps = zip(source.shape, source.window.stride(), strict=True)
+    place = [f"wrap({{{k}}}, {size}) * {stride}" for k, (size, stride) in enumerate(steps, 1)]
+    origin = source.viewed(lambda w: w.as_strided(shape, [0] * len(shape)))
+    formula = "(&{0})[" + " + ".join(place) + "]"
+    return Value(blank(shape), source.dtype, formula=formula, operands=(origin, *indices))
+
+
+def _along(index: Value, axis: int) -> list[Value]:
+    """Indices that take `index` along one axis, and keep their place along the others."""
+    ndim = len(index.shape)
+    return [index if d == axis % ndim else positions(index.shape, d) for d in range(ndim)]
+
+
+def _advanced(code: Code, source: Value, indices: Sequence[Any]) -> list[Value]:
+    """An index for each axis, from NumPy-style indexing by neighbouring integer tensors."""
+    axes = [d for d, index in enumerate(indices) if index is not None]
+    if axes != list(range(axes[0], axes[-1] + 1)) or any(
+        indices[d].dtype == torch.bool for d in axes
+    ):
+        raise NotLowered("this kind of indexing")
+    middle = tuple(torch.broadcast_shapes(*(indices[d].shape for d in axes)))
+    before, after = source.shape[: axes[0]], source.shape[axes[-1] + 1 :]
+    shape, trailing = before + middle + after, (..., *[None] * len(after))
+    return [
+        *(positions(shape, d) for d in range(len(before))),
+        *(code.settle(indices[d]).viewed(lambda w: w[trailing]).expanded(shape) for d in axes),
+        *(positions(shape, d) for d in range(-len(after), 0)),
+    ]
+
+
+def _take(code: Code, source: Value, indices: Sequence[Any]) -> Value:
+    return _looked_up(code.in_memory(source), _advanced(code, source, indices))
+
+
+def _put(call: Call, indices: Sequence[Value], values: Value, add: bool) -> Value:
+    result = call.code.copy(call.first)
+    target = _looked_up(result, indices)
+    call.code.for_each(
+        "{0} += {1};" if add else "{0} = {1};", target, values.expanded(target.shape)
+    )
+    return result
+
+
+def _on_axis(call: Call) -> list[Any]:
+    return [None] * (call["dim"] % len(call.first.shape)) + [call["index"]]
+
+
+@lowers("index")
+def _index(call: Call) -> Value:
+    return _take(call.code, call.first, call["indices"])
+
+
+@lowers("index_select")
+def _index_select(call: Call) -> Value:
+    return _take(call.code, call.first, _on_axis(call)).expanded(call.shape)
+
+
+@lowers("embedding")
+def _embedding(call: Call) -> Value:
+    return _take(call.code, call.first, [call["indices"]])
+
+
+@lowers("gather")
+def _gather(call: Call) -> Value:
+    return _looked_up(call.code.in_memory(call.first), _along(call["index"], call["dim"]))
+
+
+@lowers("flip")
+def _flip(call: Call) -> Value:
+    indices = [positions(call.shape, d) for d in range(len(call.shape))]
+    for d in call["dims"]:
+        indices[d] = call.code.formula("(-1 - {0})", torch.int64, indices[d])
+    return _looked_up(call.code.in_memory(call.first), indices)
+
+
+@lowers("index_put")
+def _index_put(call: Call) -> Value:
+    indices = _advanced(call.code, call.first, call["indices"])
+    return _put(call, indices, call["values"], call["accumulate"])
+
+
+@lowers("scatter_add")
+def _scatter_add(call: Call) -> Value:
+    return _put(call, _along(call["index"], call["dim"]), call["src"], add=True)
+
+
+@lowers("scatter")
+def _scatter(call: Call) -> Value:
+    if call["reduce"] is not None:
+        raise NotLowered("a scatter that reduces")
+    values = cast(call.args[3], call.dtype)
+    return _put(call, _along(call["index"], call["dim"]), values, add=False)
+
+
+@lowers("as_strided as_strided_scatter")
+def _by_strides(call: Call) -> Value:
+    """The gradient of ``x[i] = y`` addresses memory directly, so lay it out as torch did."""
+    example = call.first_example
+    order = sorted(range(example.ndim), key=lambda d: -example.stride(d))
+    if example.storage_offset() or not example.permute(order).is_contiguous():
+        raise NotLowered("a strided view of a view")
+    whole = call.code.copy(call.first, order)
+    part = whole.viewed(
+        lambda w: w.as_strided(call["size"], call["stride"], call["storage_offset"])
+    )
+    if call["src"] is None:
+        return part
+    call.code.assign(part, call["src"])
+    return whole

@@ -1,0 +1,54 @@
+"""Checks on the settings and small arguments that users type."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+from pyrouq.errors import InputError
+
+
+def require_counts(owner: Any, *names: str, least: int = 1) -> None:
+    """Each named attribute is None or a whole number of at least `least`."""
+    for name in names:
+        value = getattr(owner, name)
+        whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if value is not None and not (whole and value >= least):
+            _refuse(owner, name, f"a whole number of at least {least}")
+
+
+def require_positive(owner: Any, *names: str, below: float = math.inf) -> None:
+    """Each named attribute is None or a number above 0 and under `below`."""
+    for name in names:
+        value = getattr(owner, name)
+        if value is not None and not (isinstance(value, Real) and 0 < float(value) < below):
+            _refuse(owner, name, "a number above 0" + f" and below {below}" * (below < math.inf))
+
+
+def require_one_of(owner: Any, name: str, choices: Collection[Any]) -> None:
+    """The named attribute is among `choices`."""
+    if getattr(owner, name) not in list(choices):
+        _refuse(owner, name, "one of " + ", ".join(map(repr, choices)))
+
+
+def _refuse(owner: Any, name: str, wanted: str) -> None:
+    value = getattr(owner, name)
+    raise InputError(f"{type(owner).__name__}({name}={value!r}): {name} must be {wanted}.")
+
+
+def check_probability(value: Any, name: str = "level") -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise InputError(f"{name}={value!r}: give a number strictly between 0 and 1.")
+    return float(value)
+
+
+def check_count(value: Any, name: str, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise InputError(f"{name}={value!r}: give a whole number, at least {least}.")
+    return int(value)
+
+
+def check_choice(value: Any, name: str, choices: Collection[Any], where: str = "") -> Any:
+    if not any(value is c or (isinstance(value, str | Real) and value == c) for c in choices):
+        raise InputError(f"{name}={value!r}: {where}choose from {', '.join(map(repr, choices))}.")
+    return value

@@ -1,0 +1,285 @@
+"""Predictors, and any known noise on them, as tensors on the model's scale."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyrouq.core.storable import Storable
+from pyrouq.data.columns import Column
+from pyrouq.data.frames import (
+    as_array,
+    as_frame,
+    column_names,
+    counted,
+    has_names,
+    is_table,
+    listing,
+    match_columns,
+    numeric_array,
+)
+from pyrouq.data.limits import require_room_for_table
+from pyrouq.data.scaling import moments, to_tensor
+from pyrouq.data.tensors import has_parts, map_parts, parts_of, plain_tensors
+from pyrouq.errors import InputError, UnsupportedError
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder(Storable, stored_as="data.Encoder"):
+    """Turns predictors into what a packaged model takes, the same way at fitting and prediction.
+
+    Attributes
+    ----------
+    names, sources
+        For each feature of a ``(row, feature)`` result, its name and the column that it came from.
+    loc, scale
+        The result is (features − loc) / scale.
+    form
+        A "table" is read by its `columns`. A "matrix" is a bare array, flattened to floats. An
+        "array" keeps its shape and its integers. "parts" are a dict or tuple of inputs.
+    given
+        The names of all of a training table's columns, with those that were left out.
+    shape
+        Of one training row of a matrix or an array.
+    parts
+        An encoder for each input of a dict or tuple, by a name such as ``x['edges']``.
+    """
+
+    names: tuple[str, ...] = ()
+    loc: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    scale: np.ndarray = field(default_factory=lambda: np.ones(()))
+    sources: tuple[str, ...] = ()
+    form: Literal["table", "matrix", "array", "parts"] = "array"
+    columns: tuple[Column, ...] = ()
+    given: tuple[str, ...] = ()
+    shape: tuple[int, ...] = ()
+    parts: dict[str, "Encoder"] = field(default_factory=dict)
+
+    @classmethod
+    def learn(cls, x: Any, *, standardize: bool = True, tabular: bool = True) -> "Encoder":
+        """Learn from training rows. With `tabular`, the result is one ``(row, feature)`` matrix."""
+        if is_table(x) or (tabular and isinstance(x, Mapping)):
+            return _of_table(as_frame(x, "x"), standardize)
+        if not tabular:
+            return _of_parts(x, standardize) if has_parts(x) else _of_array(x, standardize, "x")
+        array = as_array(x, "x")
+        if array.dtype.kind not in "biufc":
+            return _of_table(as_frame(array, "x"), standardize)
+        return _of_matrix(_with_rows(numeric_array(array, "x"), "x"), standardize)
+
+    def __call__(self, x: Any, dtype: torch.dtype, what: str = "x") -> Any:
+        if self.form == "parts":
+            if (found := parts_of(x, what)).keys() != self.parts.keys():
+                raise InputError(
+                    f"{what} holds {', '.join(found)}, but in training it held "
+                    f"{', '.join(self.parts)}."
+                )
+            return map_parts(lambda part, name: self.parts[name](part, dtype, name), x, what)
+        if self.form == "array" and not self._scales:
+            return self._as_is(x, dtype, what)
+        values = self._table(x, what) if self.form == "table" else self._array(x, what)
+        return to_tensor((values - self.loc) / self.scale, dtype, what)
+
+    def decode(self, features: Tensor) -> pd.DataFrame:
+        """Encoded ``(row, feature)`` values as a table in the user's units and labels."""
+        values = as_array(features, "features").astype(np.float64) * self.scale + self.loc
+        if self.form != "table":
+            return pd.DataFrame(values, columns=list(self.names))
+        sources = np.array(self.sources)
+        return pd.DataFrame({c.name: c.decode(values[:, sources == c.name]) for c in self.columns})
+
+    @property
+    def _scales(self) -> bool:
+        return bool(np.any(self.loc != 0) or np.any(self.scale != 1))
+
+    def _as_is(self, x: Any, dtype: torch.dtype, what: str) -> Any:
+        if isinstance(x, str) or (0 in getattr(x, "shape", ()) and what != "x"):
+            return x if isinstance(x, str) else to_tensor(as_array(x, what), dtype, what)
+        return plain_tensors(as_array(x, what) if isinstance(x, list) else x, dtype, what)
+
+    def _table(self, x: Any, what: str) -> np.ndarray:
+        frame = _with_rows(as_frame(x, what), what)
+        used = [column.name for column in self.columns]
+        names = column_names(frame, "x")
+        if not has_names(frame):
+            names = next((tuple(n) for n in (self.given, used) if len(n) == len(names)), ())
+            if not names:
+                raise _wrong_width(what, frame.shape, len(self.given), self.given)
+        require_room_for_table(len(frame), len(self.names))
+        pairs = zip(self.columns, match_columns(used, names, what), strict=True)
+        features = np.hstack([column.encode(frame.iloc[:, at]) for column, at in pairs])
+        if not is_table(x) and not isinstance(x, Mapping):
+            numeric_array(frame.select_dtypes("number"), what)
+        return features
+
+    def _array(self, x: Any, what: str) -> np.ndarray:
+        if is_table(x) or isinstance(x, Mapping):
+            frame = as_frame(x, what)
+            names = column_names(frame, "x")
+            if self.names and set(self.names) <= set(names):
+                frame = frame.iloc[:, match_columns(self.names, names, what)]
+            x = frame
+        array = _with_rows(np.atleast_1d(numeric_array(x, what)), what).astype(np.float64)
+        found = array.shape[1:]
+        if self.form == "matrix" or len(self.shape) <= 1:
+            flat = (int(np.prod(self.shape)),)
+            if (found or (1,)) not in (self.shape, flat):
+                raise _wrong_width(what, array.shape, flat[0], ())
+            return array.reshape(len(array), *(flat if self.form == "matrix" else self.shape))
+        if len(found) != len(self.shape) or (self.loc.ndim and found[0] != self.shape[0]):
+            raise InputError(f"A row of {what} has shape {found}, but in training {self.shape}.")
+        return array
+
+
+def _of_table(frame: pd.DataFrame, standardize: bool) -> Encoder:
+    given = column_names(_with_rows(frame, "x"), "x")
+    match_columns(given, given, "x")
+    learnt = [(Column.learn(n, frame.iloc[:, i]), frame.iloc[:, i]) for i, n in enumerate(given)]
+    kept = [(column, cells) for column, cells in learnt if column is not None]
+    if not kept:
+        raise InputError(
+            "x has no column to predict from"
+            + f": {listing(given)} look like identifiers or free text, or are empty" * bool(given)
+            + ". Add a predictor, or make one of them categorical."
+        )
+    names = tuple(name for column, _ in kept for name in column.features)
+    require_room_for_table(len(frame), len(names))
+    loc, scale = np.zeros(len(names)), np.ones(len(names))
+    start = 0
+    for column, cells in kept if standardize else ():
+        mean, sd = moments(column.encode(cells))
+        loc[start : start + len(mean)] = mean
+        # 0/1 features are only centred: scaling would make a rare category a huge input.
+        scale[start] = 1.0 if column.kind == "category" else sd[0]
+        start += len(mean)
+    sources = tuple(column.name for column, _ in kept for _ in column.features)
+    return Encoder(names, loc, scale, sources, "table", tuple(c for c, _ in kept), given)
+
+
+def _of_matrix(array: np.ndarray, standardize: bool) -> Encoder:
+    if not array.size:
+        raise InputError(f"x has shape {array.shape}, with no column to predict from.")
+    flat = array.reshape(len(array), -1)
+    names = _numbered(flat.shape[1])
+    loc, scale = np.zeros(len(names)), np.ones(len(names))
+    if standardize:
+        # Pixels share one scale, or a corner that is nearly always blank would dominate.
+        loc[:], scale[:] = moments(flat, 0 if array.ndim <= 2 else (0, 1))
+    return Encoder(names, loc, scale, names, "matrix", shape=array.shape[1:])
+
+
+def _of_array(x: Any, standardize: bool, what: str) -> Encoder:
+    if _is_setting(x) or _is_sparse(x):
+        return Encoder()
+    array = numeric_array(x, what)
+    shape = array.shape[1:]
+    names = _numbered(int(np.prod(shape))) if array.ndim <= 2 else ()
+    if not standardize or array.dtype.kind != "f" or not array.size:
+        return Encoder(names, sources=names, shape=shape)
+    # An axis after the rows is known to hold features in a matrix, and channels in an image.
+    channels = array.ndim == 2 or (array.ndim >= 4 and shape[0] <= 4)
+    loc, scale = moments(array, tuple(a for a in range(array.ndim) if a != 1 or not channels))
+    aligned = loc.shape + (1,) * (array.ndim - 2) * channels
+    return Encoder(names, loc.reshape(aligned), scale.reshape(aligned), names, shape=shape)
+
+
+def _of_parts(x: Any, standardize: bool) -> Encoder:
+    parts, rows = {}, None
+    for name, part in parts_of(x, "x").items():
+        if is_table(part):
+            parts[name] = _of_table(as_frame(part, name), standardize)
+            rows = rows or len(part)
+        elif _is_setting(part) or _is_sparse(part):
+            parts[name] = Encoder()
+        else:
+            array = numeric_array(part, name)
+            rows = rows or len(array)
+            # Edge weights, an adjacency matrix and a mask would lose their meaning if scaled.
+            features = len(array) == rows and array.shape != (rows, rows)
+            scaled = standardize and features and not np.isin(array, (0, 1)).all()
+            parts[name] = _of_array(array, scaled, name)
+    return Encoder(form="parts", parts=parts)
+
+
+def _is_setting(x: Any) -> bool:
+    return x is None or isinstance(x, int | float | str) or getattr(x, "ndim", 1) == 0
+
+
+def _is_sparse(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout != torch.strided
+
+
+def _numbered(n: int) -> tuple[str, ...]:
+    return ("x",) if n == 1 else tuple(f"x{i}" for i in range(n))
+
+
+def _with_rows(values: Any, what: str) -> Any:
+    if not values.ndim or not len(values):
+        raise InputError(f"{what} has no rows.")
+    return values
+
+
+def _wrong_width(
+    what: str, shape: tuple[int, ...], width: int, names: tuple[str, ...]
+) -> Exception:
+    one_row = f" For a single row, pass shape (1, {width})." * (shape in ((width,), (width, 1)))
+    return InputError(
+        f"{what} has shape {shape}, but the model was fitted to {counted(width, 'column')}"
+        f"{f' ({listing(names)})' * bool(names)}.{one_row}"
+    )
+
+
+def encoded_sd(encoder: Encoder, x: Any, x_sd: Any) -> Tensor:
+    """The sd of each entry of the encoded rows `x`."""
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise UnsupportedError("x_sd= needs x to be one table or one array of floats.")
+    named = isinstance(x_sd, Mapping | pd.Series | pd.DataFrame) and encoder.form == "table"
+    sd = _by_name(encoder, x_sd, len(x)) if named else _by_position(encoder, x_sd, x.shape)
+    if (sd < 0).any():
+        raise InputError(f"x_sd holds {sd.min()}, and an sd cannot be negative.")
+    return torch.tensor(sd / encoder.scale, dtype=x.dtype)
+
+
+def _measured(encoder: Encoder) -> dict[str, int]:
+    """Where each of a table's numeric columns is among the features."""
+    return {c.name: encoder.sources.index(c.name) for c in encoder.columns if c.kind != "category"}
+
+
+def _by_name(encoder: Encoder, x_sd: Any, n_rows: int) -> np.ndarray:
+    sd, measured = np.zeros((n_rows, len(encoder.names))), _measured(encoder)
+    for name, values in x_sd.items():
+        if str(name) not in measured:
+            raise InputError(
+                f"x_sd names {name!r}, which is not among the numeric columns: "
+                f"{listing(list(measured))}. Give it as {{column: sd}}."
+            )
+        sd[:, measured[str(name)]] = _broadcast(values, (n_rows,), f"x_sd[{name!r}]")
+    return sd
+
+
+def _by_position(encoder: Encoder, x_sd: Any, shape: tuple[int, ...]) -> np.ndarray:
+    if encoder.form != "table":
+        one_column = np.ndim(x_sd) == 1 and shape[1:] == (1,)
+        given = np.reshape(x_sd, (-1, 1)) if one_column else x_sd
+        whole = shape if one_column or not encoder.shape else (shape[0], *encoder.shape)
+        return _broadcast(given, whole, "x_sd").reshape(shape)
+    measured = list(_measured(encoder).values())
+    given = np.reshape(x_sd, (-1, 1)) if np.ndim(x_sd) == 1 and len(measured) == 1 else x_sd
+    sd = np.zeros(shape)
+    sd[:, measured] = _broadcast(given, (shape[0], len(measured)), "x_sd")
+    return sd
+
+
+def _broadcast(values: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
+    array = numeric_array(values, what).astype(np.float64)
+    try:
+        return np.broadcast_to(array, shape)
+    except ValueError:
+        raise InputError(
+            f"{what} has shape {array.shape}, which does not broadcast to the numeric inputs' "
+            f"{tuple(shape)}. Give one sd, one for each column, or one for each cell."
+        ) from None

@@ -1,0 +1,219 @@
+"""Running a model on its posterior's draws."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyrouq.compiler.outputs import BLOCK, CompiledOutputs, worth_compiling
+from pyrouq.core import handlers
+from pyrouq.core.isolation import isolated, validation
+from pyrouq.core.settings import check_count
+from pyrouq.core.vectorize import map_draws
+from pyrouq.data.batch import Batch
+from pyrouq.prediction import Prediction, rows_per_chunk
+from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior, Site
+
+_MOST_ROWS_TRIED = 10_000
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Draws on one axis, with all that is needed to run the model on them.
+
+    Attributes
+    ----------
+    values
+        ``(draw, ...)`` for each site.
+    chains
+        How many equally long chains they are, one after another.
+    compiled
+        Whether the fit ran on generated code, as a large prediction then may.
+    """
+
+    bound: BoundModel
+    outputs: Outputs
+    values: dict[str, Tensor]
+    points: Draw
+    log_weights: Tensor | None
+    chains: int
+    seed: int
+    compiled: bool = False
+
+    @classmethod
+    def of(
+        cls, bound: BoundModel, outputs: Outputs | None, posterior: Posterior, seed: int
+    ) -> "Draws":
+        values = {name: value.flatten(0, 1) for name, value in posterior.samples.items()}
+        weights = None if posterior.log_weights is None else posterior.log_weights.flatten()
+        values = values or {"_none": torch.zeros(1)}  # A model with point sites only.
+        outputs = outputs or bound.outputs
+        return cls(bound, outputs, values, posterior.points, weights, posterior.shape[0], seed)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.values.values())))
+
+    def thinned(self, n: int) -> "Draws":
+        """At most `n` draws, evenly spread: by their weights, where they have any."""
+        if check_count(n, "draws") >= len(self):
+            return self
+        logits = torch.zeros(len(self)) if self.log_weights is None else self.log_weights
+        return self._at(_spread(n, logits))
+
+    def resampled(self, n: int) -> "Draws":
+        """Equally weighted draws: `n` of them, if these are weighted."""
+        return self if self.log_weights is None else self._at(_spread(n, self.log_weights))
+
+    def _at(self, which: Tensor) -> "Draws":
+        values = {name: value[which] for name, value in self.values.items()}
+        return replace(self, values=values, log_weights=None, chains=1)
+
+    def by_chain(self, values: Tensor) -> Tensor:
+        """``(draw, ...)`` as ``(chain, draw, ...)``."""
+        return values.unflatten(0, (self.chains, -1))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The same random numbers every time, and no trace left in global state."""
+        with (
+            isolated(self.seed, self.bound.dtype),
+            poutine.block(),
+            validation(False),
+            torch.no_grad(),
+            self.bound.points.using(self.points),
+        ):
+            yield
+
+    @property
+    def keeps_rows_together(self) -> bool:
+        """Whether rows are coupled, or the draws hold values for the training rows."""
+        fitted = any(name in self.values for name in self._row_sites)
+        return fitted or not self.bound.predicts_rows_apart
+
+    @property
+    def _row_sites(self) -> list[str]:
+        return [name for name, site in self.bound.sites.items() if site.per_row]
+
+    def for_new_rows(self) -> "Draws":
+        """Without the values that belong to training rows, so that new rows draw their own."""
+        kept = {k: v for k, v in self.values.items() if k not in self._row_sites}
+        return replace(self, values=kept or {"_none": torch.zeros(len(self))})
+
+    def prediction(self, batch: Batch, index: pd.Index) -> Prediction:
+        whole = self.keeps_rows_together or not batch.n_rows
+        outputs, at_once = self.outputs, 0 if whole else self._chunk_size
+        if not whole and self._compiles(batch):
+            outputs, at_once = CompiledOutputs(self.bound), max(1, at_once // BLOCK) * BLOCK
+
+        def source(rows: slice, outputs: Outputs = outputs, apart: bool = False) -> Component:
+            with self.running():
+                part = batch if whole else batch.take(rows)
+                values = self.values | (self._levels(part, rows.start) if apart else {})
+                return self.bound.predictive(outputs, values, part, at_once)
+
+        sampled = partial(source, outputs=self.outputs, apart=True) if self._unfitted else None
+        layout = whole, at_once or None, sampled
+        return Prediction(source, index, self.bound.target, len(self), self.log_weights, *layout)
+
+    @property
+    def _unfitted(self) -> dict[str, Site]:
+        """The sites, with rows as their first axis, of which each new row draws its own."""
+        sites, rows = self.bound.sites, (self.bound.example.n_rows,)
+        missing = [name for name in self._row_sites if name not in self.values]
+        return {name: sites[name] for name in missing if sites[name].shape[:1] == rows}
+
+    def _levels(self, batch: Batch, chunk: int) -> dict[str, Tensor]:
+        """Noise for each row of those sites, which rows otherwise share, from its own stream."""
+        generator = torch.Generator().manual_seed(self.seed // 2 + 2 + chunk)
+        return {
+            handlers.LEVELS_OF + name: torch.rand(
+                len(self), batch.n_rows, *site.shape[1:], generator=generator
+            )
+            for name, site in self._unfitted.items()
+        }
+
+    def _compiles(self, batch: Batch) -> bool:
+        """Not where a method wraps the outputs, or where each call has a large cost of its own."""
+        plain = self.outputs == self.bound.outputs and not self.bound.rows_at_once(len(self))
+        return self.compiled and plain and worth_compiling(self.values, batch.n_rows)
+
+    def per_row(self, batch: Batch, fn: Callable[[Component], Tensor]) -> Tensor:
+        """``(chain, draw, row, ...)``: `fn` of each chunk's component."""
+        with self.running():
+            parts = []
+            for i, (part, size) in enumerate(self._chunks(batch, self.keeps_rows_together)):
+                torch.default_generator.manual_seed(self.seed)  # A draw's noise is shared by rows.
+                values = self.values | self._levels(part, i)
+                component = self.bound.predictive(self.outputs, values, part, size)
+                torch.default_generator.manual_seed(self.seed + 1 + i)  # That of y is not.
+                parts.append(fn(component))
+        return self.by_chain(torch.cat(parts, 1))
+
+    def log_likelihood(self) -> Tensor:
+        """``(chain, draw, row)`` on the training rows."""
+        chunks = self._chunks(self.bound.batch, not self.bound.independent_rows)
+        parts = []
+        for part, _ in chunks:
+            with self.running():
+                parts.append(self.bound.log_likelihood(self.outputs, self.values, part))
+        return self.by_chain(torch.cat(parts, 1))
+
+    @property
+    def _chunk_size(self) -> int:
+        return self.bound.rows_at_once(len(self)) or rows_per_chunk(len(self))
+
+    def _chunks(self, batch: Batch, whole: bool) -> list[tuple[Batch, int]]:
+        size = self._chunk_size
+        if whole or not batch.n_rows:
+            return [(batch, 0)]
+        return [(batch.take(slice(i, i + size)), size) for i in range(0, batch.n_rows, size)]
+
+    def traced(self, read: Callable[[Any], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """``(chain, draw, ...)`` for each value that `read` takes from the program's trace."""
+        bound = self.bound
+
+        def one(draw: Draw, batch: Batch) -> dict[str, Tensor]:
+            return read(bound.trace(bound.pinned(draw), draw, batch))
+
+        with self.running():
+            first = {name: value[0] for name, value in self.values.items()}
+            few = one(first, bound.example)
+            if not few:
+                return {}
+            # Most such values do not depend on the rows, and then a few rows will do.
+            large = bound.independent_rows and bound.batch.n_rows > _MOST_ROWS_TRIED
+            other = one(first, bound.example.take(slice(2)) if large else bound.batch)
+            same = all(torch.equal(few[name], other[name]) for name in few)
+            batch = bound.example if same else bound.batch
+            values = map_draws(lambda draw: one(draw, batch), self.values)
+        return {name: self.by_chain(value) for name, value in values.items()}
+
+    def deterministic(self) -> dict[str, Tensor]:
+        if not any(map(handlers.is_deterministic, self.bound.example_trace.nodes.values())):
+            return {}
+        return self.traced(
+            lambda trace: {
+                n: s["value"] for n, s in trace.nodes.items() if handlers.is_deterministic(s)
+            }
+        )
+
+    def log_prior(self) -> dict[str, Tensor]:
+        sites = self.bound.sites
+        return self.traced(
+            lambda trace: {n: handlers.site_log_prob(trace.nodes[n]).sum() for n in sites}
+        )
+
+
+def _spread(n: int, log_weights: Tensor) -> Tensor:
+    """Systematic resampling, with no randomness."""
+    weights = (log_weights.double() - log_weights.max()).exp()
+    places = (torch.arange(n, dtype=torch.float64) + 0.5) / n
+    return torch.searchsorted((weights / weights.sum()).cumsum(0), places).clamp_max(
+        len(weights) - 1
+    )

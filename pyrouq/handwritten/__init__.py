@@ -1,5 +1,0 @@
-"""The adapter that makes a plain Pyro function a bound model."""
-
-from pyrouq.handwritten.binding import bind_function
-
-__all__ = ["bind_function"]

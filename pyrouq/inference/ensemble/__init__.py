@@ -1,5 +1,0 @@
-"""Ensembles of separate fits."""
-
-from pyrouq.inference.ensemble.method import Ensemble
-
-__all__ = ["Ensemble"]

@@ -1,0 +1,1 @@
+"""Methods whose draws are trained nets: ensembles, Monte Carlo dropout and SWAG."""

@@ -1,0 +1,1 @@
+"""Markov chain Monte Carlo: one file for each sampler, and what they share."""

@@ -1,0 +1,93 @@
+"""Hamiltonian Monte Carlo with a set number of steps."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import pyro.infer
+import torch
+
+from pyrouq.compiler import Density, compile_gradient
+from pyrouq.core.settings import require_counts, require_positive
+from pyrouq.data.limits import require_room_for_draws
+from pyrouq.inference.mcmc import pyro_driver
+from pyrouq.inference.mcmc.nuts import run_chains
+from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points
+from pyrouq.inference.method import Run
+
+_DENSE_UP_TO = 50
+
+
+class _Jittered(pyro.infer.HMC):
+    """Pyro's kernel with a random number of steps.
+
+    Pyro holds the path's length, so a small trial step can cost millions of gradients, and a length
+    near a whole orbit returns to where it began.
+    """
+
+    def __init__(self, leapfrog_steps: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.leapfrog_steps = leapfrog_steps
+
+    @property
+    def num_steps(self) -> int:
+        return int(torch.randint(1, 2 * self.leapfrog_steps, ()))
+
+
+@dataclass(frozen=True)
+class HMC(Sampler, stored_as="inference.HMC"):
+    """Hamiltonian Monte Carlo (Duane et al. 1987; Neal 2011), by Pyro's kernel on our gradient.
+
+    It is here to be compared: `NUTS` chooses the path's length itself, and is faster.
+
+    Parameters
+    ----------
+    chains, draws, warmup
+        By default 4 chains of 1,000 draws after 500 of warm-up, or on a net 200 after 200.
+    leapfrog_steps
+        The mean number in a draw; each takes from 1 to twice that. By default 5, or 100 on a net.
+    step_size
+        By default it is adapted in warm-up, to reach `target_accept`. The mass matrix always is.
+
+    Examples
+    --------
+    >>> import pyro, pyro.distributions as dist, pyrouq as uq
+    >>> def model():
+    ...     pyro.sample("level", dist.Normal(3.0, 1.0))
+    >>> fit = uq.fit(model, method=uq.HMC(chains=1, draws=100, warmup=50), seed=0)
+    >>> round(fit.posterior["level"].mean().item())
+    3
+    """
+
+    chains: int = 4
+    draws: int | None = None
+    warmup: int | None = None
+    leapfrog_steps: int | None = None
+    step_size: float | None = None
+    target_accept: float = 0.8
+
+    name = "hmc"
+
+    def __post_init__(self) -> None:
+        require_counts(self, "chains", "draws", "warmup", "leapfrog_steps")
+        require_positive(self, "step_size")
+        require_positive(self, "target_accept", below=1)
+
+    def sample(self, density: Density, run: Run) -> Samples:
+        usual = (1000, 500, 5) if density.model.identifiable else (200, 200, 100)
+        given = self.draws, self.warmup, self.leapfrog_steps
+        draws, warmup, steps = (own or default for own, default in zip(given, usual, strict=True))
+        require_room_for_draws(self.chains * draws, density.dim)
+        gradient = compile_gradient(density, self.chains * (draws + warmup) * steps)
+        starts, evaluations = starting_points(density, self.chains, run)
+        kernel = partial(
+            _Jittered,
+            steps,
+            step_size=self.step_size or 0.1,
+            adapt_step_size=self.step_size is None,
+            target_accept_prob=self.target_accept,
+            full_mass=density.model.identifiable and 1 < density.dim <= _DENSE_UP_TO,
+        )
+        driver = partial(pyro_driver.run_chain, make_kernel=kernel, draws=draws, warmup=warmup)
+        samples = run_chains(driver, gradient, starts, run, "HMC", draws + warmup)
+        return replace(samples, evaluations=samples.evaluations + evaluations)

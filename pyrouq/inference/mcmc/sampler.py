@@ -1,0 +1,219 @@
+"""What all Markov chain samplers share: their starts, their refusals and their results.
+
+Trained to the end, a net with more weights than rows passes through its data, and its noise falls
+to nothing. That spike has a great density and next to no mass, and a chain that starts in it takes
+steps too small ever to leave: its predictions are then far too sure.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrouq.compiler import Density, compile_gradient
+from pyrouq.errors import FitError, UnsupportedError, notice, warn
+from pyrouq.inference.holdout import (
+    as_draws,
+    can_hold_out,
+    hold_out,
+    reweighable,
+    reweighed,
+    row_terms,
+)
+from pyrouq.inference.mcmc.chains import Chains
+from pyrouq.inference.method import Method, Run
+from pyrouq.inference.optimize import AdamState, adam_step, default_batch_size, find_modes, minimise
+from pyrouq.protocols import BoundModel, Posterior
+
+_STEPS_PER_LOOK = 50
+_PATIENCE = 6
+_ROWS_PER_WEIGHT = 5
+
+
+def can_overfit(density: Density) -> bool:
+    """Whether a net has so many weights that it could pass through its rows."""
+    model = density.model
+    return model.stream is None and model.batch.n_rows < _ROWS_PER_WEIGHT * density.dim
+
+
+def net_starts(
+    density: Density, chains: int, run: Run, steps: int = 1500, batch_size: int | None = None
+) -> tuple[Tensor, int]:
+    """``(chain, dim)``, each where its own fit best predicted held-out rows; and the gradients."""
+    model = density.model
+    if model.pretrained:
+        return density.start(chains), 0
+    safe = not can_overfit(density)
+    if safe or not can_hold_out(model):
+        steps = steps if safe else min(steps, _STEPS_PER_LOOK)
+        modes = find_modes(density, chains, run, steps=steps, batch_size=batch_size)
+        return modes.z, modes.evaluations
+
+    partial = reweighable(density)
+    hidden, rows = hold_out(model)
+    batch_size = batch_size or default_batch_size(model.batch.n_rows)
+    gradient = compile_gradient(partial, chains * steps, batch_size)
+    z = density.start(chains)
+    state = AdamState.at(z, 0.01)
+    best, best_score, waited = z.clone(), z.new_full((chains,), -torch.inf, dtype=torch.float64), 0
+    with (
+        reweighed(partial.model, hidden),
+        Chains(gradient, adam_step, state, run.seeds(chains, purpose=1), steps=steps) as fits,
+    ):
+        while fits.evaluations < chains * steps and waited < _PATIENCE:
+            fits.advance(min(steps, _STEPS_PER_LOOK))
+            draws = {**density.fixed, **as_draws(density, state.previous)}
+            draws = {
+                k: v.expand(chains, *v.shape) if k in density.fixed else v for k, v in draws.items()
+            }
+            terms = row_terms(model, draws, rows).double()
+            score = (terms if rows.weights is None else terms * rows.weights).sum(1)
+            better = score > best_score
+            best[better], best_score[better] = state.previous[better], score[better]
+            waited = 0 if better.any() else waited + 1
+    return best, fits.evaluations
+
+
+def stuck_chains(log_prob: Tensor, step_size: Tensor, undone: Tensor) -> Tensor:
+    """``(chain,)`` of bool, from statistics ``(chain, time)``.
+
+    A chain is stuck if most of its steps are undone, if its step size has collapsed, or if its
+    density lies far below the others', measured by how much they vary in time and among themselves.
+    """
+    level, step = log_prob.mean(1), step_size.mean(1)
+    stuck = (undone.mean(1) > 0.5) | ~level.isfinite()
+    if (~stuck).sum() >= 3 and log_prob.shape[1] > 1:
+        typical = level[~stuck].median()
+        between = 1.48 * (level[~stuck] - typical).abs().median()
+        spread = torch.hypot(between, log_prob[~stuck].std(1).median())
+        stuck |= (level < typical - 8 * spread) | (step < step[~stuck].median() / 30)
+    return stuck
+
+
+def report_stuck(
+    restarted: list[int], dropped: list[int], chains: int, net: bool
+) -> tuple[str, ...]:
+    """Say what was done. It is a problem where it may hide a mode, or where it was done often."""
+    done = [
+        f"{verb} {len(which)} of {chains} chains ({', '.join(map(str, which))})"
+        for verb, which in (("restarted", restarted), ("dropped", dropped))
+        if which
+    ]
+    if not done:
+        return ()
+    message = f"The sampler {' and '.join(done)}: stuck, or far below the others in density."
+    if net and len(dropped) <= chains // 4:
+        notice(message)
+        return ()
+    return (f"{message} The posterior may have other modes. Compare with method='nuts'.",)
+
+
+_EM_PARTICLES = 32
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Unconstrained draws ``(chain, draw, dim)``, and what goes into the `Posterior` with them."""
+
+    z: Tensor
+    evaluations: int
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    problems: tuple[str, ...] = ()
+    interrupted: bool = False
+
+
+@dataclass(frozen=True)
+class Sampler(Method):
+    """A method that gives chains. Point sites are fitted first, and held for all chains."""
+
+    parallel = resumes = True
+
+    @abstractmethod
+    def sample(self, density: Density, run: Run) -> Samples:
+        """Draw from a density that has no free point sites."""
+
+    def check(self, model: BoundModel) -> None:
+        super().check(model)
+        name = type(self).__name__
+        if reason := model.not_a_likelihood:
+            raise UnsupportedError(
+                f"{name} samples a posterior, and this model defines none: {reason}. Use "
+                "method='map', 'ensemble' or 'svi'."
+            )
+        if not model.sites:
+            raise UnsupportedError(
+                f"The model has no latent site for {name} to sample. Give its parameters priors "
+                "with pyro.sample, or use method='map'."
+            )
+
+    def run(self, density: Density, run: Run) -> Posterior:
+        held, evaluations = density, 0
+        if density.model.points:
+            points, evaluations = fit_points(density, run)
+            held = density.holding(points)
+            if density.model.stream:
+                notice(f"Point sites may rest on a sample of {density.model.batch.n_rows:,} rows.")
+        samples = self.sample(held, run)
+        density.kernels.update(held.kernels)
+        problems = samples.problems
+        if samples.interrupted:
+            if 0 in samples.z.shape[:2]:
+                raise KeyboardInterrupt("Stopped during warm-up, so there are no draws to keep.")
+            chains, draws = samples.z.shape[:2]
+            problems += (
+                f"Sampling was interrupted: {chains} × {draws} draws are kept. Fit again for all.",
+            )
+            warn(problems[-1])
+        if not samples.z.isfinite().all():
+            raise FitError(
+                f"{type(self).__name__} gave draws that are not finite. Is the posterior proper?"
+            )
+        info = {"gradient_evaluations": evaluations + samples.evaluations, **samples.info}
+        return Posterior(
+            "chains",
+            held.constrain(samples.z),
+            points=dict(held.fixed),
+            stats=samples.stats,
+            info=info | {"interrupted": samples.interrupted},
+            problems=problems,
+        )
+
+
+def fit_points(density: Density, run: Run) -> tuple[dict[str, Tensor], int]:
+    """Values for the point sites, and the gradients that it took to find them.
+
+    A net's are those of its start. Other models maximise a mean-field bound on the marginal
+    likelihood, as the joint mode would shrink a point-valued prior scale to nothing.
+    """
+    if not density.model.identifiable:
+        z, evaluations = net_starts(density, 1, run)
+        return density.points(z[0]), evaluations
+    # With the same standardised noise at every step, the bound is a smooth function to maximise.
+    half = torch.randn(_EM_PARTICLES // 2, density.dim, dtype=torch.float64)
+    noise = torch.cat([half, -half]) / half.square().mean(0).sqrt()
+    latent = torch.arange(density.dim) < density.n_latent
+    at = compile_gradient(density, 100 * _EM_PARTICLES).bind(density.start(1).repeat(len(noise), 1))
+
+    def negative_bound(packed: np.ndarray) -> tuple[float, np.ndarray]:
+        loc, log_sd = torch.from_numpy(packed).chunk(2)
+        shift = noise * log_sd.exp() * latent
+        at.z.copy_(loc + shift)
+        at.evaluate()
+        slope = torch.cat([at.grad.mean(0), ((at.grad * shift).mean(0) + 1) * latent])
+        return -(at.value.mean() + log_sd[latent].sum()).item(), -slope.numpy()
+
+    start = np.concatenate([at.z[0].double().numpy(), np.full(density.dim, -1.0)])
+    best = minimise(negative_bound, start, 1000)
+    loc = torch.from_numpy(best.x[: density.dim]).to(at.z.dtype)
+    return density.points(loc), best.nfev * _EM_PARTICLES
+
+
+def starting_points(density: Density, chains: int, run: Run) -> tuple[Tensor, int]:
+    """Random starts, which for a net are then trained: from afar it takes a sampler too long."""
+    if density.model.identifiable:
+        return density.start(chains), 0
+    return net_starts(density, chains, run)

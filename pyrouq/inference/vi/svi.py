@@ -1,0 +1,270 @@
+"""Stochastic variational inference: its settings, and the stages of a fit."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from pyrouq.compiler import Density
+from pyrouq.core.settings import require_counts, require_one_of, require_positive
+from pyrouq.data.batch import Batch
+from pyrouq.errors import InputError, UnsupportedError, notice
+from pyrouq.inference import guides
+from pyrouq.inference.guides.family import Family, Start
+from pyrouq.inference.guides.local_noise import Flipout, LocalReparameterization
+from pyrouq.inference.holdout import can_hold_out, hold_out, reweighable, reweighed
+from pyrouq.inference.method import Method, Pushforward, Run, balanced_normal, draw_count
+from pyrouq.inference.optimize import default_batch_size, is_net
+from pyrouq.inference.vi import tempering
+from pyrouq.inference.vi.elbo import Elbo
+from pyrouq.inference.vi.guide import (
+    Beginning,
+    GuideChoice,
+    GuideSetting,
+    begin,
+    begin_at_meanfield,
+    begin_net,
+    doubts,
+    start_arrays,
+)
+from pyrouq.inference.vi.training import Problem, Schedule, Trained
+from pyrouq.protocols import BoundModel, Posterior
+
+ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
+_NET_BATCH, _REFINING_RATE = 128, 0.002
+
+
+@dataclass(frozen=True)
+class Stages:
+    settings: "SVI"
+    model: BoundModel
+    run: Run
+
+    def posterior(self, density: Density) -> Posterior:
+        family = self._choice.family
+        richer = family and family.n_centres == 1 and family.name != "meanfield"
+        return self._refine(density) if richer and is_net(self.model) else self._fit(density)
+
+    @property
+    def _choice(self) -> GuideChoice:
+        return GuideChoice(self.model, self.settings.guide)
+
+    @property
+    def _estimator(self) -> str:
+        return self.settings.estimator or self._choice.estimator
+
+    def _with(self, **settings: Any) -> "Stages":
+        return replace(self, settings=replace(self.settings, **settings))
+
+    def _fit(self, density: Density) -> Posterior:
+        model, family, run = self.model, self._choice.family, self.run
+        net = is_net(model)
+        rows = model.batch.n_rows
+        batch_size = self.settings.batch_size or (_NET_BATCH if net else default_batch_size(rows))
+        schedule = self._schedule()
+        # A net is judged against a MAP fit on rows that the MAP fit has not seen.
+        smooth = not any(site.discrete for site in model.sites.values())
+        if judged := net and smooth and can_hold_out(model):
+            density = reweighable(density)
+            hidden, held_out = hold_out(model := density.model)
+        beginning = None
+        with reweighed(model, hidden) if judged else nullcontext():
+            if net and (family or judged):
+                beginning = begin_net(density, family.n_centres if family else 1, run)
+            elif family:
+                beginning = begin(density, run, batch_size)
+        problem = self._problem(density, beginning if family else None, schedule, batch_size)
+        steps = 0
+        if judged:
+            assert beginning is not None
+            rival = tempering.map_scores(density, beginning, held_out)
+            if family and self.settings.temperature is None:
+                found = tempering.choose_temperature(problem, schedule, hidden, held_out, rival)
+                schedule, steps = replace(schedule, temperature=found[0]), found[1]
+                notice(
+                    f"SVI weights the KL term by {found[0]:g}, chosen on held-out rows. Pass "
+                    "uq.SVI(temperature=1) for the plain ELBO."
+                )
+        trained = problem.train(schedule)
+        problems = doubts(trained, family, beginning)
+        if judged:
+            problems += tempering.behind_map(problem, trained.z, held_out, rival)
+        before = steps * schedule.particles + (beginning.evaluations if beginning else 0)
+        info = self._info(schedule, trained, before)
+        start = beginning.start if family and beginning else None
+        return replace(self._posterior(problem, trained, start), info=info, problems=(*problems,))
+
+    def _refine(self, density: Density) -> Posterior:
+        """On a net, a richer guide sets out from a mean-field fit, whose gradients are quieter."""
+        first = self._with(guide="meanfield", draws=2)._fit(density)
+        beginning = begin_at_meanfield(first)
+        rate = self.settings.learning_rate or _REFINING_RATE
+        gentle = self._with(temperature=first.info["temperature"], learning_rate=rate, warmup=0)
+        schedule = gentle._schedule()
+        problem = self._problem(
+            density, beginning, schedule, self.settings.batch_size or _NET_BATCH
+        )
+        trained = problem.train(schedule)
+        info = self._info(schedule, trained, beginning.evaluations)
+        problems = tuple(dict.fromkeys([*first.problems, *doubts(trained, None, None)]))
+        return replace(
+            self._posterior(problem, trained, beginning.start), info=info, problems=problems
+        )
+
+    def _info(self, schedule: Schedule, trained: Trained, evaluations: int) -> dict[str, Any]:
+        return {
+            "gradient_evaluations": evaluations + trained.steps * schedule.particles,
+            "method": "flow" if self.settings.guide == "flow" else self.settings.name,
+            "guide": self._choice.name,
+            "estimator": self._estimator,
+            "temperature": schedule.temperature,
+            "steps": trained.steps,
+            "elbo": -float(np.nanmean(trained.losses[-4:])),
+        }
+
+    def _schedule(self) -> Schedule:
+        model, net = self.model, is_net(self.model)
+        plain = model.identifiable and model.guide() is None
+        return Schedule(
+            self.settings.steps,
+            limit=max(30_000, 3 * self.settings.warmup),
+            rate=self.settings.learning_rate or (0.05 if plain else 0.01),
+            tolerance=0.01 if plain else (0.03 if net else 0.01) * max(model.batch.n_rows, 1),
+            window=50 if plain else 150,
+            particles=self.settings.particles or (4 if plain else 1),
+            warmup=self.settings.warmup,
+            temperature=self.settings.temperature or 1.0,
+        )
+
+    def _problem(
+        self,
+        density: Density,
+        beginning: Beginning | None,
+        schedule: Schedule,
+        batch_size: int | None,
+    ) -> Problem:
+        model = density.model
+        guided = GuideChoice(model, self.settings.guide).guided(
+            beginning.start if beginning else None
+        )
+        around: Any = ESTIMATORS[self._estimator]
+        elbo = Elbo(model, density.compile, kernels=density.kernels, guided=guided, around=around)
+        elbo.check()
+        first = elbo.parameters.initial() | (beginning.points if beginning else {})
+        gradient = elbo.compiled((schedule.steps or 3000) * schedule.particles, batch_size)
+        return Problem(elbo, gradient, elbo.layout.join(first, model.dtype), self.run)
+
+    def _posterior(self, problem: Problem, trained: Trained, start: Start | None) -> Posterior:
+        model, points = problem.elbo.model, problem.points(trained.z)
+        values = problem.elbo.layout.split(trained.z)
+        arrays = {name: value for name, value in values.items() if name not in points}
+        if start is not None:
+            arrays |= start_arrays(start)
+        posterior = Posterior("approximation", {}, None, points, {}, arrays, trained.losses)
+        count = draw_count(
+            self.settings.draws, sum(math.prod(s.shape) for s in model.sites.values())
+        )
+        if push := self._choice.pushforward(posterior):
+            draws = push.draw(balanced_normal(count, push.size))
+        else:
+            draws = problem.elbo.sample(values, count)
+        return replace(posterior, samples={name: value[None] for name, value in draws.items()})
+
+
+@dataclass(frozen=True)
+class SVI(Method, stored_as="inference.SVI"):
+    """Stochastic variational inference (Hoffman et al. 2013): the guide nearest the posterior.
+
+    It maximises E log p(y | z) − temperature × KL(q ‖ prior), and trains point sites with it.
+
+    Parameters
+    ----------
+    guide
+        "meanfield", "lowrank", "fullrank", "mixture", "flow", one of `uq.guides`, or a function
+        from the model to any Pyro guide, such as `AutoNormal`. By default, the model's own guide
+        where it has one, and otherwise "meanfield".
+    steps
+        By default, until the loss stops falling.
+    batch_size, learning_rate, particles
+        Rows in a step, Adam's rate, and draws from the guide in a step.
+    temperature
+        1 is the ELBO, and the default for all but nets with one of our guides. There the ELBO
+        often prefers to ignore the data, so it is chosen on held-out rows, and is in ``fit.info``.
+    warmup
+        The steps over which the weight of the KL term rises from 0.
+    estimator
+        For a net with a mean-field guide: "local" reparameterisation or "flipout" in place of
+        "plain" draws of the weights. By default "local" for a net of linear layers on flat rows.
+    draws
+        How many to keep from the fitted guide: 1,000, or fewer for very many weights.
+
+    Examples
+    --------
+    >>> import pyro, pyro.distributions as dist, pyrouq as uq
+    >>> def model():
+    ...     pyro.sample("level", dist.Normal(3.0, 2.0))
+    >>> fit = uq.fit(model, method=uq.SVI(steps=90), seed=0)
+    >>> round(fit.posterior["level"].mean().item()), round(fit.posterior["level"].std().item())
+    (3, 2)
+    """
+
+    guide: GuideSetting = None
+    steps: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    particles: int | None = None
+    temperature: float | None = None
+    warmup: int = 0
+    estimator: Literal["plain", "local", "flipout"] | None = None
+    draws: int | None = None
+
+    name = "svi"
+    resumes = True
+    least_streamed_steps = 3000
+
+    def __post_init__(self) -> None:
+        if isinstance(self.guide, type) and issubclass(self.guide, Family):
+            object.__setattr__(self, "guide", self.guide())
+        if not callable(self.guide):
+            require_one_of(self, "guide", [None, *guides.NAMED])
+        require_counts(self, "steps", "batch_size", "particles", "draws")
+        require_counts(self, "warmup", least=0)
+        require_positive(self, "learning_rate", "temperature")
+        require_one_of(self, "estimator", [None, *ESTIMATORS])
+        if self.steps is not None and self.warmup > self.steps // 2:
+            raise InputError(f"SVI(warmup={self.warmup}) must be at most half of steps.")
+
+    @property
+    def oracle(self) -> str:
+        return "meanfield" if self.guide in (None, "meanfield", guides.MeanField()) else "posterior"
+
+    def check(self, model: BoundModel) -> None:
+        family = GuideChoice(model, self.guide).family
+        if family is not None:
+            super().check(model)
+            if not model.sites:
+                raise UnsupportedError(
+                    "The model has no latent site for a guide. Give its parameters priors with "
+                    "pyro.sample, or use method='map'."
+                )
+            family.require_room(Density(model).n_latent)
+        layered = family == guides.MeanField() and any(layer.weight for layer in model.layers())
+        if self.estimator not in (None, "plain") and not layered:
+            raise UnsupportedError(
+                f"estimator={self.estimator!r} needs guide='meanfield' and a uq.BNN with linear or "
+                "convolutional layers whose weights are latent sites. Use estimator='plain'."
+            )
+
+    def run(self, density: Density, run: Run) -> Posterior:
+        defaults = density.model.svi_defaults().items()
+        settings = replace(self, **{k: v for k, v in defaults if getattr(self, k) is None})
+        return Stages(settings, density.model, run).posterior(density)
+
+    def fitted_guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any]:
+        return GuideChoice(model, self.guide).fitted(posterior)
+
+    def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward | None:
+        return GuideChoice(model, self.guide).pushforward(posterior)

@@ -1,0 +1,121 @@
+"""From a function and data to a bound model."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+from pyro import poutine
+from torch import distributions as td
+
+from pyrouq.core import handlers
+from pyrouq.core.isolation import isolated, validation
+from pyrouq.data.groups import Groups
+from pyrouq.data.rows import require_one_order, row_index
+from pyrouq.data.target import Target
+from pyrouq.data.tensors import parts_of
+from pyrouq.errors import InputError
+from pyrouq.program.arguments import Arguments
+from pyrouq.program.grouped import Grouped, coded
+from pyrouq.program.model import BoundProgram
+from pyrouq.program.structure import Structure, find_structure
+
+
+def bind_function(
+    function: Callable[..., Any],
+    x: Any,
+    y: Any,
+    target: str | None = None,
+    groups: Any = None,
+    **per_row: Any,
+) -> BoundProgram:
+    """Run the function to learn its structure, in the precision that suits it.
+
+    That is float64, unless the function is a net or holds float32 tensors of its own.
+    """
+    require_one_order(parts_of(x, "x") | parts_of(y, "y") | per_row)
+    levels = Groups() if groups is None else Groups.learn(x, groups)
+    arguments = Arguments.learn(coded(levels, x) if levels else x, y)
+    _check_signature(function, arguments.arity)
+    bound: dict[torch.dtype, BoundProgram] = {}
+    errors: list[Exception] = []
+    for dtype in (torch.float64, torch.float32):
+        try:
+            bound[dtype] = _bind(function, arguments, x, y, target, dtype, levels, per_row)
+        except RuntimeError as error:
+            errors.append(error)
+        else:
+            if bound[dtype].identifiable:
+                break
+    if not bound:
+        # With float32 tensors of its own, the first error is about dtypes and hides the real one.
+        cause = errors[-1] if "double" in str(errors[0]).lower() else errors[0]
+        given = (parts_of(x, "x") | parts_of(y, "y")).items()
+        shapes = ", ".join(f"{k} {tuple(v.shape)}" for k, v in given if hasattr(v, "shape"))
+        raise InputError(f"The model fails on its data ({shapes or 'none'}): {cause}") from cause
+    return bound.get(torch.float32) or bound[torch.float64]
+
+
+def _check_signature(function: Callable[..., Any], arity: int) -> None:
+    call = ["model()", "model(x)", "model(x, y)"][arity]
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(*[None] * arity)
+    except TypeError as error:
+        raise InputError(
+            f"With these data the model is called as {call}, which fails: {error}. Write it as "
+            "model(x, y=None), with several inputs in one dict."
+        ) from None
+    except ValueError:
+        pass  # It has no signature to check.
+
+
+def _bind(
+    function: Callable[..., Any],
+    arguments: Arguments,
+    x: Any,
+    y: Any,
+    target: str | None,
+    dtype: torch.dtype,
+    groups: Groups,
+    per_row: dict[str, Any],
+) -> BoundProgram:
+    empty = arguments.batch(coded(groups, x) if groups else x, y, dtype)
+    fields = function, empty, pd.RangeIndex(0), Target(), dtype, arguments, Structure()
+    draft = Grouped(*fields, groups).with_plates_found(x, y) if groups else BoundProgram(*fields)
+    batch = draft.encode(x, y, **per_row)
+    with poutine.block(), isolated(0, dtype), validation(False), torch.no_grad():
+        structure = find_structure(
+            lambda latents, rows: draft.trace(latents, {}, rows),
+            batch,
+            row_index((x, y), batch.n_rows),
+            target,
+        )
+    if y is not None and not structure.observed:
+        raise InputError(
+            "The model observes nothing: pass y to a site, as pyro.sample(..., obs=y)."
+        )
+    if batch.weights is not None and not structure.row_terms:
+        raise InputError("weights= needs a likelihood with one term for each row; this has none.")
+    n, described = batch.n_rows, Target()
+    if structure.target in structure.row_terms:
+        site = draft.example_trace.nodes[structure.target]
+        n, described = len(site["value"]), _describe(site)
+    return replace(
+        draft, batch=batch, index=row_index((x, y), n), target=described, structure=structure
+    )
+
+
+def _describe(site: handlers.Message) -> Target:
+    name, fn = site["name"], handlers.unwrapped(site["fn"])
+    width = math.prod(site["value"].shape[1:])
+    if width > 1:
+        zeros = (0.0,) * width
+        return Target(tuple(f"{name}{i}" for i in range(width)), None, zeros, (1.0,) * width, zeros)
+    if isinstance(fn, td.Bernoulli | td.Categorical):
+        return Target(
+            (name,), tuple(range(2 if isinstance(fn, td.Bernoulli) else fn.logits.shape[-1]))
+        )
+    return Target((name,))

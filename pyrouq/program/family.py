@@ -1,0 +1,114 @@
+"""The target site's distribution as a row of unconstrained numbers, and back."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch import distributions as td
+from torch.distributions import constraints
+
+from pyrouq.core.handlers import unwrapped
+from pyrouq.protocols import Component, FromDistribution
+
+# Other ways to give a parameter that the distribution also has.
+_ALIASES = {"probs": "logits", "covariance_matrix": "scale_tril", "precision_matrix": "scale_tril"}
+_TRANSFORMED = (
+    constraints.greater_than,
+    constraints.greater_than_eq,
+    constraints.interval,
+    type(constraints.lower_cholesky),
+)
+
+
+@dataclass(frozen=True)
+class Family:
+    """A class of distribution, and the shape and transform of each of its parameters in one row."""
+
+    kind: type
+    shapes: dict[str, tuple[int, ...]]
+    transforms: dict[str, Any]
+    event_dims: int  # The axes of a row that are independent outputs.
+
+    @classmethod
+    def of(cls, fn: Any, row_shape: tuple[int, ...]) -> "Family":
+        """`row_shape` is that of one row of the observed value."""
+        fn = unwrapped(fn)
+        outputs = row_shape[: len(row_shape) - len(fn.event_shape)]
+        outputs = () if math.prod(outputs) == 1 else outputs
+        rules = fn.arg_constraints
+        shapes, transforms = {}, {}
+        for name, rule in rules.items():
+            if _ALIASES.get(name) not in rules:
+                value = getattr(fn, name)
+                own = 0 if constraints.is_dependent(rule) else rule.event_dim
+                shapes[name] = outputs + tuple(value.shape[value.ndim - own :])
+                transforms[name] = _transform(rule)
+        return cls(type(fn), shapes, transforms, len(outputs))
+
+    def pack(self, fn: Any, n_rows: int) -> Tensor:
+        """``(row, k)``."""
+        columns = []
+        for name, shape in self.shapes.items():
+            value = self.transforms[name].inv(getattr(unwrapped(fn), name))
+            if value.numel() != n_rows * math.prod(shape):
+                value = value.expand(n_rows, *shape)
+            columns.append(value.reshape(n_rows, -1))
+        return torch.cat(columns, -1)
+
+    def unpack(self, outputs: Tensor) -> Any:
+        """The distribution, with batch shape ``(..., row)``."""
+        parts = outputs.split([math.prod(shape) for shape in self.shapes.values()], -1)
+        parameters = {
+            name: self.transforms[name](part.reshape(part.shape[:-1] + shape))
+            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+        }
+        fn = self.kind(**parameters)
+        return dist.Independent(fn, self.event_dims) if self.event_dims else fn
+
+
+def _transform(rule: Any) -> Any:
+    bare = rule.base_constraint if isinstance(rule, constraints.independent) else rule
+    bounds = [getattr(bare, name, 0) for name in ("lower_bound", "upper_bound")]
+    if isinstance(bare, _TRANSFORMED) and not any(isinstance(b, Tensor) for b in bounds):
+        return td.transform_to(bare)
+    return td.transforms.identity_transform
+
+
+class OneByOne(Component):
+    """One distribution for each draw: slow, but it needs to know nothing about them."""
+
+    def __init__(self, distributions: list[Any]) -> None:
+        self.parts = [FromDistribution(fn) for fn in distributions]
+        self.discrete = self.parts[0].discrete
+
+    def _each(self, method: str, y: Tensor | None = None) -> Tensor:
+        if y is None:
+            return torch.stack([getattr(part, method)() for part in self.parts]).double()
+        fn = self.parts[0].fn
+        own = fn.batch_shape + fn.event_shape
+        # Leading axes of y, if it has any, end with the draws.
+        y = y.expand(torch.broadcast_shapes(y.shape, (len(self.parts), *own)))
+        values = y.unbind(axis := -1 - len(own))
+        results = [getattr(part, method)(v) for part, v in zip(self.parts, values, strict=True)]
+        return torch.stack(results, y.ndim + axis).double()
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return self._each("log_prob", y)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return self._each("cdf", y)
+
+    def sample(self) -> Tensor:
+        return self._each("sample")
+
+    def mean(self) -> Tensor:
+        return self._each("mean")
+
+    def aleatoric_var(self) -> Tensor:
+        return self._each("aleatoric_var")
+
+    def probs(self) -> Tensor:
+        return self._each("probs")

@@ -1,0 +1,128 @@
+"""What the packaged models share: an encoder in front and a head behind."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyrouq.data.batch import Batch
+from pyrouq.data.encoder import Encoder, encoded_sd
+from pyrouq.data.groups import Groups, split_groups
+from pyrouq.data.rows import row_index, training_rows, with_per_row
+from pyrouq.errors import InputError, UnsupportedError
+from pyrouq.heads import Head
+from pyrouq.heads.input_noise import Averaged
+from pyrouq.heads.quadrature import normal_nodes
+from pyrouq.protocols import BoundModel, Component, Draw, Outputs
+
+_COPIES = 32
+
+
+class _Noisy(NamedTuple):
+    """Encoded inputs, and the sd of their error."""
+
+    x: Tensor
+    sd: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Supervised(BoundModel):
+    """A bound model that reads tables, standardises them, and ends in a head.
+
+    Attributes
+    ----------
+    groups
+        The columns whose levels add an effect to the function, and are no inputs of it.
+    """
+
+    encoder: Encoder
+    head: Head
+    groups: Groups = field(default_factory=Groups, kw_only=True)
+
+    @staticmethod
+    def fields_for(
+        source: Any,
+        head: Head,
+        x: Any,
+        y: Any,
+        per_row: dict[str, Any],
+        *,
+        dtype: torch.dtype,
+        standardize: bool = True,
+        tabular: bool = True,
+        any_length: bool = False,
+    ) -> dict[str, Any]:
+        """This class's fields, learnt from training data, for a subclass to add its own to."""
+        names = per_row.pop("groups", None)
+        x, y, per_row = training_rows(x, y, any_length=any_length, **per_row)
+        groups = Groups() if names is None else Groups.learn(x, names)
+        x, levels = split_groups(groups, x)
+        encoder = Encoder.learn(x, standardize=standardize, tabular=tabular)
+        head = head.bind(y, standardize)
+        values = head.target.read(y)
+        given = with_per_row(Batch(y=values), torch.float64, **per_row)
+        head.check_per_row(given)
+        head = head.centred(values, given.offset, standardize)
+        batch = Batch(encoder(x, dtype), head.target.encode(y, dtype), groups=levels)
+        return {
+            "source": source,
+            "batch": with_per_row(batch, dtype, **per_row),
+            "index": row_index(x, batch.n_rows),
+            "target": head.target,
+            "dtype": dtype,
+            "encoder": encoder,
+            "head": head,
+            "groups": groups,
+        }
+
+    def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
+        x, levels = split_groups(self.groups, x)
+        inputs, x_sd = self.encoder(x, self.dtype), per_row.pop("x_sd", None)
+        if x_sd is None:
+            batch = self.prepared(Batch(inputs))
+        elif self.predicts_rows_apart:
+            batch = Batch(_Noisy(inputs, encoded_sd(self.encoder, inputs, x_sd)))
+        else:
+            raise UnsupportedError("x_sd= needs a model whose rows do not depend on one another.")
+        if y is not None:
+            values = self.target.encode(y, self.dtype)
+            if len(values) != batch.n_rows:
+                raise InputError(f"x has {batch.n_rows:,} rows and y has {len(values):,}.")
+            batch = batch._replace(y=values)
+        batch = with_per_row(batch, self.dtype, **per_row)
+        self.head.check_per_row(batch)
+        if self.batch.offset is not None and batch.offset is None:
+            raise InputError(
+                "The model was fitted with offset=, so these rows need one too. Pass "
+                "offset=0 to predict without it, which for counts is one unit of exposure."
+            )
+        return batch._replace(groups=levels)
+
+    def coords(self) -> dict[str, Any]:
+        return dict(self.groups.levels)
+
+    def prepared(self, batch: Batch) -> Batch:
+        """Encoded rows, with whatever `forward` wants worked out once for all draws."""
+        return batch
+
+    def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
+        if not isinstance(batch.x, _Noisy):
+            return super().predictive(outputs, draws, batch, rows)
+        x, sd = batch.x
+        # Every row gets the same perturbations, so a subset predicts as the whole does.
+        nodes = normal_nodes(_COPIES, x[0].numel()).to(x.dtype).reshape(-1, *x.shape[1:])
+        copies = batch._replace(x=None).take(torch.arange(len(x)).repeat_interleave(_COPIES))
+        moved = (x.unsqueeze(1) + sd.unsqueeze(1) * nodes).flatten(0, 1)
+        copies = self.prepared(copies._replace(x=moved))
+        return Averaged(self.predictive(outputs, draws, copies, rows * _COPIES), _COPIES)
+
+    def component(self, outputs: Tensor, batch: Batch) -> Component:
+        return self.head.component(outputs, batch)
+
+    def observe(self, outputs: Tensor, batch: Batch) -> None:
+        self.head.observe(outputs, batch)
+
+    @property
+    def not_a_likelihood(self) -> str | None:
+        return self.head.not_a_likelihood
