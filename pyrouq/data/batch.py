@@ -1,5 +1,6 @@
 """Rows of encoded data."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -34,3 +35,12 @@ class Batch(NamedTuple):
         return map_tensors(lambda t: t[rows], self._replace(shared=None))._replace(
             shared=self.shared
         )
+
+    def chunks(self, size: int | None) -> Iterator["Batch"]:
+        """The rows in order, `size` at a time. None keeps coupled rows together, as one chunk."""
+        return iter([self]) if size is None else map(self.take, row_chunks(self.n_rows, size))
+
+
+def row_chunks(n_rows: int, size: int) -> list[slice]:
+    """Consecutive slices of `size` rows, the last of which may be shorter."""
+    return [slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size)]
