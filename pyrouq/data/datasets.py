@@ -79,15 +79,6 @@ class Toy:
         return f"Toy(x: {self.x.shape}, y: {self.y.shape})"
 
 
-def generator(n: int, seed: int | None) -> np.random.Generator:
-    """A private random stream for `n` rows."""
-    if not isinstance(n, Integral) or n < 1:
-        raise InputError(f"n={n!r}: give a whole number of rows, at least 1.")
-    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
-        raise InputError(f"seed={seed!r}: give a whole number of at least 0, or None.")
-    return np.random.default_rng(seed)
-
-
 def changing_noise(n: int = 2000, seed: int | None = 0) -> Toy:
     """y = sin 2x + noise, whose sd grows tenfold, from 0.05 at x = −2 to 0.5 at x = 2.
 
@@ -96,7 +87,7 @@ def changing_noise(n: int = 2000, seed: int | None = 0) -> Toy:
     >>> changing_noise().truth([-2, 2]).sd.round(2)
     array([0.05, 0.5 ])
     """
-    rng = generator(n, seed)
+    rng = _generator(n, seed)
     x = rng.uniform(-2, 2, (n, 1))
     truth = _changing_noise(x)
     return Toy(x, rng.normal(truth.mean, truth.sd), _changing_noise)  # type: ignore[arg-type]
@@ -116,7 +107,7 @@ def dice(n: int = 2000, seed: int | None = 0) -> Toy:
     >>> dice().truth([2]).mean
     array([7.])
     """
-    rng = generator(n, seed)
+    rng = _generator(n, seed)
     x = rng.integers(1, 11, (n, 1))
     y = (rng.integers(1, 7, (n, 10)) * (np.arange(10) < x)).sum(1)
     return Toy(x.astype(float), y.astype(float), _dice)
@@ -139,7 +130,7 @@ def bimodal_inverse(n: int = 2000, seed: int | None = 0) -> Toy:
     >>> bimodal_inverse().truth([0.25]).modes
     array([[-0.5,  0.5]])
     """
-    rng = generator(n, seed)
+    rng = _generator(n, seed)
     y = rng.uniform(-1, 1, n)
     return Toy(rng.normal(y**2, _BLUR)[:, None], y, _bimodal_inverse)
 
@@ -159,7 +150,7 @@ def correlated_position(n: int = 2000, seed: int | None = 0) -> Toy:
     >>> correlated_position().truth([[0.5, 0.0]]).correlation
     array([0.4])
     """
-    rng = generator(n, seed)
+    rng = _generator(n, seed)
     x, (first, second) = rng.uniform(-1, 1, (n, 2)), rng.normal(size=(2, n))
     mean, sd, rho = _position(x)
     errors = np.stack([first, rho * first + np.sqrt(1 - rho**2) * second], 1)
@@ -191,7 +182,7 @@ def circle(n: int = 2000, seed: int | None = 0) -> Toy:
     >>> circle().truth([[0.0, 0.0]]).mean
     array([1.])
     """
-    rng = generator(n, seed)
+    rng = _generator(n, seed)
     angle = rng.uniform(0, 2 * np.pi, n)
     x = np.stack([np.cos(angle), np.sin(angle)], 1)
     return Toy(x, rng.normal(_surface(x), _CIRCLE_SD), _circle)
@@ -217,7 +208,7 @@ def hidden_variable(n: int = 2000, seed: int | None = 0, *, reveal: bool = False
     >>> hidden_variable(reveal=True).truth([[1.0, 2.0, 0.9]]).probs
     array([[0., 1.]])
     """
-    x = generator(n, seed).uniform(0, [2 * np.pi, 2 * np.pi, 1], (n, 3))
+    x = _generator(n, seed).uniform(0, [2 * np.pi, 2 * np.pi, 1], (n, 3))
     return Toy(x if reveal else x[:, :2].copy(), x[:, 2] > 0.5, _hidden_variable)
 
 
@@ -240,7 +231,7 @@ def four_gaussians(n: int = 2000, seed: int | None = 0) -> Toy:
     >>> four_gaussians().truth([[0.0, -2.0]]).probs.round(2)
     array([[0. , 0. , 0.5, 0.5]])
     """
-    rng = generator(n, seed)
+    rng = _generator(n, seed)
     codes = rng.integers(4, size=n)
     x = rng.normal(_CENTRES[codes], _SDS[codes, None])
     return Toy(x, np.array(list("abcd"))[codes], _four_gaussians)
@@ -285,7 +276,7 @@ def gamma_classes(n: int = 2000, seed: int | None = 0) -> Toy:
     >>> spectra.x.shape, sorted(set(spectra.y.tolist()))
     ((100, 24), ['Ba-133', 'Co-60', 'Cs-137', 'Na-22'])
     """
-    rng = generator(n, seed)
+    rng = _generator(n, seed)
     codes = rng.integers(len(_LINES), size=n)
     x = rng.poisson(10 * _templates()[codes]).astype(float)
     return Toy(x, np.array(list(_LINES))[codes], _gamma_classes)
@@ -305,7 +296,7 @@ def gamma_proportions(n: int = 2000, seed: int | None = 0) -> Toy:
     >>> gamma_proportions(3).y.sum(1).round(9)
     array([1., 1., 1.])
     """
-    rng = generator(n, seed)
+    rng = _generator(n, seed)
     y = rng.dirichlet([_CONCENTRATION] * len(_LINES), n)
     return Toy(rng.poisson(300 * y @ _templates()).astype(float), y, _gamma_proportions)
 
@@ -320,3 +311,12 @@ def _gamma_proportions(x: np.ndarray) -> Truth:
     moments = np.vstack([softmax(block @ log_rates.T, axis=1) @ powers for block in blocks])
     mean, square = np.split(moments, 2, axis=1)
     return Truth(mean, np.sqrt((square - mean**2).clip(0)))
+
+
+def _generator(n: int, seed: int | None) -> np.random.Generator:
+    """A private random stream for `n` rows."""
+    if not isinstance(n, Integral) or n < 1:
+        raise InputError(f"n={n!r}: give a whole number of rows, at least 1.")
+    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        raise InputError(f"seed={seed!r}: give a whole number of at least 0, or None.")
+    return np.random.default_rng(seed)

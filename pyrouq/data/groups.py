@@ -34,53 +34,19 @@ class Groups(Storable, stored_as="data.Groups"):
                 "groups= takes the name of a column of x, or a list of names. Put the labels in x, "
                 "as a column of a DataFrame or an entry of a dict."
             )
-        return cls({name: levels_of(labels_in(x, name)) for name in listed})
+        return cls({name: levels_of(_labels_in(x, name)) for name in listed})
 
     def codes(self, x: Any, name: str) -> tuple[Tensor, Tensor]:
         """Each row's code, and a key for each new level. New levels take the codes after the old.
 
         A key depends on the label alone, whatever other rows there are.
         """
-        labels, known = labels_in(x, name), self.levels[name]
+        labels, known = _labels_in(x, name), self.levels[name]
         codes = codes_of(labels, known)
         among_new, new = pd.factorize(labels[codes < 0])
         codes[codes < 0] = len(known) + among_new
         keys = [zlib.crc32(str(label).encode()) for label in new]
         return torch.tensor(codes, dtype=torch.long), torch.tensor(keys, dtype=torch.long)
-
-
-def columns_of(x: Any) -> dict[Any, Any]:
-    """A table's columns, or a dict's entries, by name."""
-    if is_table(x):
-        return dict(as_frame(x, "x").items())
-    return dict(x) if isinstance(x, Mapping) else {}
-
-
-def labels_in(x: Any, name: str) -> pd.Series:
-    columns = columns_of(x)
-    if name not in columns:
-        found = f"its columns are {listing(columns)}" if columns else "it has no named columns"
-        raise InputError(
-            f"groups={name!r} must be a column of x, and {found}. Give a table or dict."
-        )
-    frame = as_frame(columns[name], f"x[{name!r}]")
-    if frame.shape[1] != 1:
-        raise InputError(f"x[{name!r}] has shape {frame.shape}: a group needs one label a row.")
-    if (empty := empty_cells(frame.iloc[:, 0])).any():
-        raise InputError(
-            f"x[{name!r}] is empty in {row_at(frame.index, int(np.argmax(empty)))}. Give that row "
-            "a label: a new one, if its group is unknown."
-        )
-    return frame.iloc[:, 0]
-
-
-def keyed_uniforms(keys: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """``(key, *shape)`` uniforms. Equal keys get equal ones, whichever other keys are present.
-
-    (a + b × key) mod 1, for uniform a and b, is exactly independent between any two keys.
-    """
-    a, b = torch.rand(2, *shape, dtype=torch.float64)
-    return ((a + b * keys.reshape(-1, *(1,) * len(shape))) % 1).clamp(1e-7, 1 - 1e-7)
 
 
 def split_groups(groups: Groups, x: Any) -> tuple[Any, dict[str, dict[str, Tensor]] | None]:
@@ -101,3 +67,37 @@ def split_groups(groups: Groups, x: Any) -> tuple[Any, dict[str, dict[str, Tenso
     if is_table(x):
         return as_frame(x, "x").drop(columns=pd.Index(groups.levels)), rows
     return {key: part for key, part in columns_of(x).items() if key not in groups.levels}, rows
+
+
+def keyed_uniforms(keys: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """``(key, *shape)`` uniforms. Equal keys get equal ones, whichever other keys are present.
+
+    (a + b × key) mod 1, for uniform a and b, is exactly independent between any two keys.
+    """
+    a, b = torch.rand(2, *shape, dtype=torch.float64)
+    return ((a + b * keys.reshape(-1, *(1,) * len(shape))) % 1).clamp(1e-7, 1 - 1e-7)
+
+
+def columns_of(x: Any) -> dict[Any, Any]:
+    """A table's columns, or a dict's entries, by name."""
+    if is_table(x):
+        return dict(as_frame(x, "x").items())
+    return dict(x) if isinstance(x, Mapping) else {}
+
+
+def _labels_in(x: Any, name: str) -> pd.Series:
+    columns = columns_of(x)
+    if name not in columns:
+        found = f"its columns are {listing(columns)}" if columns else "it has no named columns"
+        raise InputError(
+            f"groups={name!r} must be a column of x, and {found}. Give a table or dict."
+        )
+    frame = as_frame(columns[name], f"x[{name!r}]")
+    if frame.shape[1] != 1:
+        raise InputError(f"x[{name!r}] has shape {frame.shape}: a group needs one label a row.")
+    if (empty := empty_cells(frame.iloc[:, 0])).any():
+        raise InputError(
+            f"x[{name!r}] is empty in {row_at(frame.index, int(np.argmax(empty)))}. Give that row "
+            "a label: a new one, if its group is unknown."
+        )
+    return frame.iloc[:, 0]

@@ -23,6 +23,8 @@ from pyrouq.data.target import Target
 from pyrouq.data.tensors import has_parts, map_parts, parts_of
 from pyrouq.errors import InputError, notice
 
+_LEAST_DISTINCT = 25
+
 
 def row_index(x: Any, n_rows: int) -> pd.Index:
     """A table's own index, or 0, 1, 2, ..."""
@@ -90,6 +92,42 @@ def with_per_row(batch: Batch, dtype: torch.dtype, **per_row: Any) -> Batch:
     return batch._replace(**tensors)
 
 
+def require_one_order(named: dict[str, Any]) -> None:
+    """Rows are paired by position, which is a mistake if their labels say otherwise."""
+    tables = [(n, v.index) for n, v in named.items() if isinstance(v, pd.DataFrame | pd.Series)]
+    for name, index in tables[1:]:
+        first, labels = tables[0]
+        if len(index) == len(labels) and not index.equals(labels) and set(index) == set(labels):
+            raise InputError(
+                f"{first} and {name} have the same row labels in different orders. Pass "
+                f"{name}.loc[{first}.index] to pair rows by label, or {name}.to_numpy() to pair "
+                "them by position."
+            )
+
+
+def take_rows(value: Any, rows: np.ndarray) -> Any:
+    """Some rows of data in the user's form. A single value stands for every row."""
+    if _length(value) is None:
+        return value
+    if is_table(value):
+        return (value if isinstance(value, pd.Series) else as_frame(value, "x")).iloc[rows]
+    return as_array(value, "x")[rows]
+
+
+def first_copies(batch: Batch, target: Target) -> Tensor | None:
+    """Where each row first occurs. None with no copies, or where they can come by chance.
+
+    They can for classes, and for coarse inputs, which show by having several values of y each.
+    """
+    if target.classes or not tensors_in(batch.x):
+        return None
+    first = _first_equal((batch.x, batch.y))
+    distinct = len(first.unique())
+    if not _LEAST_DISTINCT <= distinct < len(first):
+        return None
+    return first if 2 * len(_first_equal(batch.x).unique()) > distinct else None
+
+
 def _per_row(name: str, value: Any, batch: Batch) -> np.ndarray:
     array = numeric_array(value, name).astype(np.float64)
     if array.ndim == 0:
@@ -110,19 +148,6 @@ def _per_row(name: str, value: Any, batch: Batch) -> np.ndarray:
     return array
 
 
-def require_one_order(named: dict[str, Any]) -> None:
-    """Rows are paired by position, which is a mistake if their labels say otherwise."""
-    tables = [(n, v.index) for n, v in named.items() if isinstance(v, pd.DataFrame | pd.Series)]
-    for name, index in tables[1:]:
-        first, labels = tables[0]
-        if len(index) == len(labels) and not index.equals(labels) and set(index) == set(labels):
-            raise InputError(
-                f"{first} and {name} have the same row labels in different orders. Pass "
-                f"{name}.loc[{first}.index] to pair rows by label, or {name}.to_numpy() to pair "
-                "them by position."
-            )
-
-
 def _ragged(values: Any) -> bool:
     return has_parts(values) and len({getattr(part, "shape", None) for part in values}) > 1
 
@@ -133,32 +158,6 @@ def _length(value: Any) -> int | None:
     if hasattr(value, "shape"):
         return value.shape[0] if len(value.shape) else None
     return len(value) if hasattr(value, "__len__") and not isinstance(value, str) else None
-
-
-def take_rows(value: Any, rows: np.ndarray) -> Any:
-    """Some rows of data in the user's form. A single value stands for every row."""
-    if _length(value) is None:
-        return value
-    if is_table(value):
-        return (value if isinstance(value, pd.Series) else as_frame(value, "x")).iloc[rows]
-    return as_array(value, "x")[rows]
-
-
-_LEAST_DISTINCT = 25
-
-
-def first_copies(batch: Batch, target: Target) -> Tensor | None:
-    """Where each row first occurs. None with no copies, or where they can come by chance.
-
-    They can for classes, and for coarse inputs, which show by having several values of y each.
-    """
-    if target.classes or not tensors_in(batch.x):
-        return None
-    first = _first_equal((batch.x, batch.y))
-    distinct = len(first.unique())
-    if not _LEAST_DISTINCT <= distinct < len(first):
-        return None
-    return first if 2 * len(_first_equal(batch.x).unique()) > distinct else None
 
 
 def _first_equal(values: Any) -> Tensor:

@@ -1,4 +1,9 @@
-"""Rows that need not fit in memory: reading a `DataLoader`, surveying it, and minibatches."""
+"""Minibatches, from rows in memory or from rows that need not fit in it.
+
+A `Loader` reads the user's `DataLoader` in chunks of `Rows`. A `Survey` of the first pass counts
+them and keeps a reservoir sample, to which the model is bound. A `Stream` then gives the methods
+endless minibatches, reading the rows again on every pass.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +24,12 @@ from pyrouq.data.limits import MAX_CATEGORIES
 from pyrouq.data.tensors import has_parts, map_parts, parts_of
 from pyrouq.errors import InputError
 
+Minibatches = Iterator[tuple[Batch, Tensor]]
+"""Rows, and the numbers ``(minibatch, row)`` of those that make up the next few minibatches."""
+
 _MOST_ROWS, _MOST_CELLS, _LEAST_ROWS = 20_000, 2**24, 64
+_ROWS_AT_ONCE = 2**15
+_ALWAYS_KEPT = -1.0  # A key below any random one.
 
 
 class Rows(NamedTuple):
@@ -147,15 +157,12 @@ def _tidy(value: Any, what: str) -> Any:
     return map_parts(plain, value, what) if has_parts(value) else plain(value, what)
 
 
-_LANDMARK = -1.0
-
-
 @dataclass(frozen=True)
 class Survey:
     """A uniform sample of the rows, which is those with the least random keys, in their order.
 
-    It also has the landmarks: a row for each label and for each extreme of the target and of any
-    integers. A model that is sized and checked on the sample then suits the other rows too.
+    It also has a row for each label, and for each extreme of the target and of any integers. A
+    model that is sized and checked on the sample then suits the other rows too.
 
     Attributes
     ----------
@@ -172,11 +179,11 @@ class Survey:
     @classmethod
     def of(cls, chunks: Iterable[Rows], seed: Sequence[int]) -> "Survey | None":
         """None where there are no rows."""
-        random, landmarks, survey = np.random.default_rng(seed), _Landmarks(), None
+        random, new_values, survey = np.random.default_rng(seed), _NewValues(), None
         for chunk in chunks:
             n, first = chunk.n_rows, survey.n_rows if survey else 0
             keys = random.random(n)
-            keys[list(landmarks.among(chunk))] = _LANDMARK
+            keys[list(new_values.among(chunk))] = _ALWAYS_KEPT
             new = cls(chunk, keys, first + np.arange(n), n, _checksum(chunk))
             survey = cls.merged([survey, new] if survey else [new])
         return survey
@@ -185,7 +192,7 @@ class Survey:
     def merged(cls, surveys: Sequence["Survey"]) -> "Survey":
         """The survey of all their rows together."""
         keys = np.concatenate([survey.keys for survey in surveys])
-        room = surveys[0].sample.room + int((keys == _LANDMARK).sum())
+        room = surveys[0].sample.room + int((keys == _ALWAYS_KEPT).sum())
         bound = np.partition(keys, room)[room] if len(keys) > room else np.inf
         return cls(
             Rows.joined([survey.sample.take(survey.keys < bound) for survey in surveys]),
@@ -197,14 +204,14 @@ class Survey:
 
     def is_ordered(self, columns: np.ndarray) -> bool:
         """Whether any of the sample's ``(row, column)`` values drifts as the pass goes on."""
-        drawn = self.keys != _LANDMARK
+        drawn = self.keys != _ALWAYS_KEPT
         values = columns[drawn][np.argsort(self.places[drawn])].astype(np.float64)
         means = np.array([tenth.mean(0) for tenth in np.array_split(values, 10)])
         # An analysis of variance. In a random order, F is over 8 once in 10¹¹ times.
         return bool((means.var(0, ddof=1) * len(values) / 10 > 8 * values.var(0) + 1e-12).any())
 
 
-class _Landmarks:
+class _NewValues:
     """Finds the rows that hold a label or an extreme that no earlier chunk had."""
 
     def __init__(self) -> None:
@@ -248,12 +255,6 @@ def _columns(rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
 
 def _checksum(rows: Rows) -> int:
     return sum(int(pd.util.hash_array(values.ravel()).sum()) for _, values in _columns(rows))
-
-
-_ROWS_AT_ONCE = 2**15
-
-Minibatches = Iterator[tuple[Batch, Tensor]]
-"""Rows, and the numbers ``(minibatch, row)`` of those that make up the next few minibatches."""
 
 
 @dataclass(frozen=True, eq=False)

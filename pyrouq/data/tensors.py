@@ -1,4 +1,4 @@
-"""Data for a hand-written Pyro model: tensors in the user's own units."""
+"""Inputs of several parts, as dicts and tuples are, and their conversion to unscaled tensors."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
