@@ -1,6 +1,10 @@
-"""From a Pyro program to a checked, compiled, pure function."""
+"""From a Pyro program to a checked, compiled, pure function.
 
-from pyrouq.compiler.compile import Compile, Kernel, compile_kernel, report_speed
+`density` gives the log density by running Pyro, and `gradient` compiles it with its gradient.
+`compile` does that for any function of tensors: `tracing` makes a graph, and `native` writes C++.
+"""
+
+from pyrouq.compiler.compile import Compile, Kernel, compile_kernel
 from pyrouq.compiler.density import Density, Layout
 from pyrouq.compiler.gradient import Gradient, GradientKernel, compile_gradient, compile_noisy
 
@@ -14,5 +18,4 @@ __all__ = [
     "compile_gradient",
     "compile_kernel",
     "compile_noisy",
-    "report_speed",
 ]

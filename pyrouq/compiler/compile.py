@@ -1,4 +1,4 @@
-"""Compile a tensor function: trace it, pick a backend, and check the result against Pyro."""
+"""Compile a tensor function: trace it, pick a backend, and check the result against Python."""
 
 import logging
 import warnings
@@ -14,108 +14,9 @@ from torch import Tensor, fx
 from pyrouq.compiler import native, tracing
 from pyrouq.compiler.native import Library
 from pyrouq.compiler.tracing import Fingerprint, Function
-from pyrouq.core.isolation import borrowed_turn, validation
+from pyrouq.core.isolation import borrowed_lock, validation
 from pyrouq.core.torch_internals import op_name
 from pyrouq.errors import notice, warn
-
-
-class Backend(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
-        """A call that reads inputs ``(chain, block, ...)`` and writes outputs ``(chain, ...)``."""
-
-
-@dataclass(frozen=True)
-class Native:
-    """Generated C++. Torch draws its random numbers just before each call."""
-
-    library: Library
-    name: str = "native"
-
-    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
-        chains, blocks = inputs[0].shape[:2]
-        noise, draws = [], []
-        for shape, dtype, method, arguments in self.library.notes["noise"]:
-            noise.append(torch.empty(chains, blocks, *shape, dtype=getattr(torch, dtype)))
-            draws.append((getattr(noise[-1], method), arguments))
-        totals = [out.as_strided((chains, blocks), (out.stride(0), 0)) for out in outputs]
-        run = self.library.bind([*inputs, *noise, *totals], chains, blocks)
-
-        def draw_and_run() -> None:
-            for draw, arguments in draws:
-                draw(*arguments)
-            run()
-
-        return draw_and_run if draws else run
-
-
-@dataclass(frozen=True)
-class Looped:
-    """A torch function, called once for each chain and block."""
-
-    fn: Function
-    name: str
-
-    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
-        chains, blocks = inputs[0].shape[:2]
-        calls = [
-            ([t[chain, block] for t in inputs], [out[chain] for out in outputs], block)
-            for chain in range(chains)
-            for block in range(blocks)
-        ]
-
-        @borrowed_turn()  # nutpie calls from a thread of its own.
-        def run() -> None:
-            for args, targets, block in calls:
-                try:
-                    # Copies, since a result may be a view of an input that is an output too.
-                    results = [result.detach().clone() for result in self.fn(*args)]
-                except torch.linalg.LinAlgError:
-                    results = [torch.tensor(torch.nan)] * len(targets)
-                for target, result in zip(targets, results, strict=True):
-                    (target.add_ if block else target.copy_)(result)
-
-        return run
-
-
-def scripted(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Looped:
-    """The graph replayed by TorchScript: no compiler is needed, and no Python runs."""
-    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-        warnings.simplefilter("ignore")  # It is deprecated, and warns of every constant.
-        script = torch.jit.trace(
-            _failing_softly(module), tuple(inputs), check_trace=False, strict=False
-        )
-
-    def replay(*args: Tensor) -> Sequence[Tensor]:
-        with torch.jit.optimized_execution(False):  # Its fuser would compile on the third call.
-            return script(*args)
-
-    return Looped(replay, "torchscript")
-
-
-def inductor(module: fx.GraphModule) -> Looped:
-    """The graph compiled by torch, which covers every operation but takes many seconds."""
-    options: dict[str, Any] = {"cpp_wrapper": True, "fallback_random": True}
-    return Looped(
-        torch.compile(_failing_softly(module), dynamic=False, options=options), "inductor"
-    )
-
-
-def _failing_softly(module: fx.GraphModule) -> fx.GraphModule:
-    """Make a failed Cholesky factor NaN, as its check was taken out of the graph."""
-    for node in module.graph.nodes:
-        if node.op == "call_function" and op_name(node.target) == "linalg_cholesky_ex":
-            node.target = cholesky_or_nan
-    module.recompile()
-    return module
-
-
-def cholesky_or_nan(matrix: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    factor, failed = torch.linalg.cholesky_ex(matrix, **options)
-    return factor.where(failed[..., None, None] == 0, torch.nan), failed
-
 
 Compile = Literal["auto"] | bool
 
@@ -127,12 +28,22 @@ WORK: Counter[str] = Counter()
 _WORTH_TRACING = 400
 _WORTH_INDUCTOR = 200_000
 _TOLERANCE = {torch.float32: 2e-3, torch.float64: 1e-5}
-_recent: OrderedDict[tuple[str, bool], Backend] = OrderedDict()
+_recent: OrderedDict[tuple[str, bool], "Backend"] = OrderedDict()
+
+
+class Backend(Protocol):
+    """A way to run a function: "native", "inductor", "torchscript" or "eager"."""
+
+    @property
+    def name(self) -> str: ...
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        """A call that reads inputs ``(chain, block, ...)`` and writes outputs ``(chain, ...)``."""
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A function of tensors with fixed shapes, ready to be called many times.
+    """A compute kernel: a function of tensors with fixed shapes, to be called many times.
 
     Attributes
     ----------
@@ -208,19 +119,19 @@ def compile_kernel(
         results = [
             r.detach().clone(memory_format=torch.contiguous_format) for r in _seeded(fn, args)
         ]
-        eager = Kernel(Looped(fn, "eager"), args, results)
+        eager = Kernel(_TorchBackend(fn, "eager"), args, results)
         if compile is False or (compile == "auto" and calls < _WORTH_TRACING):
             return eager
         if any(arg.device.type != "cpu" for arg in args):
             return eager
-        seen = tracing.fingerprint(fn, args)
-        thorough = compile is True or calls >= _WORTH_INDUCTOR
+        recorded = tracing.fingerprint(fn, args)
+        inductor = compile is True or calls >= _WORTH_INDUCTOR
         why = "it has an operation that the code generator lacks"
         try:
-            for backend in _backends(fn, args, seen, thorough, native_only):
-                kernel = Kernel(backend, args, results, seen.captured)
+            for backend in _candidates(fn, args, recorded, inductor, native_only):
+                kernel = Kernel(backend, args, results, recorded.captured)
                 if all(_agree(kernel, eager, point) for point in (args, *also_at)):
-                    _remember((seen.key, thorough), backend)
+                    _remember((recorded.key, inductor), backend)
                     no_compiler = native.find_compiler() is None
                     why = "there is no C++ compiler" if no_compiler else why
                     return kernel if kernel.compiled else replace(kernel, why_slow=why)
@@ -234,45 +145,45 @@ def compile_kernel(
         return replace(eager, why_slow=why)
 
 
-def report_speed(kernel: Kernel, compile: Compile) -> None:
+def report_fallback(kernel: Kernel, compile: Compile) -> None:
     """Say why a model runs on a slow path: as a warning, if the user asked for the fast one."""
     if kernel.why_slow:
         say = warn if compile is True else notice
         say(f"The model is not compiled, so the same result takes longer: {kernel.why_slow}.")
 
 
-def _backends(
-    fn: Function, args: Sequence[Tensor], seen: Fingerprint, thorough: bool, native_only: bool
+def _candidates(
+    fn: Function, args: Sequence[Tensor], recorded: Fingerprint, inductor: bool, native_only: bool
 ) -> Iterator[Backend]:
     """Candidates, best first. Each is built only if those before it failed their check."""
     has_compiler = native.find_compiler() is not None
-    if has_compiler and (library := native.Library.cached(seen.key)):
-        yield Native(library)
-    recent = _recent.get((seen.key, thorough))
+    if has_compiler and (library := Library.cached(recorded.key)):
+        yield _NativeBackend(library)
+    recent = _recent.get((recorded.key, inductor))
     if recent is not None and not native_only and (has_compiler or recent.name == "torchscript"):
         yield recent
-    simple = has_compiler and tracing.may_lower(seen)
-    if native_only and not simple:
+    lowerable = has_compiler and tracing.may_lower(recorded)
+    if native_only and not lowerable:
         return
     WORK["traces"] += 1
     with _quiet_tracer(), torch.random.fork_rng(devices=[]):
-        module = tracing.trace(fn, args, seen, simple)
-    inputs = [t.detach() for t in (*args, *seen.captured)]
-    if simple:
+        module = tracing.trace(fn, args, recorded, lowerable)
+    inputs = [t.detach() for t in (*args, *recorded.captured)]
+    if lowerable:
         try:
             graph, noise = tracing.noise_as_inputs(module)
             drawn = [torch.empty(shape, dtype=getattr(torch, dtype)) for shape, dtype, *_ in noise]
             source, scratch = native.lower(graph, [*inputs, *drawn])
             WORK["compilations"] += 1
-            yield Native(native.Library.build(seen.key, source, scratch, {"noise": noise}))
+            yield _NativeBackend(Library.build(recorded.key, source, scratch, {"noise": noise}))
         except (native.NotLowered, OSError) as error:
             logging.getLogger("pyrouq").debug("Not lowered: %s", error)
     if native_only:
         return
-    if has_compiler and thorough:
+    if has_compiler and inductor:
         WORK["compilations"] += 1
-        yield inductor(module)
-    yield scripted(module, inputs)
+        yield _inductor(module)
+    yield _torchscript(module, inputs)
 
 
 def _remember(key: tuple[str, bool], backend: Backend) -> None:
@@ -293,18 +204,18 @@ def _quiet_tracer() -> Iterator[None]:
         logging.disable(before)
 
 
-def _seeded(fn: Function, args: Sequence[Tensor]) -> Sequence[Tensor]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return fn(*args)
-
-
 def _agree(kernel: Kernel, eager: Kernel, args: Sequence[Tensor]) -> bool:
     try:
         found = _seeded(kernel, args)
     except RuntimeError:  # Inductor builds on its first call, and may fail then.
         return False
     return all_close(found, _seeded(eager, args), {arg.dtype for arg in args})
+
+
+def _seeded(fn: Function, args: Sequence[Tensor]) -> Sequence[Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return fn(*args)
 
 
 def all_close(found: Sequence[Tensor], wanted: Sequence[Tensor], dtypes: set[torch.dtype]) -> bool:
@@ -328,3 +239,93 @@ def _require_layout(tensor: Tensor, like: Tensor) -> None:
             f"A kernel built for {like.dtype} {tuple(like.shape)} with strides {like.stride()} was "
             f"given {tensor.dtype} {tuple(tensor.shape)} with strides {tensor.stride()}."
         )
+
+
+@dataclass(frozen=True)
+class _NativeBackend:
+    """Generated C++. Torch draws its random numbers just before each call."""
+
+    library: Library
+    name: str = "native"
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        chains, blocks = inputs[0].shape[:2]
+        noise, draws = [], []
+        for shape, dtype, method, arguments in self.library.metadata["noise"]:
+            noise.append(torch.empty(chains, blocks, *shape, dtype=getattr(torch, dtype)))
+            draws.append((getattr(noise[-1], method), arguments))
+        totals = [out.as_strided((chains, blocks), (out.stride(0), 0)) for out in outputs]
+        run = self.library.bind([*inputs, *noise, *totals], chains, blocks)
+
+        def draw_and_run() -> None:
+            for draw, arguments in draws:
+                draw(*arguments)
+            run()
+
+        return draw_and_run if draws else run
+
+
+@dataclass(frozen=True)
+class _TorchBackend:
+    """A torch function, called once for each chain and block."""
+
+    fn: Function
+    name: str
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        chains, blocks = inputs[0].shape[:2]
+        calls = [
+            ([t[chain, block] for t in inputs], [out[chain] for out in outputs], block)
+            for chain in range(chains)
+            for block in range(blocks)
+        ]
+
+        @borrowed_lock()  # nutpie calls from a thread of its own.
+        def run() -> None:
+            for args, targets, block in calls:
+                try:
+                    # Copies, since a result may be a view of an input that is an output too.
+                    results = [result.detach().clone() for result in self.fn(*args)]
+                except torch.linalg.LinAlgError:
+                    results = [torch.tensor(torch.nan)] * len(targets)
+                for target, result in zip(targets, results, strict=True):
+                    (target.add_ if block else target.copy_)(result)
+
+        return run
+
+
+def _torchscript(module: fx.GraphModule, inputs: Sequence[Tensor]) -> _TorchBackend:
+    """The graph replayed by TorchScript: no compiler is needed, and no Python runs."""
+    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")  # It is deprecated, and warns of every constant.
+        script = torch.jit.trace(
+            _with_nan_cholesky(module), tuple(inputs), check_trace=False, strict=False
+        )
+
+    def replay(*args: Tensor) -> Sequence[Tensor]:
+        with torch.jit.optimized_execution(False):  # Its fuser would compile on the third call.
+            return script(*args)
+
+    return _TorchBackend(replay, "torchscript")
+
+
+def _inductor(module: fx.GraphModule) -> _TorchBackend:
+    """The graph compiled by torch, which covers every operation but takes many seconds."""
+    options: dict[str, Any] = {"cpp_wrapper": True, "fallback_random": True}
+    return _TorchBackend(
+        torch.compile(_with_nan_cholesky(module), dynamic=False, options=options), "inductor"
+    )
+
+
+def _with_nan_cholesky(module: fx.GraphModule) -> fx.GraphModule:
+    """Make a failed Cholesky factor NaN, as its check was taken out of the graph."""
+    for node in module.graph.nodes:
+        if node.op == "call_function" and op_name(node.target) == "linalg_cholesky_ex":
+            node.target = cholesky_or_nan
+    module.recompile()
+    return module
+
+
+def cholesky_or_nan(matrix: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    factor, failed = torch.linalg.cholesky_ex(matrix, **options)
+    return factor.where(failed[..., None, None] == 0, torch.nan), failed

@@ -1,4 +1,4 @@
-"""From a Python function to a graph of tensor operations, and a cheap way to know it again."""
+"""From a Python function to a graph of tensor operations, and a fingerprint to cache it by."""
 
 import hashlib
 import logging
@@ -62,22 +62,22 @@ class Fingerprint:
 
 
 def fingerprint(fn: Function, args: Sequence[Tensor]) -> Fingerprint:
-    """Run `fn` once and watch."""
+    """Run `fn` once, and hash its operations."""
     digest, operations = hashlib.sha256(), set()
     captured: dict[Any, Tensor] = {}
     made: dict[int, tuple[int, Tensor]] = {}  # Holding each tensor stops its address being reused.
 
     def describe(tensor: Tensor) -> Any:
         if _address(tensor) in made:
-            return made[_address(tensor)][0], *_place(tensor)[1:]
-        captured.setdefault(_place(tensor), tensor)
-        return "captured", list(captured).index(_place(tensor)), *_place(tensor)[2:]
+            return made[_address(tensor)][0], *_view_key(tensor)[1:]
+        captured.setdefault(_view_key(tensor), tensor)
+        return "captured", list(captured).index(_view_key(tensor)), *_view_key(tensor)[2:]
 
     def remember(tensors: Any) -> None:
         for tensor in tensors_in(tensors):
             made.setdefault(_address(tensor), (len(made), tensor))
 
-    def see(op: Any, op_args: Any, kwargs: Any, result: Any) -> None:
+    def record(op: Any, op_args: Any, kwargs: Any, result: Any) -> None:
         operations.add(op)
         if op_name(op) == "lift_fresh":  # torch.tensor(...): its values are part of the graph.
             digest.update(result.detach().numpy().tobytes())
@@ -88,7 +88,7 @@ def fingerprint(fn: Function, args: Sequence[Tensor]) -> Fingerprint:
 
     args = [torch.empty_strided(a.shape, a.stride(), dtype=a.dtype).copy_(a) for a in args]
     remember(args)
-    with torch.random.fork_rng(devices=[]), Observer(see):
+    with torch.random.fork_rng(devices=[]), Observer(record):
         results = fn(*args)
     digest.update(repr(map_tensors(describe, (args, list(results)))).encode())
     return Fingerprint(digest.hexdigest()[:32], list(captured.values()), operations)
@@ -98,36 +98,38 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
+def _view_key(tensor: Tensor) -> tuple[Any, ...]:
     shape = tuple(tensor.shape)
     return _address(tensor), tensor.storage_offset(), shape, tensor.stride(), tensor.dtype
 
 
-def may_lower(seen: Fingerprint) -> bool:
+def may_lower(recorded: Fingerprint) -> bool:
     """Whether the native generator is likely to cover these operations."""
     table = decompositions()
-    names = [op_name(op).removesuffix("_") for op in seen.operations if op not in table]
+    names = [op_name(op).removesuffix("_") for op in recorded.operations if op not in table]
     lacking = {n for n in names if not (native.covers(n) or n in _NOISE or n in _DROPPED)}
     logging.getLogger("pyrouq").debug("Operations that cannot be lowered: %s", lacking or "none")
     return not lacking
 
 
-def trace(fn: Function, args: Sequence[Tensor], seen: Fingerprint, simple: bool) -> fx.GraphModule:
-    """A graph of `args` and then the captured tensors. With `simple`, in the fewest kinds of op.
+def trace(
+    fn: Function, args: Sequence[Tensor], recorded: Fingerprint, decompose: bool
+) -> fx.GraphModule:
+    """A graph of `args` and then the captured tensors; with `decompose`, in core operations.
 
     Raises where the function reads a tensor's value in Python, since a graph would freeze it.
     """
     table = None
-    if simple:
+    if decompose:
         kept = {
             op for op in decompositions() if native.covers(op_name(op)) or op_name(op) in _NOISE
         }
         table = {op: rule for op, rule in decompositions().items() if op not in kept}
     module = make_fx(lambda *inputs: list(fn(*inputs)), *args, table=table)
-    _capture_as_inputs(module, seen.captured)
+    _capture_as_inputs(module, recorded.captured)
     if any(has_side_effects(node.target) for node in module.graph.nodes):
         pure = torch.func.functionalize(module)
-        module = make_fx(pure, *args, *(t.detach() for t in seen.captured), table=table)
+        module = make_fx(pure, *args, *(t.detach() for t in recorded.captured), table=table)
     for node in list(module.graph.nodes):
         # A failed Cholesky factor must fail one chain's step, and not raise for all of them.
         if node.op == "call_function" and op_name(node.target) in _DROPPED and not node.users:
@@ -152,12 +154,13 @@ def _new_input(graph: fx.Graph, name: str) -> fx.Node:
 
 
 def _capture_as_inputs(module: fx.GraphModule, captured: Sequence[Tensor]) -> None:
-    inputs = {_place(t): _new_input(module.graph, f"captured_{i}") for i, t in enumerate(captured)}
-    for node in list(module.graph.nodes):
-        if node.op == "get_attr" and (place := _place(getattr(module, str(node.target)))) in inputs:
-            node.replace_all_uses_with(inputs[place])
-            module.graph.erase_node(node)
-    module.graph.set_codegen(fx.graph.CodeGen())
+    graph = module.graph
+    inputs = {_view_key(t): _new_input(graph, f"captured_{i}") for i, t in enumerate(captured)}
+    for node in list(graph.nodes):
+        if node.op == "get_attr" and (at := _view_key(getattr(module, str(node.target)))) in inputs:
+            node.replace_all_uses_with(inputs[at])
+            graph.erase_node(node)
+    graph.set_codegen(fx.graph.CodeGen())
     module.recompile()
 
 

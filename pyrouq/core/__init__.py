@@ -1,1 +1,1 @@
-"""How Pyro programs are run: apart from global state, over many draws, with progress."""
+"""What every layer uses: Pyro's handlers and global state, executors, and checks of settings."""

@@ -23,13 +23,13 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _IMPORTED_IN = os.getpid()
-_SENT_WITH_EACH_JOB = 8_000_000  # Bytes.
+_MAX_BYTES_PER_JOB = 8_000_000  # A larger function goes to Dask once, for all jobs.
 
 
 def check_executor(executor: Any) -> Any:
     """The executor, or None where jobs are best run by the caller.
 
-    Pyro has one handler stack for each process, so a pool's threads could only take turns.
+    Pyro has one handler stack for each process, so a pool's threads could only run one at a time.
     """
     usable = isinstance(executor, Executor) or hasattr(executor, "get_executor")
     if executor is not None and (not usable or isinstance(executor, type)):
@@ -48,8 +48,8 @@ def map_jobs(
 ) -> list[Result]:
     """``fn(job)`` for each job, in order. A job carries its own seed, and may be run twice.
 
-    `fn` holds what the jobs share, and may be a closure. A worker's notices and warnings are given
-    again here. `on_done` hears of each result as it comes.
+    `fn` holds what the jobs share, and may be a closure. A worker's notices and warnings are raised
+    again here. `on_done` is called with each result as it comes.
     """
     results: dict[int, Result] = {}
     if (executor := check_executor(executor)) is None:
@@ -62,18 +62,18 @@ def map_jobs(
     if not isinstance(executor, Executor):
         # Dask sends jobs to the worker that holds their input, so only a large one is shared. It
         # is a task and not scattered data, so that it can be made again if that worker dies.
-        if len(shared) > _SENT_WITH_EACH_JOB:
+        if len(shared) > _MAX_BYTES_PER_JOB:
             shared = executor.submit(bytes, shared, pure=False)
         executor = executor.get_executor(pure=False)
     sender = _Sender(_process_name(os.getpid()), torch.get_default_dtype(), torch.is_grad_enabled())
     pending = {}
     try:
-        with isolated():  # A pool may fork here, and another thread's turn would never end there.
+        with isolated():  # A pool may fork here, and a lock held by another thread would stay held.
             for number, job in enumerate(jobs):
-                pending[executor.submit(_work, shared, _packed(job), sender)] = number
+                pending[executor.submit(_run_on_worker, shared, _packed(job), sender)] = number
         for future in as_completed(pending):
             number, reply = pending.pop(future), future.result()
-            results[number] = fn(jobs[number]) if reply is None else _received(reply)
+            results[number] = fn(jobs[number]) if reply is None else _unpack_reply(reply)
             on_done(number, results[number])
     finally:
         for future in pending:
@@ -93,8 +93,8 @@ def _process_name(pid: int) -> str:
     return f"{uuid.uuid4()}-{pid}"
 
 
-def _work(shared: bytes, job: bytes, sender: _Sender) -> bytes | None:
-    """Run one job. A worker inside the sender's process hands it back: the sender has the turn."""
+def _run_on_worker(shared: bytes, job: bytes, sender: _Sender) -> bytes | None:
+    """Run one job. A worker in the sender's process hands it back: the sender holds the lock."""
     if sender.process == _process_name(os.getpid()):
         return None
     if os.getpid() != _IMPORTED_IN:
@@ -107,11 +107,11 @@ def _work(shared: bytes, job: bytes, sender: _Sender) -> bytes | None:
         return _packed((result, notices, [(str(w.message), w.category) for w in caught]))
 
 
-def _received(reply: bytes) -> Any:
-    result, notices, doubts = pickle.loads(reply)
+def _unpack_reply(reply: bytes) -> Any:
+    result, notices, caught = pickle.loads(reply)
     for message in notices:
         notice(message)
-    for message, category in dict.fromkeys(doubts):
+    for message, category in dict.fromkeys(caught):
         warnings.warn(message, category, stacklevel=2)
     return result
 
@@ -168,7 +168,7 @@ class Ranks:
                     "`torchrun --standalone --nproc-per-node 2 script.py`."
                 )
             distributed.init_process_group("gloo")
-            atexit.register(_leave)
+            atexit.register(_destroy_process_group)
         return cls(distributed.get_rank(), distributed.get_world_size())
 
     def gather(self, value: Any) -> list[Any]:
@@ -187,6 +187,6 @@ class Ranks:
                 tensor.copy_(mean.view_as(tensor))
 
 
-def _leave() -> None:
+def _destroy_process_group() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()

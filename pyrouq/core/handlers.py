@@ -81,14 +81,14 @@ class Choose(Messenger):
 
 
 def pinned(draw: Mapping[str, Tensor], free: Collection[str] = ()) -> Choose:
-    """Sets latent sites from `draw`. Only those in `free` may be missing, and are drawn afresh."""
+    """Sets latent sites from `draw`. Only those in `free` may be missing, and are sampled anew."""
 
     def choose(site: Message) -> Tensor | None:
         name = site["name"]
         if name in draw:
             return draw[name]
         if name in free:
-            return _afresh(site["fn"], draw.get(LEVELS_OF + name))
+            return _sample_by_icdf(site["fn"], draw.get(LEVELS_OF + name))
         raise InputError(
             f"The model samples the site {name!r}, which it did not sample when it was fitted, so "
             "there is no posterior for it. Make it sample the same latent sites on every call."
@@ -97,12 +97,12 @@ def pinned(draw: Mapping[str, Tensor], free: Collection[str] = ()) -> Choose:
     return Choose(choose)
 
 
-def _afresh(fn: Any, levels: Tensor | None) -> Tensor | None:
-    """With no `levels`, one quantile for all rows, so that no row depends on the others asked."""
+def _sample_by_icdf(fn: Any, uniforms: Tensor | None) -> Tensor | None:
+    """With no `uniforms`, one quantile for all rows, so that no row depends on the others asked."""
     shape = fn.batch_shape + fn.event_shape
     try:
-        levels = torch.rand(shape[1:]) if levels is None else levels
-        return unwrapped(fn).icdf(levels.clamp_min(1e-7)).expand(shape)
+        uniforms = torch.rand(shape[1:]) if uniforms is None else uniforms
+        return unwrapped(fn).icdf(uniforms.clamp_min(1e-7)).expand(shape)
     except NotImplementedError:
         return None
 

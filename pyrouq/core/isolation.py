@@ -15,18 +15,18 @@ from pyrouq.core.torch_internals import distribution_checks
 from pyrouq.errors import InputError
 
 # Pyro's handler stack and parameter store, and torch's generator and default dtype, belong to the
-# process, so threads take turns.
-_TURN = threading.RLock()
+# process, so one thread at a time holds this lock.
+_LOCK = threading.RLock()
 _thread = threading.local()
 
 
-def _turn() -> AbstractContextManager[Any]:
-    return nullcontext() if getattr(_thread, "borrowed", False) else _TURN
+def _lock() -> AbstractContextManager[Any]:
+    return nullcontext() if getattr(_thread, "borrowed", False) else _LOCK
 
 
 @contextmanager
-def borrowed_turn() -> Iterator[None]:
-    """For a thread that works for the fit whose turn it is, while that fit waits for it."""
+def borrowed_lock() -> Iterator[None]:
+    """Skip the lock, in a thread that works for the fit that holds it while that fit waits."""
     before, _thread.borrowed = getattr(_thread, "borrowed", False), True
     try:
         yield
@@ -41,19 +41,19 @@ else:
     class cached_property(functools.cached_property):
         """For a value that runs Pyro code, and may be asked for from any thread.
 
-        It takes the turn first. Python 3.11's holds a lock of its own, for all instances, and to
-        wait for the turn under that lock is a deadlock.
+        It takes our lock first. Python 3.11's holds a lock of its own, for all instances, and to
+        wait for ours under that one is a deadlock.
         """
 
         def __get__(self, instance, owner=None):
-            with _turn():
+            with _lock():
                 return super().__get__(instance, owner)
 
 
 def resolve_seed(seed: int | None) -> int:
     """Check a seed. With none, take one from torch's generator, so `torch.manual_seed` works."""
     if seed is None:
-        with _turn():
+        with _lock():
             return int(torch.randint(2**31, ()))
     if not isinstance(seed, Integral) or isinstance(seed, bool) or not 0 <= seed < 2**63:
         raise InputError(f"seed={seed!r}: give a whole number from 0 to 2**63 - 1, or None.")
@@ -63,7 +63,7 @@ def resolve_seed(seed: int | None) -> int:
 @contextmanager
 def isolated(seed: int | None = None, dtype: torch.dtype | None = None) -> Iterator[None]:
     """An empty parameter store and, where given, a private random stream and default dtype."""
-    with _turn(), ExitStack() as stack:
+    with _lock(), ExitStack() as stack:
         stack.enter_context(private_store())
         if dtype is not None:
             stack.enter_context(default_dtype(dtype))
@@ -76,7 +76,7 @@ def isolated(seed: int | None = None, dtype: torch.dtype | None = None) -> Itera
 @contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     """Make `dtype` that of ``torch.zeros(3)`` and ``Normal(0.0, 1.0)`` inside the block."""
-    with _turn():
+    with _lock():
         before = torch.get_default_dtype()
         torch.set_default_dtype(dtype)
         try:
@@ -88,5 +88,5 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 @contextmanager
 def validation(enabled: bool) -> Iterator[None]:
     """Switch the checks of distributions on or off. Pyro's own switch does not restore torch's."""
-    with _turn(), distribution_checks(enabled), pyro.validation_enabled(enabled):
+    with _lock(), distribution_checks(enabled), pyro.validation_enabled(enabled):
         yield

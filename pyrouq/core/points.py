@@ -1,4 +1,4 @@
-"""Point sites (`pyro.param`), held apart from Pyro's global store."""
+"""Point estimates: a program's `pyro.param` sites, held apart from Pyro's global store."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -31,7 +31,7 @@ class Points:
             trace = poutine.trace(program, param_only=True).get_trace()
         self._leaves: dict[str, Tensor] = {}
         for name in trace.param_nodes:
-            for i, leaf in enumerate(_leaves_behind(trace.nodes[name]["value"])):
+            for i, leaf in enumerate(_autograd_leaves(trace.nodes[name]["value"])):
                 if not any(leaf is known for known in self._leaves.values()):
                     self._leaves[f"{name}.{i}" if i else name] = leaf
 
@@ -70,7 +70,7 @@ class _Swap(TorchFunctionMode):
         return self.swaps.get(id(value), value)
 
 
-def _leaves_behind(value: Tensor) -> list[Tensor]:
+def _autograd_leaves(value: Tensor) -> list[Tensor]:
     if value.grad_fn is None:
         return [value] if value.requires_grad else []
     leaves, seen = [], set()

@@ -1,4 +1,7 @@
-"""Checks on the settings and small arguments that users type."""
+"""Checks on what users type.
+
+``require_*`` checks the attributes of a settings object; ``check_*`` returns a checked argument.
+"""
 
 import math
 from collections.abc import Collection
@@ -12,8 +15,7 @@ def require_counts(owner: Any, *names: str, least: int = 1) -> None:
     """Each named attribute is None or a whole number of at least `least`."""
     for name in names:
         value = getattr(owner, name)
-        whole = isinstance(value, Integral) and not isinstance(value, bool)
-        if value is not None and not (whole and value >= least):
+        if value is not None and not _is_count(value, least):
             _refuse(owner, name, f"a whole number of at least {least}")
 
 
@@ -31,9 +33,10 @@ def require_one_of(owner: Any, name: str, choices: Collection[Any]) -> None:
         _refuse(owner, name, "one of " + ", ".join(map(repr, choices)))
 
 
-def _refuse(owner: Any, name: str, wanted: str) -> None:
-    value = getattr(owner, name)
-    raise InputError(f"{type(owner).__name__}({name}={value!r}): {name} must be {wanted}.")
+def check_count(value: Any, name: str, least: int = 1) -> int:
+    if not _is_count(value, least):
+        raise InputError(f"{name}={value!r}: give a whole number, at least {least}.")
+    return int(value)
 
 
 def check_probability(value: Any, name: str = "level") -> float:
@@ -42,13 +45,16 @@ def check_probability(value: Any, name: str = "level") -> float:
     return float(value)
 
 
-def check_count(value: Any, name: str, least: int = 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise InputError(f"{name}={value!r}: give a whole number, at least {least}.")
-    return int(value)
-
-
 def check_choice(value: Any, name: str, choices: Collection[Any], where: str = "") -> Any:
     if not any(value is c or (isinstance(value, str | Real) and value == c) for c in choices):
         raise InputError(f"{name}={value!r}: {where}choose from {', '.join(map(repr, choices))}.")
     return value
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _refuse(owner: Any, name: str, wanted: str) -> None:
+    value = getattr(owner, name)
+    raise InputError(f"{type(owner).__name__}({name}={value!r}): {name} must be {wanted}.")

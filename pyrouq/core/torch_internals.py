@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
     "Observer",
@@ -19,9 +19,7 @@ __all__ = [
     "named_arguments",
     "op_name",
     "tensors_in",
-    "tree_flatten",
     "tree_map",
-    "tree_unflatten",
 ]
 
 
@@ -36,11 +34,11 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
 
 
 class Observer(TorchDispatchMode):
-    """Calls ``see(op, args, kwargs, result)`` after each primitive tensor operation."""
+    """Calls ``callback(op, args, kwargs, result)`` after each primitive tensor operation."""
 
-    def __init__(self, see: Callable[[Any, Any, Any, Any], None]) -> None:
+    def __init__(self, callback: Callable[[Any, Any, Any, Any], None]) -> None:
         super().__init__()
-        self.see = see
+        self.callback = callback
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -48,7 +46,7 @@ class Observer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.see(func, args, kwargs, result)
+        self.callback(func, args, kwargs, result)
         return result
 
 

@@ -38,18 +38,18 @@ def _reduced(call: Call, kind: str, value: Value) -> Value:
         return value
     if kind == "sum" and not any(value.leaves()):
         count = constant(math.prod(value.shape[d] for d in axes), value.dtype)
-        first = value.viewed(lambda w: w.as_strided(kept, [0] * ndim))
+        first = value.viewed(lambda t: t.as_strided(kept, [0] * ndim))
         return code.formula("({0} * {1})", value.dtype, first, count)
     value = code.in_memory(value)
-    order = sorted(range(ndim), key=lambda d: -value.window.stride()[d])
+    order = sorted(range(ndim), key=lambda d: -value.meta.stride()[d])
     result = code.allocate(kept, value.dtype, order)
     start, statement = _REDUCTIONS[kind]
-    first = value.viewed(lambda w: w[tuple(slice(size) for size in kept)])
+    first = value.viewed(lambda t: t[tuple(slice(size) for size in kept)])
     code.assign(result, first if start is None else constant(start, value.dtype))
     run = 1
     for d in reversed(order):  # Reduced axes that are one stretch of memory are summed as vectors.
-        if kind == "sum" and d in axes and value.window.stride(d) == run:
-            run, value = run * value.shape[d], value.viewed(lambda w, d=d: w.narrow(d, 0, 1))  # type: ignore[misc]
+        if kind == "sum" and d in axes and value.meta.stride(d) == run:
+            run, value = run * value.shape[d], value.viewed(lambda t, d=d: t.narrow(d, 0, 1))  # type: ignore[misc]
     if run > 1:
         statement = f"{{0}} += sum_run<{value.c_type}, {run}>(&{{1}});"
     code.for_each(statement, result.expanded(value.shape), value)
@@ -57,7 +57,7 @@ def _reduced(call: Call, kind: str, value: Value) -> Value:
 
 
 def _shaped(value: Value, example: torch.Tensor) -> Value:
-    return value.viewed(lambda w: w.view(example.shape))
+    return value.viewed(lambda t: t.view(example.shape))
 
 
 @lowers("sum any all amax amin")
@@ -67,9 +67,9 @@ def _reduce(call: Call) -> Value:
 
 
 @lowers("max min")
-def _extreme(call: Call) -> Value | list[Value]:
+def _max_or_min(call: Call) -> Value | list[Value]:
     """Along an axis, it comes with the place of its first occurrence."""
-    value = call.code.settle(call.first)
+    value = call.code.materialize(call.first)
     best = _reduced(call, "a" + call.op.overloadpacket.__name__, value)
     if call["dim"] is None:
         return _shaped(best, call.example)
@@ -92,7 +92,7 @@ def _mean(call: Call) -> Value:
 
 @lowers("var")
 def _variance(call: Call) -> Value:
-    value = call.code.settle(call.first)
+    value = call.code.materialize(call.first)
     squares = apply(call, "square({0} - {1})", value, _average(call, value))
     correction = 1 if call["correction"] is None else call["correction"]
     return _shaped(_average(call, squares, correction), call.example)
@@ -103,29 +103,29 @@ def _cumulative(call: Call) -> Value:
     result, axis = call.code.copy(cast(call.first, call.dtype)), call["dim"]
     if call.shape:
         rest = call.shape[axis] - 1
-        later, earlier = (result.viewed(lambda w, i=i: w.narrow(axis, i, rest)) for i in (1, 0))  # type: ignore[misc]
+        later, earlier = (result.viewed(lambda t, i=i: t.narrow(axis, i, rest)) for i in (1, 0))  # type: ignore[misc]
         sign = "+" if call.op.overloadpacket.__name__ == "cumsum" else "*"
         call.code.for_each(f"{{0}} {sign}= {{1}};", later, earlier, ordered=True)
     return result
 
 
 def _transposed(matrix: Value) -> Value:
-    return matrix.viewed(lambda w: w.transpose(-1, -2))
+    return matrix.viewed(lambda t: t.transpose(-1, -2))
 
 
-def _in_rows(matrix: Value) -> bool:
-    return matrix.shape[-1] == 1 or matrix.window.stride(-1) == 1
+def _is_row_major(matrix: Value) -> bool:
+    return matrix.shape[-1] == 1 or matrix.meta.stride(-1) == 1
 
 
-def _with_rows(code: Code, matrix: Value) -> Value:
-    return matrix if _in_rows(matrix) else code.copy(matrix, range(len(matrix.shape)))
+def _row_major(code: Code, matrix: Value) -> Value:
+    return matrix if _is_row_major(matrix) else code.copy(matrix, range(len(matrix.shape)))
 
 
 def _per_matrix(code: Code, function: str, settings: list[int], *matrices: Value) -> None:
     """Call a routine of runtime.hpp on each matrix of a batch."""
     if not matrices[0].dtype.is_floating_point or any(0 in m.shape for m in matrices):
         raise NotLowered("integer or empty matrices")
-    corners = [matrix.viewed(lambda w: w[..., 0, 0]) for matrix in matrices]
+    corners = [matrix.viewed(lambda t: t[..., 0, 0]) for matrix in matrices]
     template = ", ".join([matrices[0].c_type, *(str(int(setting)) for setting in settings)])
     addresses = ", ".join(f"&{{{i}}}" for i in range(len(matrices)))
     code.for_each(f"{function}<{template}>({addresses});", *corners)
@@ -140,8 +140,8 @@ def _product(code: Code, a: Value, b: Value) -> Value:
         return code.formula("({0} * {1})", a.dtype, a, b)
     a, b = code.in_memory(a), code.in_memory(b)
 
-    def cost(length: int, *needed_in_rows: Value) -> float:
-        copies = sum(math.prod(x.shape[-2:]) for x in needed_in_rows if not _in_rows(x))
+    def cost(length: int, *needed_row_major: Value) -> float:
+        copies = sum(math.prod(x.shape[-2:]) for x in needed_row_major if not _is_row_major(x))
         return m * n * k / min(length, 16) + copies + 1 / length
 
     along_n, along_m = cost(n, b), cost(m, _transposed(a))
@@ -150,12 +150,12 @@ def _product(code: Code, a: Value, b: Value) -> Value:
         return _transposed(_product(code, _transposed(b), _transposed(a)))
     result = code.allocate((*batch, m, n), a.dtype, range(len(a.shape)))
     if along_n <= along_k:
-        b = _with_rows(code, b)
-        strides = [*a.window.stride()[-2:], b.window.stride(-2)]
+        b = _row_major(code, b)
+        strides = [*a.meta.stride()[-2:], b.meta.stride(-2)]
         _per_matrix(code, "outer_product", [m, n, k, *strides], a, b, result)
     else:
-        a, b = _with_rows(code, a), _with_rows(code, _transposed(b))
-        strides = [a.window.stride(-2), b.window.stride(-2)]
+        a, b = _row_major(code, a), _row_major(code, _transposed(b))
+        strides = [a.meta.stride(-2), b.meta.stride(-2)]
         _per_matrix(code, "inner_product", [m, n, k, *strides], a, b, result)
     return result
 
@@ -167,8 +167,8 @@ def _matmul(call: Call) -> Value:
 
 @lowers("mv")
 def _matrix_vector(call: Call) -> Value:
-    column = call.args[1].viewed(lambda w: w[:, None])
-    return _product(call.code, call.first, column).viewed(lambda w: w[:, 0])
+    column = call.args[1].viewed(lambda t: t[:, None])
+    return _product(call.code, call.first, column).viewed(lambda t: t[:, 0])
 
 
 @lowers("addmm")
@@ -184,7 +184,7 @@ def _cholesky(call: Call) -> tuple[Value, Value]:
         raise NotLowered("this Cholesky factor")
     factor = call.code.copy(call.first, range(len(call.first.shape)))
     _per_matrix(call.code, "cholesky", [size], factor)
-    last = factor.viewed(lambda w: w[..., -1, -1])
+    last = factor.viewed(lambda t: t[..., -1, -1])
     return factor, call.code.formula("is_nan({0})", torch.int32, last)
 
 
@@ -195,6 +195,6 @@ def _solve_triangular(call: Call) -> Value:
         a, b, upper = _transposed(a), _transposed(b), not upper
     x = call.code.copy(b, range(len(b.shape)))
     a = a.expanded(x.shape[:-2] + a.shape[-2:])
-    settings = [*x.shape[-2:], *a.window.stride()[-2:], upper, call["unitriangular"]]
+    settings = [*x.shape[-2:], *a.meta.stride()[-2:], upper, call["unitriangular"]]
     _per_matrix(call.code, "solve_triangular", settings, a, x)
     return x if call["left"] else _transposed(x)

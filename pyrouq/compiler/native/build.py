@@ -41,13 +41,13 @@ class Library:
 
     Attributes
     ----------
-    notes
+    metadata
         Plain values that were stored with it.
     """
 
     function: Any
     scratch_bytes: int
-    notes: dict[str, Any]
+    metadata: dict[str, Any]
 
     @classmethod
     def cached(cls, key: str) -> "Library | None":
@@ -58,14 +58,16 @@ class Library:
             return None
 
     @classmethod
-    def build(cls, key: str, source: str, scratch_bytes: int, notes: dict[str, Any]) -> "Library":
+    def build(
+        cls, key: str, source: str, scratch_bytes: int, metadata: dict[str, Any]
+    ) -> "Library":
         """Compile, store and load."""
         folder = _cache_folder()
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch, key)
             text = (_HERE / "runtime.hpp").read_text() + source
             draft.with_suffix(".cpp").write_text(text)
-            draft.with_suffix(".json").write_text(json.dumps([scratch_bytes, notes]))
+            draft.with_suffix(".json").write_text(json.dumps([scratch_bytes, metadata]))
             command = [find_compiler() or "c++", *_FLAGS, f"{draft}.cpp", "-o", f"{draft}.so"]
             done = subprocess.run(command, capture_output=True, text=True, check=False)
             if done.returncode:
@@ -76,10 +78,10 @@ class Library:
 
     @classmethod
     def _load(cls, stem: Path) -> "Library":
-        scratch_bytes, notes = json.loads(stem.with_suffix(".json").read_text())
+        scratch_bytes, metadata = json.loads(stem.with_suffix(".json").read_text())
         function = ctypes.CDLL(str(stem.with_suffix(".so"))).run  # CDLL lets go of the GIL.
         function.restype = None
-        return cls(function, scratch_bytes, notes)
+        return cls(function, scratch_bytes, metadata)
 
     def bind(self, tensors: Sequence[Tensor], chains: int, blocks: int) -> Callable[[], None]:
         """A call on these tensors, whose first two axes are chains and blocks."""

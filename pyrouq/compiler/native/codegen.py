@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyrouq.core.torch_internals import named_arguments
 
-# Truth values are as wide as floats, so that loops which mix the two are vectorised.
+# Booleans are as wide as floats, so that loops which mix the two are vectorised.
 C_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
@@ -23,6 +23,10 @@ C_TYPES = {
 POSITION = "position"
 """The buffer that holds 0, 1, 2, ..., and so needs no memory."""
 
+_WORTH_VECTORISING = 16
+_MAX_OPERANDS = 24
+_MAX_SCRATCH = 2**28
+
 
 class NotLowered(Exception):
     """The graph needs something that the code generator does not have."""
@@ -30,12 +34,12 @@ class NotLowered(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor that is either a window on a buffer, or a formula that is not worked out yet.
+    """A tensor that is either a strided view of a buffer, or a formula not yet evaluated.
 
     Attributes
     ----------
-    window
-        A tensor with no data, which carries the shape, and for a buffer the strides and offset.
+    meta
+        A tensor on torch's meta device: the shape, and for a buffer the strides and offset.
     buffer
         The C name of the buffer, or None for a formula.
     formula, operands
@@ -43,7 +47,7 @@ class Value:
         operands have this value's shape.
     """
 
-    window: Tensor
+    meta: Tensor
     dtype: torch.dtype
     buffer: str | None = None
     formula: str = ""
@@ -51,14 +55,14 @@ class Value:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.window.shape)
+        return tuple(self.meta.shape)
 
     @property
     def c_type(self) -> str:
         return c_type(self.dtype)
 
     def leaves(self) -> Iterator["Value"]:
-        """The windows that it reads."""
+        """The views of buffers that it reads."""
         if self.buffer is not None:
             yield self
         for operand in self.operands:
@@ -66,24 +70,24 @@ class Value:
 
     def varying_axes(self) -> set[int]:
         """The axes along which it is not merely broadcast."""
-        strides = [leaf.window.stride() for leaf in self.leaves()]
+        strides = [leaf.meta.stride() for leaf in self.leaves()]
         return {d for d, n in enumerate(self.shape) if n > 1 and any(s[d] for s in strides)}
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> "Value":
         """Apply a view, such as a transpose or a slice. A formula passes it on to its operands."""
         operands = tuple(operand.viewed(view) for operand in self.operands)
-        window = view(self.window if self.buffer else blank(self.shape))
-        return Value(window, self.dtype, self.buffer, self.formula, operands)
+        meta = view(self.meta if self.buffer else dense_meta(self.shape))
+        return Value(meta, self.dtype, self.buffer, self.formula, operands)
 
     def expanded(self, shape: Sequence[int]) -> "Value":
-        return self if self.shape == tuple(shape) else self.viewed(lambda w: w.expand(shape))
+        return self if self.shape == tuple(shape) else self.viewed(lambda t: t.expand(shape))
 
     def element(self, index: Callable[[Tensor], str]) -> str:
-        """C code for one element, where ``index(window)`` is its place in a window's buffer."""
+        """C code for one element, where ``index(meta)`` is its offset in a view's buffer."""
         if self.buffer == POSITION:
-            return f"i64({index(self.window)})"
+            return f"i64({index(self.meta)})"
         if self.buffer is not None:
-            return f"{self.buffer}[{index(self.window)}]"
+            return f"{self.buffer}[{index(self.meta)}]"
         return self.formula.format(*(operand.element(index) for operand in self.operands))
 
 
@@ -93,8 +97,8 @@ def c_type(dtype: torch.dtype) -> str:
     return C_TYPES[dtype]
 
 
-def blank(shape: Sequence[int], order: Sequence[int] | None = None) -> Tensor:
-    """A dense window whose axes lie in memory in this order, outermost first."""
+def dense_meta(shape: Sequence[int], order: Sequence[int] | None = None) -> Tensor:
+    """A dense meta tensor whose axes lie in memory in this order, outermost first."""
     order = range(len(shape)) if order is None else order
     return torch.empty_permuted(tuple(shape), tuple(order), device="meta")
 
@@ -106,7 +110,7 @@ def constant(number: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> Va
         text = "NOT_A_NUMBER"
     else:
         text = repr(number).replace("inf", "INF")
-    return Value(blank(shape), dtype, formula=f"{c_type(dtype)}({text})")
+    return Value(dense_meta(shape), dtype, formula=f"{c_type(dtype)}({text})")
 
 
 def positions(shape: Sequence[int], axis: int) -> Value:
@@ -121,18 +125,13 @@ def cast(value: Value | float, dtype: torch.dtype) -> Value:
     if value.dtype == dtype:
         return value
     formula = "int({0} != 0)" if dtype == torch.bool else c_type(dtype) + "({0})"
-    return Value(blank(value.shape), dtype, formula=formula, operands=(value,))
-
-
-_WORTH_VECTORISING = 16
-_MOST_OPERANDS = 24
-_MOST_SCRATCH = 2**28
+    return Value(dense_meta(value.shape), dtype, formula=formula, operands=(value,))
 
 
 @dataclass
 class _Loop:
     size: int
-    axis: int  # The innermost of the axes that it covers: that gives a window's stride.
+    axis: int  # The innermost of the axes that it covers: that gives a view's stride.
 
 
 class Code:
@@ -150,7 +149,7 @@ class Code:
         size = math.prod(shape) * max(dtype.itemsize, 4)
         self._buffers[name] = (c_type(dtype), -(-max(size, 1) // 64) * 64)
         order = _long_axis_last(shape, range(len(shape))) if order is None else order
-        return Value(blank(shape, order), dtype, name)
+        return Value(dense_meta(shape, order), dtype, name)
 
     def formula(self, formula: str, dtype: torch.dtype, *operands: Value) -> Value:
         """Combine operands elementwise, with broadcasting. No code is written yet."""
@@ -158,18 +157,18 @@ class Code:
         wide = [operand.expanded(shape) for operand in operands]
         varying = set().union(*(operand.varying_axes() for operand in wide))
         for i, operand in enumerate(wide):
-            repeated = operand.varying_axes() < varying  # So it would be worked out many times.
-            if repeated or sum(1 for _ in operand.leaves()) > _MOST_OPERANDS:
-                wide[i] = self.settle(operand)
-        return Value(blank(shape), dtype, formula=formula, operands=tuple(wide))
+            repeated = operand.varying_axes() < varying  # So it would be evaluated many times.
+            if repeated or sum(1 for _ in operand.leaves()) > _MAX_OPERANDS:
+                wide[i] = self.materialize(operand)
+        return Value(dense_meta(shape), dtype, formula=formula, operands=tuple(wide))
 
-    def settle(self, value: Value) -> Value:
-        """Work a formula out once, if reading it again would repeat work."""
+    def materialize(self, value: Value) -> Value:
+        """Evaluate a formula into a buffer, if reading it again would repeat work."""
         if value.buffer is not None or not any(value.leaves()):
             return value
         varying = value.varying_axes()
         first = tuple(slice(None if d in varying else 1) for d in range(len(value.shape)))
-        return self.copy(value.viewed(lambda w: w[first])).expanded(value.shape)
+        return self.copy(value.viewed(lambda t: t[first])).expanded(value.shape)
 
     def copy(self, value: Value, order: Sequence[int] | None = None) -> Value:
         """The value in a new dense buffer, by default laid out as its operands are."""
@@ -178,8 +177,8 @@ class Code:
         return result
 
     def in_memory(self, value: Value) -> Value:
-        """The value as a window on real memory."""
-        value = self.settle(value)
+        """The value as a view of real memory."""
+        value = self.materialize(value)
         return value if value.buffer and value.buffer[0] != "p" else self.copy(value)
 
     def assign(self, target: Value, value: Value) -> None:
@@ -198,7 +197,7 @@ class Code:
         `independent` promises that iterations touch different elements. With `ordered`, the axes
         keep their order. `when` is an ``if`` to put before the loop.
         """
-        whole = Value(blank(values[0].shape), values[0].dtype, None, statement, values)
+        whole = Value(dense_meta(values[0].shape), values[0].dtype, None, statement, values)
         if 0 in whole.shape:
             return
         axes = list(range(len(whole.shape))) if ordered else _order(whole)
@@ -211,9 +210,9 @@ class Code:
     def render(self, declarations: list[str]) -> tuple[str, int]:
         """The function's source, and the bytes of scratch memory that it needs."""
         offsets, size = self._place_buffers()
-        if size > _MOST_SCRATCH:
+        if size > _MAX_SCRATCH:
             raise NotLowered("tensors this large")
-        # Parts keep long programs, such as unrolled time series, within the compiler's stride.
+        # Parts keep long programs, such as unrolled time series, quick to compile.
         parts = [self.statements[i : i + 150] for i in range(0, len(self.statements), 150)]
         lines = [f"#define {d}" for d in declarations]
         lines += [
@@ -253,11 +252,11 @@ def _long_axis_last(shape: Sequence[int], order: Sequence[int]) -> list[int]:
 
 
 def _order(value: Value) -> list[int]:
-    """Loop order, outermost first: that of the fullest operand, with a long run innermost."""
+    """Loop order, outermost first: that of the largest operand, with a long run innermost."""
     axes = list(range(len(value.shape)))
-    fullest = max(value.leaves(), key=lambda leaf: len(leaf.varying_axes()), default=None)
-    if fullest is not None:
-        axes.sort(key=lambda d: -(fullest.window.stride()[d] or math.inf))
+    largest = max(value.leaves(), key=lambda leaf: len(leaf.varying_axes()), default=None)
+    if largest is not None:
+        axes.sort(key=lambda d: -(largest.meta.stride()[d] or math.inf))
     loops = _merged(value, axes)
     if loops and loops[-1].size < _WORTH_VECTORISING:
         return _long_axis_last(value.shape, axes)
@@ -266,7 +265,7 @@ def _order(value: Value) -> list[int]:
 
 def _merged(value: Value, axes: Sequence[int]) -> list[_Loop]:
     """One loop for each run of axes that every operand steps through evenly."""
-    strides = [leaf.window.stride() for leaf in value.leaves()]
+    strides = [leaf.meta.stride() for leaf in value.leaves()]
     loops: list[_Loop] = []
     for d in axes:
         size = value.shape[d]
@@ -278,10 +277,10 @@ def _merged(value: Value, axes: Sequence[int]) -> list[_Loop]:
 
 
 def _indexer(loops: Sequence[_Loop]) -> Callable[[Tensor], str]:
-    def index(window: Tensor) -> str:
-        strides = [(k, window.stride(loop.axis)) for k, loop in enumerate(loops)]
+    def index(meta: Tensor) -> str:
+        strides = [(k, meta.stride(loop.axis)) for k, loop in enumerate(loops)]
         terms = [f"i{k} * {stride}LL" for k, stride in strides if stride]
-        return " + ".join([*terms, str(window.storage_offset())])
+        return " + ".join([*terms, str(meta.storage_offset())])
 
     return index
 

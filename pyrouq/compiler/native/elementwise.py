@@ -142,7 +142,7 @@ def _relu(call: Call) -> Value:
 
 @lowers("leaky_relu")
 def _leaky_relu(call: Call) -> Value:
-    x = call.code.settle(call.first)
+    x = call.code.materialize(call.first)
     return apply(call, "select({0} > 0, {0}, {0} * {1})", x, call["negative_slope"])
 
 

@@ -1,4 +1,4 @@
-"""Rules for views, joins and look-ups."""
+"""Rules for views, concatenation and indexing."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +10,9 @@ from pyrouq.compiler.native.codegen import (
     Code,
     NotLowered,
     Value,
-    blank,
     cast,
     constant,
+    dense_meta,
     lowers,
     positions,
 )
@@ -22,14 +22,14 @@ aten = torch.ops.aten
 
 @lowers("t transpose permute expand squeeze unsqueeze select slice diagonal")
 def _view(call: Call) -> Value:
-    return call.first.viewed(lambda w: call.op(w, *call.args[1:], **call.kwargs))
+    return call.first.viewed(lambda t: call.op(t, *call.args[1:], **call.kwargs))
 
 
 @lowers("split split_with_sizes unbind")
 def _views(call: Call) -> list[Value]:
-    whole, arguments = call.code.settle(call.first), call.args[1:]
+    whole, arguments = call.code.materialize(call.first), call.args[1:]
     return [
-        whole.viewed(lambda w, i=i: call.op(w, *arguments, **call.kwargs)[i])  # type: ignore[misc]
+        whole.viewed(lambda t, i=i: call.op(t, *arguments, **call.kwargs)[i])  # type: ignore[misc]
         for i in range(len(call.example))
     ]
 
@@ -37,10 +37,10 @@ def _views(call: Call) -> list[Value]:
 @lowers("view _unsafe_view reshape")
 def _reshape(call: Call) -> Value:
     try:
-        return call.first.viewed(lambda w: w.view(call.shape))
+        return call.first.viewed(lambda t: t.view(call.shape))
     except (RuntimeError, ValueError):  # Its layout differs from the one that torch had.
         in_row_order = call.code.copy(call.first, range(len(call.first.shape)))
-        return in_row_order.viewed(lambda w: w.view(call.shape))
+        return in_row_order.viewed(lambda t: t.view(call.shape))
 
 
 @lowers("cat")
@@ -50,36 +50,36 @@ def _concatenate(call: Call) -> Value:
         return cast(parts[0], call.dtype)
     result, start = call.code.allocate(call.shape, call.dtype), 0
     for part in parts:
-        window = result.window.narrow(axis, start, part.shape[axis])
-        call.code.assign(Value(window, result.dtype, result.buffer), part)
+        meta = result.meta.narrow(axis, start, part.shape[axis])
+        call.code.assign(Value(meta, result.dtype, result.buffer), part)
         start += part.shape[axis]
     return result
 
 
-def _written_over(call: Call, base: Value, part: Value) -> Value:
+def _scattered(call: Call, base: Value, part: Value) -> Value:
     """`base`, with `part` in the view that the operation's name starts with."""
     view = getattr(aten, call.op.overloadpacket.__name__.split("_")[0])
     result = call.code.allocate(call.shape, call.dtype)
     call.code.assign(result, base)
-    call.code.assign(result.viewed(lambda w: view(w, *call.args[2:], **call.kwargs)), part)
+    call.code.assign(result.viewed(lambda t: view(t, *call.args[2:], **call.kwargs)), part)
     return result
 
 
 @lowers("select_backward slice_backward diagonal_backward")
 def _view_gradient(call: Call) -> Value:
-    return _written_over(call, constant(0, call.dtype), call.first)
+    return _scattered(call, constant(0, call.dtype), call.first)
 
 
 @lowers("select_scatter slice_scatter diagonal_scatter")
 def _view_scatter(call: Call) -> Value:
-    return _written_over(call, call.first, call.args[1])
+    return _scattered(call, call.first, call.args[1])
 
 
 @lowers("constant_pad_nd")
 def _pad(call: Call) -> Value:
     result = call.code.allocate(call.shape, call.dtype)
     call.code.assign(result, constant(call["value"], call.dtype))
-    source, target = call.first.window, result.window
+    source, target = call.first.meta, result.meta
     cuts: list[tuple[int, int, int]] = []
     for i, before in enumerate(call["pad"][::2]):
         axis, after = -1 - i, call["pad"][2 * i + 1]
@@ -88,19 +88,19 @@ def _pad(call: Call) -> Value:
         target = target.narrow(axis, max(before, 0), size)
     part = call.first
     for cut in cuts:
-        part = part.viewed(lambda w, cut=cut: w.narrow(*cut))  # type: ignore[misc]
+        part = part.viewed(lambda t, cut=cut: t.narrow(*cut))  # type: ignore[misc]
     call.code.assign(Value(target, result.dtype, result.buffer), part)
     return result
 
 
-def _looked_up(source: Value, indices: Sequence[Value]) -> Value:
+def _indexed(source: Value, indices: Sequence[Value]) -> Value:
     """source[i, j, ...] for same-shaped indices, one for each axis. It can be assigned to."""
     shape = indices[0].shape
-    steps = zip(source.shape, source.window.stride(), strict=True)
+    steps = zip(source.shape, source.meta.stride(), strict=True)
     place = [f"wrap({{{k}}}, {size}) * {stride}" for k, (size, stride) in enumerate(steps, 1)]
-    origin = source.viewed(lambda w: w.as_strided(shape, [0] * len(shape)))
+    origin = source.viewed(lambda t: t.as_strided(shape, [0] * len(shape)))
     formula = "(&{0})[" + " + ".join(place) + "]"
-    return Value(blank(shape), source.dtype, formula=formula, operands=(origin, *indices))
+    return Value(dense_meta(shape), source.dtype, formula=formula, operands=(origin, *indices))
 
 
 def _along(index: Value, axis: int) -> list[Value]:
@@ -121,18 +121,18 @@ def _advanced(code: Code, source: Value, indices: Sequence[Any]) -> list[Value]:
     shape, trailing = before + middle + after, (..., *[None] * len(after))
     return [
         *(positions(shape, d) for d in range(len(before))),
-        *(code.settle(indices[d]).viewed(lambda w: w[trailing]).expanded(shape) for d in axes),
+        *(code.materialize(indices[d]).viewed(lambda t: t[trailing]).expanded(shape) for d in axes),
         *(positions(shape, d) for d in range(-len(after), 0)),
     ]
 
 
 def _take(code: Code, source: Value, indices: Sequence[Any]) -> Value:
-    return _looked_up(code.in_memory(source), _advanced(code, source, indices))
+    return _indexed(code.in_memory(source), _advanced(code, source, indices))
 
 
 def _put(call: Call, indices: Sequence[Value], values: Value, add: bool) -> Value:
     result = call.code.copy(call.first)
-    target = _looked_up(result, indices)
+    target = _indexed(result, indices)
     call.code.for_each(
         "{0} += {1};" if add else "{0} = {1};", target, values.expanded(target.shape)
     )
@@ -160,7 +160,7 @@ def _embedding(call: Call) -> Value:
 
 @lowers("gather")
 def _gather(call: Call) -> Value:
-    return _looked_up(call.code.in_memory(call.first), _along(call["index"], call["dim"]))
+    return _indexed(call.code.in_memory(call.first), _along(call["index"], call["dim"]))
 
 
 @lowers("flip")
@@ -168,7 +168,7 @@ def _flip(call: Call) -> Value:
     indices = [positions(call.shape, d) for d in range(len(call.shape))]
     for d in call["dims"]:
         indices[d] = call.code.formula("(-1 - {0})", torch.int64, indices[d])
-    return _looked_up(call.code.in_memory(call.first), indices)
+    return _indexed(call.code.in_memory(call.first), indices)
 
 
 @lowers("index_put")
@@ -199,7 +199,7 @@ def _by_strides(call: Call) -> Value:
         raise NotLowered("a strided view of a view")
     whole = call.code.copy(call.first, order)
     part = whole.viewed(
-        lambda w: w.as_strided(call["size"], call["stride"], call["storage_offset"])
+        lambda t: t.as_strided(call["size"], call["stride"], call["storage_offset"])
     )
     if call["src"] is None:
         return part

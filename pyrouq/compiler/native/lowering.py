@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from pyrouq.compiler.native import algebra, elementwise, indexing  # noqa: F401 - they fill RULES
 from pyrouq.compiler.native.codegen import (
     RULES,
     Call,
     Code,
     NotLowered,
     Value,
-    blank,
     c_type,
     cast,
     constant,
+    dense_meta,
 )
 from pyrouq.core.torch_internals import op_name, tree_map
 
@@ -35,24 +36,24 @@ def lower(module: fx.GraphModule, inputs: Sequence[Tensor]) -> tuple[str, int]:
     """
     code, declarations = Code(), list[str]()
 
-    def argument(window: Tensor, dtype: torch.dtype) -> Value:
+    def argument(meta: Tensor, dtype: torch.dtype) -> Value:
         name, kind = f"a{len(declarations)}", "bool" if dtype == torch.bool else c_type(dtype)
         declarations.append(f"{name} (({kind}*)p[{len(declarations)}])")
-        return Value(window, dtype, name)
+        return Value(meta, dtype, name)
 
-    pending = iter([argument(_window_of(tensor), tensor.dtype) for tensor in inputs])
+    pending = iter([argument(_meta_of(tensor), tensor.dtype) for tensor in inputs])
     values: dict[fx.Node, Any] = {}
     for node in module.graph.nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":
-            value = _widened(next(pending))
+            value = _bools_as_ints(next(pending))
         elif node.op == "get_attr":
             value = _literal(code, getattr(module, str(node.target)))
         elif node.op == "output":
-            # Every result is worked out before any is written: an output may be an input too.
+            # Every result is computed before any is written: an output may be an input too.
             results = [code.copy(result, range(len(result.shape))) for result in args[0]]
             for result in results:
-                target = argument(blank(result.shape), result.dtype)
+                target = argument(dense_meta(result.shape), result.dtype)
                 for when, sign in (("if (add) ", "+="), ("if (!add) ", "=")):
                     code.for_each(
                         f"{{0}} {sign} {{1}};", target, result, independent=True, when=when
@@ -65,19 +66,19 @@ def lower(module: fx.GraphModule, inputs: Sequence[Tensor]) -> tuple[str, int]:
             value = rule(Call(code, node.target, (*args,), {**kwargs}, node.meta["val"], first))
         else:
             raise NotLowered(f"the operation {op_name(node.target)}")
-        values[node] = tree_map(code.settle, value) if len(node.users) > 1 else value
+        values[node] = tree_map(code.materialize, value) if len(node.users) > 1 else value
     return code.render(declarations)
 
 
-def _window_of(tensor: Tensor) -> Tensor:
+def _meta_of(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
 
 
-def _widened(value: Value) -> Value:
-    """Torch's one-byte truth values as the wide ones that are used inside."""
+def _bools_as_ints(value: Value) -> Value:
+    """Torch's one-byte booleans as the wide ones that are used inside."""
     if value.dtype != torch.bool:
         return value
-    return cast(Value(value.window, torch.int32, value.buffer), torch.bool)
+    return cast(Value(value.meta, torch.int32, value.buffer), torch.bool)
 
 
 def _literal(code: Code, tensor: Tensor) -> Value:
