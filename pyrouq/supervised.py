@@ -15,6 +15,7 @@ from pyrouq.heads import Head
 from pyrouq.heads.input_noise import Averaged
 from pyrouq.heads.quadrature import normal_nodes
 from pyrouq.protocols import BoundModel, Component, Draw, Outputs
+from pyrouq.protocols.abilities import HasGroups
 
 _COPIES = 32
 
@@ -27,7 +28,7 @@ class _Noisy(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Supervised(BoundModel):
+class Supervised(BoundModel, HasGroups):
     """A bound model that reads tables, standardises them, and ends in a head.
 
     Attributes
@@ -98,9 +99,6 @@ class Supervised(BoundModel):
                 "offset=0 to predict without it, which for counts is one unit of exposure."
             )
         return batch._replace(groups=levels)
-
-    def coords(self) -> dict[str, Any]:
-        return dict(self.groups.levels)
 
     def prepared(self, batch: Batch) -> Batch:
         """Encoded rows, with whatever `forward` wants worked out once for all draws."""

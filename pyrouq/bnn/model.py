@@ -41,6 +41,8 @@ from pyrouq.errors import InputError
 from pyrouq.heads import Head
 from pyrouq.heads.default import check_head, default_head
 from pyrouq.protocols import Model
+from pyrouq.protocols.abilities import HasLayers
+from pyrouq.protocols.kind import NET, STATISTICAL, ModelKind
 from pyrouq.protocols.layers import DropoutLayer, Layer, dropout_wrapper, layer_wrapper, wrapping
 from pyrouq.supervised import Supervised
 
@@ -101,7 +103,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class BoundBNN(Supervised, stored_as="bnn.BoundBNN"):
+class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
     """A `BNN` bound to its training data.
 
     Attributes
@@ -193,11 +195,12 @@ class BoundBNN(Supervised, stored_as="bnn.BoundBNN"):
             return batch
         return with_features(batch, self.network, self.anatomy, self._only_layer)
 
-    # Declarations.
+    # For methods.
 
     @property
-    def identifiable(self) -> bool:
-        return len(self.widths) == 2 and not self.head.has_symmetries
+    def kind(self) -> ModelKind:
+        """With no hidden layer, it is a generalised linear model."""
+        return STATISTICAL if len(self.widths) == 2 and not self.head.has_symmetries else NET
 
     @property
     def pretrained(self) -> bool:

@@ -23,6 +23,7 @@ from pyrouq.fitting.loo import check_fit, leave_one_out
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.pit import jitter_for, jittered_cdf, pit_values
 from pyrouq.prediction.prediction import check_prediction
+from pyrouq.protocols.abilities import Conditioned
 
 GRID = (0.01, *(np.arange(1, 20) / 20).tolist(), 0.99)
 
@@ -318,10 +319,10 @@ def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: 
         cdf = torch.atleast_3d(jittered_cdf(component, y, jitter))[..., column]
         return (weights * cdf.T).sum(1)
 
-    with loo.draws.running():
-        left_out = bound.left_out(loo.draws.values)
-        u = None if left_out is None else weighted(left_out, y, jitter, weights)
-    if u is None:
+    if isinstance(bound, Conditioned):
+        with loo.draws.running():
+            u = weighted(bound.left_out(loo.draws.values), y, jitter, weights)
+    else:
         chunks = loo.draws.prediction(bound.batch, bound.index).chunks
         u = chunks.map(lambda m, *rest: weighted(m.component, *rest), y, jitter, weights)
     loo.doubt("this fit")

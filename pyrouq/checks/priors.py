@@ -49,7 +49,8 @@ def prior_sensitivity(
     names = [priors] if isinstance(priors, str) else list(priors or log_priors)
     if unknown := [name for name in names if name not in log_priors]:
         raise InputError(f"priors has {unknown[0]!r}: choose from {list(log_priors)}.")
-    found = parameters(draws, 200) if fit.bound.identifiable else predictions(draws, 20)
+    by_parameters = fit.bound.kind.judged_by == "parameters"
+    found = parameters(draws, 200) if by_parameters else predictions(draws, 20)
     found = {name: values for name, values in found.items() if np.ptp(values) > 0}
     if not found:
         raise UnsupportedError("Nothing varies in this posterior, so nothing can be sensitive.")

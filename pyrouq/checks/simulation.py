@@ -126,7 +126,8 @@ def _replicate(
 
 
 def _quantities(draws: Draws) -> dict[str, np.ndarray]:
-    found = parameters(draws, _PARAMETERS) if draws.bound.identifiable else {}
+    by_parameters = draws.bound.kind.judged_by == "parameters"
+    found = parameters(draws, _PARAMETERS) if by_parameters else {}
     found |= predictions(draws, _PREDICTIONS)
     if (terms := attempt(draws.log_likelihood)) is not None:
         found["log_likelihood"] = terms.sum(-1).flatten().numpy()

@@ -10,9 +10,9 @@ import pyrouq as uq
 from pyrouq.cli.models import Recipe, recipe
 from pyrouq.cli.tables import columns, per_row_columns, per_row_values, reading_options, write_csv
 from pyrouq.data.frames import fold_name
-from pyrouq.data.groups import Groups
 from pyrouq.data.reader import read_table
 from pyrouq.errors import InputError
+from pyrouq.protocols.abilities import group_levels
 from pyrouq.supervised import Supervised
 
 
@@ -60,7 +60,7 @@ def _refuse_to_overwrite(arguments: Namespace, fit: Any) -> None:
 def _columns(fit: Any) -> tuple[list[str], list[str]]:
     """The columns that the fit reads, where it knows them, and those of them with text labels."""
     bound = fit.bound
-    groups = list(getattr(bound, "groups", Groups()).levels)
+    groups = list(group_levels(bound))
     if not isinstance(bound, Supervised):
         names = list(bound.arguments.columns)
         return names + [name for name in groups if names and name not in names], []

@@ -254,7 +254,7 @@ class Density:
     @cached_property
     def _start_rows(self) -> Batch:
         """All the rows, unless the model may be too large to run on them at once."""
-        whole = self.model.identifiable or not self.model.independent_rows
+        whole = self.model.kind.optimizer == "lbfgs" or not self.model.independent_rows
         return (
             self.model.batch if whole and self.model.batch.n_rows <= 10**5 else self.model.example
         )

@@ -27,6 +27,7 @@ from pyrouq.fitting.export import function_value
 from pyrouq.prediction.decomposition import entropy_split
 from pyrouq.prediction.mixture import Mixture
 from pyrouq.protocols import ROW
+from pyrouq.protocols.abilities import HasProcess
 
 # The share of a row's variance that choosing it leaves. It is above 0 so that a batch can go on
 # past the point where a model with few parameters would be known exactly.
@@ -94,10 +95,12 @@ class Belief:
     @cached_property
     def _own_correlation(self) -> Callable[[int], Tensor]:
         """The model's, under a typical draw. Failing that, near rows are taken to be alike."""
+        if not isinstance(model := self.draws.bound, HasProcess):
+            return self._nearness
         typical = int(self.own.sum(0).median(0).indices)
         draw = {name: value[typical] for name, value in self.draws.values.items()}
         with self.draws.running():
-            return self.draws.bound.own_correlation(draw, self.batch) or self._nearness
+            return model.own_correlation(draw, self.batch)
 
     def _nearness(self, row: int) -> Tensor:
         squared = (self.inputs - self.inputs[row]).square().sum(-1)
@@ -273,7 +276,8 @@ def sample_functions(
     draws = draws if seed is None else replace(draws, seed=resolve_seed(seed))
     batch = _encode(fit, x, per_row, draws.seed)
     index = row_index(x, batch.n_rows)
-    if (joint := fit.bound.jointly(batch)) is not None:
+    if isinstance(fit.bound, HasProcess):
+        joint = fit.bound.jointly(batch)
         if batch.n_rows > _MOST_JOINT_ROWS:
             raise InputError(
                 f"x has {batch.n_rows:,} rows, and a GP's joint draw takes time that grows as "

@@ -11,6 +11,7 @@ import xarray as xr
 from pyrouq.errors import UnsupportedError
 from pyrouq.fitting.arviz_compat import arviz
 from pyrouq.fitting.export import function_value
+from pyrouq.protocols.kind import ModelKind
 
 if TYPE_CHECKING:
     from pyrouq.fitting.result import Fit
@@ -85,7 +86,7 @@ def diagnose(fit: "Fit") -> Diagnosis:
     if posterior.kind == "chains":
         result.table["chains × draws"] = f"{chains} × {draws}"
         _judge_mixing(fit, result)
-        _judge_trajectories(posterior.stats, fit.bound.identifiable, result)
+        _judge_trajectories(posterior.stats, fit.bound.kind, result)
     else:
         result.table["draws"] = chains * draws
         result.notes.append(_ABOUT[posterior.kind])
@@ -107,7 +108,7 @@ def _judge_mixing(fit: "Fit", result: Diagnosis) -> None:
         return
     if chains == 1:
         result.problems.append("One chain cannot show that it has converged. Run four.")
-    if not fit.bound.identifiable and fit.bound.observed is not None:
+    if fit.bound.kind.judged_by == "predictions" and fit.bound.observed is not None:
         try:
             return _judge_function(fit, result)
         except UnsupportedError:
@@ -191,9 +192,7 @@ def _mixing(values: np.ndarray, tail: bool = False) -> tuple[np.ndarray, ...]:
     return np.nan_to_num(r_hat, nan=np.inf), np.nan_to_num(bulk, nan=1), np.nan_to_num(tails, nan=1)
 
 
-def _judge_trajectories(
-    stats: dict[str, np.ndarray], identifiable: bool, result: Diagnosis
-) -> None:
+def _judge_trajectories(stats: dict[str, np.ndarray], kind: ModelKind, result: Diagnosis) -> None:
     if "diverging" in stats:
         result.table["divergences"] = count = int(stats["diverging"].sum())
         if count:
@@ -204,13 +203,13 @@ def _judge_trajectories(
     if (share := np.mean(stats.get("reached_max_treedepth", 0))) > 0.1:
         result.notes.append(
             f"{share:.0%} of draws reached the greatest tree depth. That is slow, not wrong"
-            + (": rescale the model's sites." if identifiable else ", and usual on a net.")
+            + kind.tree_depth_advice
         )
-    if "energy" in stats and stats["energy"].shape[1] >= 50 and identifiable:
+    if "energy" in stats and stats["energy"].shape[1] >= 50 and kind.least_bfmi is not None:
         energy = stats["energy"]
         bfmi = float((np.mean(np.diff(energy) ** 2, 1) / energy.var(1)).min())
         result.table["smallest E-BFMI"] = bfmi
-        if bfmi < 0.2:
+        if bfmi < kind.least_bfmi:
             result.problems.append(
                 f"The energy moves slowly (E-BFMI {bfmi:.2f}), so the tails are poorly explored. "
                 "Write hierarchical sites non-centred, or tighten heavy-tailed priors."

@@ -19,6 +19,7 @@ from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.prediction import Prediction, rows_per_chunk
 from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior, Site
+from pyrouq.protocols.abilities import HasProcess
 
 _MOST_ROWS_TRIED = 10_000
 
@@ -140,7 +141,7 @@ class Draws:
 
     def _compiles(self, batch: Batch) -> bool:
         """Not where a method wraps the outputs, or where each call has a large cost of its own."""
-        plain = self.outputs == self.bound.outputs and not self.bound.rows_at_once(len(self))
+        plain = self.outputs == self.bound.outputs and not isinstance(self.bound, HasProcess)
         return self.compiled and plain and worth_compiling(self.values, batch.n_rows)
 
     def per_row(self, batch: Batch, fn: Callable[[Component], Tensor]) -> Tensor:
@@ -166,7 +167,9 @@ class Draws:
 
     @property
     def _chunk_size(self) -> int:
-        return self.bound.rows_at_once(len(self)) or rows_per_chunk(len(self))
+        if isinstance(self.bound, HasProcess):
+            return self.bound.rows_at_once(len(self))
+        return rows_per_chunk(len(self))
 
     def _chunks(self, batch: Batch, whole: bool) -> list[tuple[Batch, int]]:
         size = self._chunk_size

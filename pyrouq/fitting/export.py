@@ -19,6 +19,7 @@ from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.labels import escape
 from pyrouq.fitting.prior_draws import prior_draws
 from pyrouq.protocols import Component
+from pyrouq.protocols.abilities import UserProgram, before_data
 
 if TYPE_CHECKING:
     from pyrouq.fitting.result import Fit
@@ -107,7 +108,9 @@ class _Exporter:
     def posterior(self) -> xr.Dataset:
         fit, draws, bound = self.fit, self.draws, self.fit.bound
         sites = fit.posterior if draws is fit.evaluator else fit.labelled(draws)
-        if bound.observed is None or "f_mean" in sites or not bound.exports_function:
+        # A user's statistical model is read by its sites, and may add a deterministic one itself.
+        by_sites = isinstance(bound, UserProgram) and bound.kind.judged_by == "parameters"
+        if bound.observed is None or "f_mean" in sites or by_sites:
             return sites
         # On large tables, the function at evenly spread rows. Those get an axis of their own.
         step = -(-len(draws) * len(bound.index) // _MOST_FUNCTION_VALUES)
@@ -147,7 +150,7 @@ class _Exporter:
     @cached_property
     def _prior_draws(self) -> Draws | None:
         """None where a prior is improper."""
-        bound = self.fit.bound.before_data()
+        bound = before_data(self.fit.bound)
         try:
             draws = prior_draws(bound, _PRIOR_DRAWS, self.draws.seed) if bound.sites else None
         except (UnsupportedError, torch.linalg.LinAlgError):

@@ -164,7 +164,7 @@ def fit_bound(
         raise InputError(f"compile={compile!r}: give 'auto', True or False.")
     run = Run(seed, Progress(progress), check_executor(executor), checkpoint or Checkpoint())
     with _notices(run.progress) as notices, isolated(seed, bound.dtype), poutine.block():
-        if not (bound.sites or bound.points or bound.preferred_method()):
+        if not (bound.sites or bound.points or bound.kind.preferred_method):
             raise InputError(
                 "The model has nothing to fit: no pyro.sample without obs=, and no pyro.param. "
                 "A plain torch net goes in uq.BNN(net)."

@@ -13,6 +13,7 @@ import xarray as xr
 from pyrouq.core import handlers
 from pyrouq.errors import InputError
 from pyrouq.protocols import ROW, BoundModel, Site
+from pyrouq.protocols.abilities import group_levels
 
 _RESERVED = re.compile(r"(chain|draw|sample|row|output|class)_*")
 
@@ -43,7 +44,8 @@ def check_labels(
     """The user's `dims` and `coords`, checked before the fit so that no result is lost to them."""
     named = {k: (v,) if isinstance(v, str) else tuple(v) for k, v in (dims or {}).items()}
     labels = {
-        name: pd.Index(values) for name, values in (bound.coords() | dict(coords or {})).items()
+        name: pd.Index(values)
+        for name, values in (group_levels(bound) | dict(coords or {})).items()
     }
     sites, sizes = described_sites(bound), {name: len(v) for name, v in labels.items()}
     example_rows, rows = bound.example.n_rows, bound.batch.n_rows

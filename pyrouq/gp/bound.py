@@ -22,6 +22,8 @@ from pyrouq.gp.layer import Gaussian
 from pyrouq.gp.likelihood import Conjugate, Quadrature, is_conjugate, likelihood_for
 from pyrouq.gp.modules import UserModule, overfitting
 from pyrouq.protocols import Component, Draw, Outputs
+from pyrouq.protocols.abilities import HasGuide, HasProcess
+from pyrouq.protocols.kind import NET, ModelKind
 from pyrouq.protocols.sites import central_value
 from pyrouq.supervised import Supervised
 
@@ -30,7 +32,7 @@ RESIDUAL_DRAWS = 256
 
 
 @dataclass(frozen=True, eq=False)
-class BoundGP(Supervised):
+class BoundGP(Supervised, HasProcess, HasGuide):
     """Encoded inputs, then any net, then a GP with its mean, then a head.
 
     Attributes
@@ -101,18 +103,22 @@ class BoundGP(Supervised):
     # Inference.
 
     def guide(self) -> Callable[[Batch], Any] | None:
-        """General guides serve where all the sites are hyperparameters."""
-        if self.identifiable:
-            return None
         with isolated(0, self.dtype):
             centre = self.near_prior_medians(jitter=0.0)
             return LayerGuide(self.example_trace, centre, self.layer_starts(centre))
 
     @property
-    def doubts_at_mode(self) -> list[str]:
-        if not self.stochastic_net:
-            return []
-        return overfitting(self.source.net, self.batch.n_rows, "Use method='svi'")
+    def kind(self) -> ModelKind:
+        """Many modes, as in a net. But its own guide does not overfit, so no row is held out."""
+        net, rows = self.source.net, self.batch.n_rows
+        doubts = overfitting(net, rows, "Use method='svi'") if self.stochastic_net else []
+        return replace(
+            NET,
+            preferred_method="svi",
+            overfits=False,
+            svi_tolerance_per_row=0.01,
+            doubts_at_mode=tuple(doubts),
+        )
 
     def layer_starts(self, values: Draw) -> dict[str, Gaussian]:
         """Where the guide's Gaussian for each layer's values starts, given the other sites."""

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pyro
 import pyro.distributions as dist
@@ -27,6 +27,8 @@ from pyrouq.gp.inducing import Remainder, Residuals
 from pyrouq.gp.kernels import Covariance
 from pyrouq.gp.likelihood import Conjugate, Noise
 from pyrouq.protocols import Component, Draw, Outputs
+from pyrouq.protocols.abilities import Conditioned
+from pyrouq.protocols.kind import STATISTICAL, ModelKind
 
 
 def with_levels(x: Tensor, groups: Groups, batch: Batch) -> Tensor:
@@ -114,7 +116,7 @@ class Evidence:
 
 
 @dataclass(frozen=True, eq=False)
-class ExactGP(BoundGP, stored_as="gp.ExactGP"):
+class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
     """A GP with Gaussian noise, whose outputs are conditioned on the training rows."""
 
     space: Space
@@ -189,15 +191,14 @@ class ExactGP(BoundGP, stored_as="gp.ExactGP"):
         assert self.observed is not None
         return self.left_out(draws).log_prob(self.observed)
 
-    def before_data(self) -> "ExactGP":
-        """The same model, with outputs that are not conditioned on the training rows."""
+    def before_data(self) -> Self:
         return replace(self, conditioned=False)
 
     @property
     def n_values(self) -> int:
         return self.batch.n_rows
 
-    def rows_at_once(self, n_draws: int) -> int | None:
+    def rows_at_once(self, n_draws: int) -> int:
         """Enough to repay factorising the training rows again for each chunk."""
         return max(self.n_values, _FLOATS_IN_A_CHUNK // max(n_draws, self.n_values))
 
@@ -210,22 +211,20 @@ class ExactGP(BoundGP, stored_as="gp.ExactGP"):
         return False
 
     @property
-    def identifiable(self) -> bool:
-        return not self.stochastic_net
-
-    @property
     def not_a_likelihood(self) -> str | None:
         if self.objective == "posterior":
             return None
         return f"GP(objective={self.objective!r}) leaves out the priors, and only has a maximum"
 
-    def preferred_method(self) -> str | None:
+    @property
+    def kind(self) -> ModelKind:
         """Each draw costs a factorisation of the training rows, to fit and again to predict."""
         if self.stochastic_net:
-            return "svi"
-        if self.objective != "posterior" or self.modules:
-            return "map"
-        return next((name for name, most in _MOST_ROWS.items() if self.n_values <= most), "map")
+            return replace(super().kind, svi_settings={"learning_rate": 0.04, "draws": 200})
+        method = next((name for name, most in _MOST_ROWS.items() if self.n_values <= most), "map")
+        sampled = self.objective == "posterior" and not self.modules
+        return replace(STATISTICAL, preferred_method=method if sampled else "map")
 
-    def svi_defaults(self) -> dict[str, Any]:
-        return {"learning_rate": 0.04, "draws": 200} if self.stochastic_net else {}
+    def guide(self) -> Callable[[Batch], Any] | None:
+        """General guides serve where all the sites are hyperparameters."""
+        return super().guide() if self.stochastic_net else None

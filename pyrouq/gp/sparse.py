@@ -7,9 +7,8 @@ for Deep Gaussian Processes), and once and for all under methods that need a fix
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import pyro
 import torch
@@ -27,6 +26,7 @@ from pyrouq.gp.likelihood import Conjugate, is_conjugate
 from pyrouq.heads.quadrature import normal_quantiles, sobol
 from pyrouq.prediction import rows_per_chunk
 from pyrouq.protocols import ROW, Draw
+from pyrouq.protocols.kind import ModelKind
 
 _ROWS_AT_ONCE = 8192
 _START_SD = 0.1
@@ -141,37 +141,27 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
     def n_values(self) -> int:
         return max(layer.support.size for layer in self.stack)
 
-    def rows_at_once(self, n_draws: int) -> int | None:
+    def rows_at_once(self, n_draws: int) -> int:
         """Few draws each take many nodes, so they need small chunks too."""
         return max(self.n_values, rows_per_chunk(max(n_draws, RESIDUAL_DRAWS)))
 
     @property
-    def identifiable(self) -> bool:
-        return False
-
-    def preferred_method(self) -> str | None:
-        return "svi"
-
-    def svi_defaults(self) -> dict[str, Any]:
+    def kind(self) -> ModelKind:
         """One GP soon settles. A net or a hidden layer runs until the ELBO levels off."""
-        deep = len(self.stack) > 1 or "net" in self.modules
-        steps = None if deep else 1500 if self.batch.n_rows <= 10_000 else 3000
-        rate = 0.01 if self.modules and not self.stochastic_net else 0.04
-        return {
-            "steps": steps,
+        kind, deep = super().kind, len(self.stack) > 1 or "net" in self.modules
+        svi = {
+            "steps": None if deep else 1500 if self.batch.n_rows <= 10_000 else 3000,
             "batch_size": 240,
-            "learning_rate": rate,
+            "learning_rate": 0.01 if self.modules and not self.stochastic_net else 0.04,
             "particles": 1,
             "temperature": 1.0,
         }
-
-    @property
-    def doubts_at_mode(self) -> list[str]:
         doubt = (
             "At a mode, the spread between groups is overstated, and a new level gets one random "
             "effect with no variance. Use method='svi'."
         )
-        return super().doubts_at_mode + [doubt] * bool(self.groups)
+        doubts = kind.doubts_at_mode + (doubt,) * bool(self.groups)
+        return replace(kind, svi_settings=svi, doubts_at_mode=doubts)
 
     def start(self) -> dict[str, Tensor]:
         values = super().start()

@@ -25,8 +25,8 @@ from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.data.rows import first_copies
 from pyrouq.errors import UnsupportedError, notice
-from pyrouq.inference.optimize import is_net
 from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
+from pyrouq.protocols.abilities import is_pretrained
 
 Setting = TypeVar("Setting")
 
@@ -62,7 +62,7 @@ def reweighed(model: BoundModel, factor: Tensor | float) -> Iterator[None]:
 
 def can_hold_out(model: BoundModel) -> bool:
     """A pretrained net has seen every row, so none of them is a fair test."""
-    whole = model.stream is None and not model.pretrained
+    whole = model.stream is None and not is_pretrained(model)
     return whole and model.independent_rows and _counted_rows(model) >= LEAST_ROWS
 
 
@@ -73,7 +73,7 @@ def overfitting(density: Density) -> tuple[str, ...]:
     90% interval then covers 59% at r = 2, 73% at 3 and 81% at 5. Nets come out near that.
     """
     model = density.model
-    trained = is_net(model) and not model.pretrained and model.stream is None
+    trained = model.kind.overfits and not is_pretrained(model) and model.stream is None
     rows = _counted_rows(model)
     if not trained or rows >= _FEW * density.dim:
         return ()

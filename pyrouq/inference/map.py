@@ -56,7 +56,7 @@ class MAP(Method, stored_as="inference.MAP"):
         require_positive(self, "learning_rate")
 
     def run(self, density: Density, run: Run) -> Posterior:
-        starts = self.starts or (3 if density.model.identifiable else 1)
+        starts = self.starts or density.model.kind.map_starts
         modes = find_modes(
             density,
             starts,
@@ -75,7 +75,7 @@ class MAP(Method, stored_as="inference.MAP"):
             problems.append(
                 "The optimiser had not converged when it stopped. Raise MAP(steps=...)."
             )
-        if density.model.identifiable and (site := _ran_away(density, z)):
+        if density.model.kind.judged_by == "parameters" and (site := _ran_away(density, z)):
             problems.append(
                 f"The density has no mode: it keeps rising as {site!r} nears the edge of its "
                 "support, as it does for a centred hierarchical scale. Use method='nuts'."
@@ -86,7 +86,7 @@ class MAP(Method, stored_as="inference.MAP"):
             points=density.points(z),
             losses=modes.losses[:, best],
             info={"gradient_evaluations": modes.evaluations},
-            problems=(*problems, *overfitting(density), *density.model.doubts_at_mode),
+            problems=(*problems, *overfitting(density), *density.model.kind.doubts_at_mode),
         )
 
     @property

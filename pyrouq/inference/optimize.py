@@ -13,6 +13,7 @@ from pyrouq.compiler.shifted import terms_at
 from pyrouq.inference.mcmc.chains import Chains, Stretch
 from pyrouq.inference.method import Run
 from pyrouq.protocols import BoundModel
+from pyrouq.protocols.abilities import is_pretrained
 
 _REPORT_EVERY = 50
 
@@ -135,7 +136,7 @@ def find_modes(
     Nets and minibatches get a fixed run of Adam. Other models get a short one, and then L-BFGS.
     """
     model = density.model
-    rough = not model.identifiable or batch_size is not None
+    rough = model.kind.optimizer == "adam" or batch_size is not None
     if rough and batch_size is None:
         batch_size = default_batch_size(model.batch.n_rows)
     if steps is None:
@@ -166,16 +167,11 @@ NOISE = "noise_sd"
 _ROWS_AT_ONCE = 256
 
 
-def is_net(model: BoundModel) -> bool:
-    """Whether it has many modes and no guide of its own. A stack of GPs has one."""
-    return not model.identifiable and model.guide() is None
-
-
 def net_modes(
     density: Density, count: int, run: Run, steps: int | None = None
 ) -> tuple[Tensor, int]:
     """``(count, dim)``, and the gradients that it took. A pretrained net is not trained again."""
-    if density.model.pretrained:
+    if is_pretrained(density.model):
         return given_mode(density).repeat(count, 1), 0
     modes = find_modes(density, count, run, steps=steps)
     return modes.z, modes.evaluations

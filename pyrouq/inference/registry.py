@@ -1,5 +1,7 @@
 """Every method under its lower-case name, and the rule behind ``method="auto"``."""
 
+import math
+
 from pyrouq.errors import InputError, notice
 from pyrouq.inference.ensembles.dropout import Dropout
 from pyrouq.inference.ensembles.ensemble import Ensemble
@@ -14,6 +16,8 @@ from pyrouq.inference.mcmc.sghmc import SGHMC
 from pyrouq.inference.method import Method
 from pyrouq.inference.vi import SVI
 from pyrouq.protocols import BoundModel
+from pyrouq.protocols.abilities import row_cost
+from pyrouq.protocols.kind import Size
 
 NAMED: dict[str, Method] = {
     "nuts": NUTS(),
@@ -30,11 +34,6 @@ NAMED: dict[str, Method] = {
     "hmc": HMC(),
     "metropolis": Metropolis(),
 }
-
-
-_FULL_BATCH_WORK = 1e7  # Multiplications in one pass over the rows.
-_NUTS_ROWS = 200_000
-_SAMPLED_WEIGHTS = 200_000
 
 
 def resolve(method: Method | str, model: BoundModel) -> Method:
@@ -57,20 +56,12 @@ def resolve(method: Method | str, model: BoundModel) -> Method:
 
 def choose(model: BoundModel) -> tuple[str, str]:
     """A method's name and the reason for it, from sizes and types alone."""
-    rows = model.batch.n_rows
-    size = sum(model.example_trace.nodes[name]["value"].numel() for name in model.sites)
-    if preferred := model.preferred_method():
+    if preferred := model.kind.preferred_method:
         return preferred, "it is this model's default"
     if not model.sites:
         return "map", "the model has point sites only"
     if model.not_a_likelihood:
         return "ensemble", "the model is trained on a loss that is no likelihood"
-    if model.identifiable:
-        if rows <= _NUTS_ROWS or not model.independent_rows:
-            return "nuts", f"a statistical model with {size:,} unknowns"
-        return "sghmc", f"{rows:,} rows call for minibatches"
-    if size > _SAMPLED_WEIGHTS:
-        return "svi", f"{size:,} weights are too many to keep draws of"
-    if rows * max(size, model.multiplications) <= _FULL_BATCH_WORK or not model.independent_rows:
-        return "mclmc", f"a net with {size:,} weights on {rows:,} rows"
-    return "sghmc", f"a net with {size:,} weights on {rows:,} rows calls for minibatches"
+    unknowns = sum(math.prod(site.shape) for site in model.sites.values())
+    size = Size(model.batch.n_rows, unknowns, row_cost(model, unknowns), model.independent_rows)
+    return model.kind.method_for(size)

@@ -48,7 +48,7 @@ def bind_function(
         except RuntimeError as error:
             errors.append(error)
         else:
-            if bound[dtype].identifiable:
+            if bound[dtype].kind.dtype == dtype:
                 break
     if not bound:
         # With float32 tensors of its own, the first error is about dtypes and hides the real one.

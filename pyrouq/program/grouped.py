@@ -15,6 +15,7 @@ from pyrouq.data.groups import Groups, columns_of, keyed_uniforms
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.program.model import BoundProgram
 from pyrouq.protocols import Site
+from pyrouq.protocols.abilities import HasGroups
 
 _NEW = "_new_levels"
 
@@ -29,7 +30,7 @@ def coded(groups: Groups, x: Any) -> dict[Any, Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class Grouped(BoundProgram, stored_as="handwritten.Grouped"):
+class Grouped(BoundProgram, HasGroups, stored_as="handwritten.Grouped"):
     """Each group's plate has one entry for each level, whatever size the model gives it.
 
     Attributes
@@ -70,9 +71,6 @@ class Grouped(BoundProgram, stored_as="handwritten.Grouped"):
                 self._target_distribution(batch)
         except (IndexError, RuntimeError, ValueError) as error:
             raise UnsupportedError(f"{cure}. It failed with: {error}") from error
-
-    def coords(self) -> dict[str, Any]:
-        return dict(self.groups.levels)
 
     @cached_property
     def sites(self) -> dict[str, Site]:

@@ -20,6 +20,8 @@ from pyrouq.program.arguments import Arguments
 from pyrouq.program.family import Family, OneByOne
 from pyrouq.program.structure import Structure
 from pyrouq.protocols import ROW, BoundModel, Component, Draw, FromDistribution, Outputs, Site
+from pyrouq.protocols.abilities import UserProgram
+from pyrouq.protocols.kind import NET, STATISTICAL, ModelKind
 
 
 class _Reached(Exception):
@@ -50,7 +52,7 @@ class _CoinsAsFloats(handlers.Messenger):
 
 
 @dataclass(frozen=True, eq=False)
-class BoundProgram(BoundModel, stored_as="handwritten.Handwritten"):
+class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten"):
     """The user's function, with its data in the user's units."""
 
     arguments: Arguments
@@ -92,13 +94,8 @@ class BoundProgram(BoundModel, stored_as="handwritten.Handwritten"):
         return self.structure.rows_apart
 
     @property
-    def identifiable(self) -> bool:
-        return not self.structure.is_net
-
-    @property
-    def exports_function(self) -> bool:
-        """A statistical model is read by its sites, and may add a deterministic one of its own."""
-        return not self.identifiable
+    def kind(self) -> ModelKind:
+        return NET if self.structure.is_net else STATISTICAL
 
     @property
     def beyond_outputs(self) -> str | None:

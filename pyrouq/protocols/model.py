@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +14,6 @@ from torch.distributions import Bernoulli
 
 from pyrouq.core import handlers
 from pyrouq.core.isolation import cached_property, default_dtype, isolated, validation
-from pyrouq.core.points import Points
 from pyrouq.core.storable import Storable
 from pyrouq.core.vectorize import draws_at_once, largest_tensor, map_draws
 from pyrouq.data.batch import Batch
@@ -24,8 +22,8 @@ from pyrouq.data.target import Target
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
 from pyrouq.protocols.component import Component, in_units
-from pyrouq.protocols.layers import DropoutLayer, Layer
-from pyrouq.protocols.sites import ROW, Draw, Site, central_value
+from pyrouq.protocols.kind import STATISTICAL, ModelKind
+from pyrouq.protocols.sites import ROW, Draw, TracedProgram
 
 Outputs = Callable[[Draw, Batch], Tensor]
 """`BoundModel.outputs`, or a method's wrapping of it."""
@@ -41,118 +39,6 @@ class StackedOutputs(ABC):
     @abstractmethod
     def stacked(self, draws: Draw, batch: Batch) -> Tensor | None:
         """``(draw, row, k)``, or None to leave it to `vmap`."""
-
-
-class Declarations:
-    """The defaults suit a statistical model with one mode and independent rows."""
-
-    # Its sites and rows.
-
-    @property
-    def target_site(self) -> str | None:
-        """The observed site to predict."""
-        return "y"
-
-    @property
-    def independent_rows(self) -> bool:
-        """Whether the log density is a prior plus one term a row, so rows can be taken apart."""
-        return True
-
-    @property
-    def predicts_rows_apart(self) -> bool:
-        """Whether a new row's prediction is free of the other new rows, so chunks can be used."""
-        return self.independent_rows
-
-    @property
-    def identifiable(self) -> bool:
-        """False for nets: their sites have many equal modes, and only their outputs converge."""
-        return True
-
-    @property
-    def not_a_likelihood(self) -> str | None:
-        """Why the row terms are a training loss and no likelihood, where that is so."""
-        return None
-
-    @property
-    def beyond_outputs(self) -> str | None:
-        """Why `outputs`, `component` and the weights do not give the whole likelihood, if so."""
-        return None
-
-    def is_row_term(self, site: handlers.Message) -> bool:
-        """Whether an observed site has one log density for each row."""
-        return any(frame.name == ROW for frame in site["cond_indep_stack"])
-
-    # For methods.
-
-    def start(self) -> dict[str, Tensor]:
-        """Random starting values for latent sites, where the model knows good ones."""
-        return {}
-
-    def guide(self) -> Callable[[Batch], Any] | None:
-        """A new guide for `program`, where the model has one that beats the general ones."""
-        return None
-
-    def preferred_method(self) -> str | None:
-        """The name of the method that ``method="auto"`` should take, if not the general rule's."""
-        return None
-
-    def svi_defaults(self) -> dict[str, Any]:
-        """Values for the settings of SVI that the user left open."""
-        return {}
-
-    @property
-    def doubts_at_mode(self) -> list[str]:
-        """What is wrong with a fit that stops at a mode, each with what to try."""
-        return []
-
-    @property
-    def multiplications(self) -> int:
-        """Those in one row's outputs, where there are more of them than unknowns."""
-        return 0
-
-    def layers(self) -> tuple[Layer, ...]:
-        """A net's linear and convolutional layers, for methods that use their structure."""
-        return ()
-
-    def dropouts(self) -> tuple[DropoutLayer, ...]:
-        """A net's own dropout layers."""
-        return ()
-
-    @property
-    def pretrained(self) -> bool:
-        """Whether `start` is already the mode, and must not be trained further."""
-        return False
-
-    # For prediction and export.
-
-    def rows_at_once(self, n_draws: int) -> int | None:
-        """The rows to predict in one chunk, where each chunk has a large cost of its own."""
-        return None
-
-    def check_prediction(self) -> None:
-        """Refuse, or warn, where predictions for new rows would not be what the user expects."""
-        return None
-
-    def left_out(self, draws: Draw) -> Component | None:
-        """Each training row's distribution given the others, where the rows are coupled."""
-        return None
-
-    def jointly(self, batch: Batch) -> Batch | None:
-        """Where a draw leaves variance of its own, the rows marked to get one whole function."""
-        return None
-
-    def own_correlation(self, draw: Draw, batch: Batch) -> Callable[[int], Tensor] | None:
-        """For the variance that one draw leaves: from a row to its correlation with each row."""
-        return None
-
-    @property
-    def exports_function(self) -> bool:
-        """Whether ArviZ gets ``f_mean``, each draw's mean at the training rows."""
-        return True
-
-    def coords(self) -> dict[str, Any]:
-        """Labels for plates."""
-        return {}
 
 
 class Model(ABC, Storable):
@@ -175,12 +61,12 @@ class Model(ABC, Storable):
 
 
 @dataclass(frozen=True, eq=False)
-class BoundModel(Declarations, ABC, Storable):
+class BoundModel(TracedProgram, Storable):
     """A model sized and scaled for its training data.
 
-    A subclass writes `forward`, `component` and `encode`, and changes any of the `Declarations`
-    that do not hold for it. It is saved as its fields, and the user's own code may be in `source`
-    only.
+    A subclass writes `forward`, `component` and `encode`. The rest suits a statistical model with
+    independent rows, and may be overridden; what only some models can do is in `abilities`. It is
+    saved as its fields, and the user's own code may be in `source` only.
 
     Attributes
     ----------
@@ -203,6 +89,8 @@ class BoundModel(Declarations, ABC, Storable):
     dtype: torch.dtype
     stream: Stream | None = field(default=None, kw_only=True)
 
+    # What a new model writes.
+
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
         """The Pyro program up to the likelihood: samples latent sites, returns ``(row, k)``.
@@ -219,6 +107,8 @@ class BoundModel(Declarations, ABC, Storable):
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
         """Check rows in the user's form, and encode them as the training rows were."""
 
+    # What it may override.
+
     def program(self, batch: Batch) -> None:
         """The whole Pyro program, on the model's scale: the one statement of what is fitted."""
         outputs = self.forward(batch)
@@ -229,17 +119,42 @@ class BoundModel(Declarations, ABC, Storable):
         """The observed sites and factors of each row."""
         pyro.sample(self.target_site, self.component(outputs, batch).distribution(), obs=batch.y)
 
-    def guide_model(self) -> Callable[..., Any]:
-        """The program that a user's guide is written against."""
-        return self.program
+    @property
+    def kind(self) -> ModelKind:
+        """What supplies the methods' defaults, and says how a fit is diagnosed."""
+        return STATISTICAL
 
-    def guide_arguments(self, batch: Batch) -> tuple[Any, ...]:
-        """What `guide_model` and its guide are called with."""
-        return (batch,)
+    @property
+    def target_site(self) -> str | None:
+        """The observed site to predict."""
+        return "y"
 
-    def before_data(self) -> "BoundModel":
-        """The model whose `outputs` have not seen y. An exact GP's are conditioned on it."""
-        return self
+    @property
+    def independent_rows(self) -> bool:
+        """Whether the log density is a prior plus one term a row, so rows can be taken apart."""
+        return True
+
+    @property
+    def predicts_rows_apart(self) -> bool:
+        """Whether a new row's prediction is free of the other new rows, so chunks can be used."""
+        return self.independent_rows
+
+    @property
+    def not_a_likelihood(self) -> str | None:
+        """Why the row terms are a training loss and no likelihood, where that is so."""
+        return None
+
+    def is_row_term(self, site: handlers.Message) -> bool:
+        """Whether an observed site has one log density for each row."""
+        return any(frame.name == ROW for frame in site["cond_indep_stack"])
+
+    def start(self) -> dict[str, Tensor]:
+        """Random starting values for latent sites, where the model knows good ones."""
+        return {}
+
+    def check_prediction(self) -> None:
+        """Refuse, or warn, where predictions for new rows would not be what the user expects."""
+        return None
 
     # What is exported.
 
@@ -259,44 +174,7 @@ class BoundModel(Declarations, ABC, Storable):
         n = self.batch.n_rows
         return {k: (t, t.shape[:1] == (n,)) for k, t in parts if isinstance(t, Tensor)}
 
-    # Derived from the program.
-
-    @cached_property
-    def points(self) -> Points:
-        """The point sites."""
-        with poutine.block(), isolated(0, self.dtype), validation(False):
-            return Points(handlers.Choose(central_value)(lambda: self.program(self.example)))
-
-    @cached_property
-    def example(self) -> Batch:
-        """Enough of the training rows to show the program's structure."""
-        return self.batch.take(slice(64)) if self.independent_rows else self.batch
-
-    @cached_property
-    def example_trace(self) -> Any:
-        """One run on `example`, with every latent site at a central value."""
-        with poutine.block(), isolated(0, self.dtype), validation(False), torch.no_grad():
-            return self.trace(handlers.Choose(central_value), {}, self.example)
-
-    @cached_property
-    def sites(self) -> dict[str, Site]:
-        """The latent sites, in the order that the program samples them."""
-        nodes = self.example_trace.nodes.items()
-        return {n: Site.of(s, self.is_row_term(s)) for n, s in nodes if handlers.is_latent(s)}
-
-    @property
-    def central_draw(self) -> Draw:
-        """The latent values of `example_trace`."""
-        return {name: self.example_trace.nodes[name]["value"] for name in self.sites}
-
-    def trace(self, latents: handlers.Choose, points: Draw, batch: Batch) -> Any:
-        """Run the program with its latent values from a handler, and its point values given."""
-        with self.points.using(points):
-            return poutine.trace(latents(self.program)).get_trace(batch)
-
-    def pinned(self, draw: Draw) -> handlers.Choose:
-        """Sets the latent sites from a draw. Per-row sites that it lacks are drawn afresh."""
-        return handlers.pinned(draw, [name for name, site in self.sites.items() if site.per_row])
+    # Running it under given draws.
 
     def outputs(self, draw: Draw, batch: Batch) -> Tensor:
         """``(row, k)`` under one draw. It is differentiable, and hidden from outer handlers."""
@@ -342,10 +220,6 @@ class BoundModel(Declarations, ABC, Storable):
             observed = observed.double()
         with pyro.plate(ROW, batch.n_rows):
             return pyro.sample(self.target_site, fn, obs=observed)
-
-    def holding(self, points: Draw) -> AbstractContextManager[Any]:
-        """Fitted point values; with none, Pyro's own store, so that stock Pyro can train them."""
-        return self.points.using(points) if points else nullcontext()
 
     @cached_property
     def _floats_per_row(self) -> float:

@@ -35,7 +35,7 @@ def test_blocks_of_rows_add_up_to_stock_pyros_density(data):
         density = Density(bind(hierarchical_net, x, y, weights=weights))
         kernel = compile_gradient(density, 10**4)
         at = kernel.bind(density.start(3))
-    assert (kernel.backend, density.model.identifiable) == ("native", False)
+    assert (kernel.backend, density.model.kind.name) == ("native", "net")
     assert kernel.block < 500
     at.evaluate()
     for z, value, grad in zip(at.z.clone(), at.value, at.grad, strict=True):

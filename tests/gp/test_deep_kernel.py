@@ -115,7 +115,7 @@ def test_with_nearly_as_many_weights_as_rows_it_learns_and_is_calibrated(form):
     (x, y, truth), net = one_direction(1200), small_net(8, 1)
     before = copy.deepcopy(net.state_dict())
     model = uq.DeepKernel(net, spectral_norm=2.0, **form)
-    assert model.bind(x, y).preferred_method() == "svi"
+    assert model.bind(x, y).kind.preferred_method == "svi"
     fit = uq.fit(model, x[:200], y[:200], method=uq.SVI(steps=900, draws=50), seed=0)
     pred = fit.predict(x[200:])
     assert np.sqrt(np.mean((pred.mean.values - truth[200:]) ** 2)) < 0.2

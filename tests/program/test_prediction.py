@@ -162,7 +162,7 @@ def test_a_large_net_keeps_a_deterministic_site_for_every_row():
 
     x = np.linspace(-1, 1, 10_001)
     fit = uq.fit(net, x[:, None], x, method=uq.MAP(steps=2), seed=0)
-    assert not fit.bound.identifiable and fit.posterior["mean"].shape == (1, 1, 10_001)
+    assert fit.bound.kind.name == "net" and fit.posterior["mean"].shape == (1, 1, 10_001)
 
 
 def test_rows_that_depend_on_each_other_are_never_taken_apart():

@@ -19,6 +19,7 @@ from pyrouq.fitting.storage.codec import Packer, Reader, UnknownName, Writer
 from pyrouq.fitting.storage.identity import difference, fingerprint
 from pyrouq.fitting.storage.rowless import RowlessFit, light_groups, without_rows
 from pyrouq.fitting.storage.supplied import MissingCode, Supplied, walk
+from pyrouq.protocols.abilities import HasProcess
 
 __all__ = ["load", "save"]
 
@@ -135,7 +136,7 @@ def _explaining(name: str) -> Iterator[None]:
 
 def _groups(fit: Fit) -> dict[str, xr.Dataset]:
     draws, rows = len(fit.evaluator), len(fit.bound.index)
-    dear = fit.bound.rows_at_once(draws) is not None and draws * rows**3 > _MOST_WORK
+    dear = isinstance(fit.bound, HasProcess) and draws * rows**3 > _MOST_WORK
     if isinstance(fit, RowlessFit) or dear or draws * rows > _MOST_VALUES:
         return light_groups(fit)
     return export.groups(

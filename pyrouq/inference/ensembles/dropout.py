@@ -31,6 +31,7 @@ from pyrouq.inference.holdout import (
 from pyrouq.inference.method import Method, Pushforward, Run, draw_count
 from pyrouq.inference.optimize import NOISE, adam, entries, given_mode
 from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
+from pyrouq.protocols.abilities import dropouts_of, is_pretrained, layers_of, own_guide
 from pyrouq.protocols.layers import DropoutLayer, Layer, wrapping
 
 # For each kind: the noise on units, and that on connections.
@@ -65,11 +66,11 @@ class Masks:
     @cached_property
     def places(self) -> dict[str, Place]:
         units, connections = KINDS[self.kind]
-        layers, places = self.model.layers()[1:] or self.model.layers(), {}
-        for own in self.model.dropouts() if units else ():
+        layers, places = layers_of(self.model)[1:] or layers_of(self.model), {}
+        for own in dropouts_of(self.model) if units else ():
             places[f"_units.{own.name}"] = Place(units, own.mask_shape, True, own.rate)  # type: ignore[arg-type]
         for layer in layers:
-            if units and not self.model.dropouts():
+            if units and not dropouts_of(self.model):
                 places[f"_units.{layer.name}"] = Place(units, _unit_shape(layer), True)
             if connections:
                 places[f"_connections.{layer.name}"] = Place(connections, layer.shape, False)
@@ -248,7 +249,7 @@ class Dropout(Method, stored_as="inference.Dropout"):
 
     def check(self, model: BoundModel) -> None:
         super().check(model)
-        if not Masks(model, self.kind).places or model.guide() is not None:
+        if not Masks(model, self.kind).places or own_guide(model) is not None:
             raise UnsupportedError(
                 "Dropout needs a uq.BNN with linear, convolutional or dropout layers. For other "
                 "models use method='svi', 'laplace' or 'ensemble'."
@@ -261,7 +262,7 @@ class Dropout(Method, stored_as="inference.Dropout"):
         trainer, noise = _Trainer(self, density, masks, run), entries(density, [NOISE])
         rates, best = self._rates(masks), None
         direction = _direction(density, trainer.first) if self.tune_noise else None
-        if (split or model.pretrained) and (len(rates) > 1 or direction is not None):
+        if (split or is_pretrained(model)) and (len(rates) > 1 or direction is not None):
             hidden, rows = hold_out(model) if split else (1.0, _some_rows(model))
             with reweighed(model, hidden) if split else nullcontext():
                 trials = [_trial(density, masks, trainer(r), r, rows, direction) for r in rates]
@@ -319,8 +320,8 @@ class _Trainer:
         model, self.settings, self.masks, self.run = density.model, settings, masks, run
         self.evaluations, self.gradient = 0, None
         self.losses: np.ndarray | None = None
-        self.first = given_mode(density) if model.pretrained else density.start(1)[0]
-        if not model.pretrained:
+        self.first = given_mode(density) if is_pretrained(model) else density.start(1)[0]
+        if not is_pretrained(model):
             size = settings.batch_size or 128
             self.steps = settings.steps or max(4000, min(30 * model.batch.n_rows // size, 30_000))
             self.rates = masks.rates(_UNTUNED_RATE)

@@ -37,8 +37,9 @@ from pyrouq.inference.holdout import (
     with_shift,
 )
 from pyrouq.inference.method import Method, Run
-from pyrouq.inference.optimize import all_outputs, default_batch_size, find_modes, is_net
+from pyrouq.inference.optimize import all_outputs, default_batch_size, find_modes
 from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
+from pyrouq.protocols.abilities import is_pretrained, layers_of
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -101,7 +102,7 @@ class Members:
     @property
     def _rows_in_a_step(self) -> int | None:
         model = self.density.model
-        usual = None if model.identifiable else default_batch_size(model.batch.n_rows)
+        usual = default_batch_size(model.batch.n_rows) if model.kind.optimizer == "adam" else None
         return self.batch_size or usual
 
     def _apart(self, count: int, steps: int | None) -> list[dict[str, Tensor]]:
@@ -163,7 +164,7 @@ class Members:
             jacobian=False,
             # Nets that settle shrink their noise around the rows that they pass through, all
             # alike. At a constant rate they keep apart, and keep the noise of their own jitter.
-            settle=not is_net(density.model),
+            settle=not density.model.kind.overfits,
         )
         if not (modes.z.isfinite().all() and np.isfinite(modes.losses[-1]).all()):
             raise FitError("A member left the finite numbers. Lower Ensemble(learning_rate=...).")
@@ -231,7 +232,7 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
     Parameters
     ----------
     members
-        By default 10, or 50 where each is an identifiable model on a bootstrap sample.
+        By default 10, or 50 where each is a statistical model on a bootstrap sample.
     bootstrap
         Bagging: each member gets its own resample of the rows. By default only where the model has
         one mode, as members would otherwise all be the same.
@@ -287,12 +288,12 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
 
     def check(self, model: BoundModel) -> None:
         super().check(model)
-        if model.pretrained:
+        if is_pretrained(model):
             raise UnsupportedError(
                 "An ensemble trains its members from random starts, and the net is pretrained. "
                 "Use method='laplace', 'swag' or 'dropout', or drop pretrained=True."
             )
-        if model.identifiable and model.stream is not None:
+        if model.kind.ensemble_bootstrap and model.stream is not None:
             raise UnsupportedError(
                 "The model has one mode, so its members would need bootstrap samples, which "
                 "streamed rows cannot give. Use method='svi' or 'sghmc'."
@@ -302,7 +303,7 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
         needs = {
             "bootstrap": (self.bootstrap, held, "independent rows, all in memory"),
             "tolerance": (self.tolerance, apart, "independent rows"),
-            "stages": (self.stages > 1, held and model.layers(), "a uq.BNN on rows in memory"),
+            "stages": (self.stages > 1, held and layers_of(model), "a uq.BNN on rows in memory"),
             "adversarial": (
                 self.adversarial,
                 apart and isinstance(x, Tensor) and x.is_floating_point(),
@@ -315,16 +316,16 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
 
     def run(self, density: Density, run: Run) -> Posterior:
         model, bootstrap = density.model, bool(self.bootstrap)
-        if self.bootstrap is None and model.identifiable and _rows_apart(model):
+        if self.bootstrap is None and model.kind.ensemble_bootstrap and _rows_apart(model):
             bootstrap = True
             notice("The model has one mode, so each member is fitted to a bootstrap sample.")
-        testable = is_net(model) and can_hold_out(model)
+        testable = model.kind.overfits and can_hold_out(model)
         direction = noise_direction(model) if testable and self.tune_noise else None
         tuned = testable and (self.steps is None or direction is not None)
         density = reweighable(density) if bootstrap or tuned else density
         settings = bootstrap, self.stages, self.learning_rate, self.batch_size
         maker = Members(density, self._objective(density), run, *settings)
-        count = self.members or (50 if bootstrap and model.identifiable else 10)
+        count = self.members or (model.kind.bootstrap_members if bootstrap else 10)
         require_room_for_draws(count, density.dim * self.stages)
         steps, shift = self._tune(maker, count, direction) if tuned else (self.steps, 0.0)
         draws, problems = self._grow(maker, count, steps)
@@ -341,7 +342,7 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
             {name: value[None] for name, value in draws.items()},
             losses=maker.losses,
             info=info | {"gradient_evaluations": maker.evaluations},
-            problems=(*problems, *untestable(density), *model.doubts_at_mode),
+            problems=(*problems, *untestable(density), *model.kind.doubts_at_mode),
         )
         return with_shift(posterior, direction, shift)
 

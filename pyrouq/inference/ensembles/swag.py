@@ -26,8 +26,9 @@ from pyrouq.inference.holdout import (
 )
 from pyrouq.inference.mcmc.chains import Chains, Stretch
 from pyrouq.inference.method import Method, Pushforward, Run, balanced_normal, draw_count
-from pyrouq.inference.optimize import AdamState, adam_step, given_mode, is_net
+from pyrouq.inference.optimize import AdamState, adam_step, given_mode
 from pyrouq.protocols import BoundModel, Outputs, Posterior
+from pyrouq.protocols.abilities import is_pretrained
 
 _RATES, _LENGTHS = (0.1, 0.03, 0.01), (400, 1200, 4000)
 _PRETRAINED_RATE, _LOOKS, _TRIAL_DRAWS = 1e-4, 100, 100
@@ -100,17 +101,17 @@ class SWAG(Method, stored_as="inference.SWAG"):
         stretch = min(max(1, n // (20 * size)), 8)
         lengths = [self.steps] if self.steps else [steps * stretch for steps in _LENGTHS]
         rates = [self.learning_rate] if self.learning_rate else _RATES
-        rate = self.learning_rate or (_PRETRAINED_RATE if model.pretrained else _RATES[-1])
-        steps = lengths[0 if model.pretrained else -1]
+        rate = self.learning_rate or (_PRETRAINED_RATE if is_pretrained(model) else _RATES[-1])
+        steps = lengths[0 if is_pretrained(model) else -1]
         choices, testable = (
             list(product(lengths, rates)),
-            is_net(model) and can_hold_out(model),
+            model.kind.overfits and can_hold_out(model),
         )
         direction, shift = noise_direction(model) if testable and self.tune_noise else None, 0.0
         tuned = testable and (len(choices) > 1 or direction is not None)
         density = reweighable(density) if tuned else density
         gradient, evaluations = compile_gradient(density, lengths[-1], size), 0
-        first = given_mode(density) if model.pretrained else density.start(1)[0]
+        first = given_mode(density) if is_pretrained(model) else density.start(1)[0]
         if tuned:
             steps, rate, shift = self._choose(gradient, first, run, choices, direction)
             evaluations = len(rates) * sum(lengths)
@@ -168,7 +169,7 @@ class SWAG(Method, stored_as="inference.SWAG"):
     ) -> Posterior:
         """The Gaussian's arrays, with no draws yet."""
         density, state = gradient.density, AdamState.at(z[None])
-        watched = steps if density.model.pretrained else steps // 2
+        watched = steps if is_pretrained(density.model) else steps // 2
         looks = min(watched, max(_LOOKS, self.rank))
         plan = [Stretch(watched // looks, {"rate": rate})] * looks
         plan.insert(0, Stretch(steps - watched // looks * looks, {"rate": rate}, keep=False))

@@ -24,6 +24,7 @@ from pyrouq.inference.laplace.gaussian import (
 from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.optimize import chunks, entries
 from pyrouq.protocols import BoundModel
+from pyrouq.protocols.abilities import layers_of
 from pyrouq.protocols.layers import Layer, wrapping
 
 _CHECKED_DRAWS = 100
@@ -199,7 +200,7 @@ def factorable(net: Linearized) -> list[Layer]:
             getattr(to, "base_transform", to) == torch.distributions.transforms.identity_transform
         )
 
-    whole = [x for x in net.model.layers() if (x.convolution or {}).get("groups", 1) == 1]
+    whole = [x for x in layers_of(net.model) if (x.convolution or {}).get("groups", 1) == 1]
     return [layer for layer in whole if plain(layer.weight) and not layer.shared]
 
 

@@ -23,9 +23,10 @@ from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.laplace.training import Trainer, evidence_at, restrain
 from pyrouq.inference.mcmc.sampler import fit_points
 from pyrouq.inference.method import Method, Pushforward, Run, balanced_normal, draw_count
-from pyrouq.inference.optimize import find_modes, given_mode, is_net
+from pyrouq.inference.optimize import find_modes, given_mode
 from pyrouq.inference.vi import SVI
 from pyrouq.protocols import BoundModel, Outputs, Posterior
+from pyrouq.protocols.abilities import UserProgram, is_pretrained, layers_of, own_guide
 
 
 class Found(NamedTuple):
@@ -56,7 +57,7 @@ class Search:
     def exact(self, density: Density) -> Found:
         """The Hessian at the best of three modes, with point sites held."""
         held, before = density, 0
-        if density.model.pretrained:
+        if is_pretrained(density.model):
             z = given_mode(density)
             held, centre = density.holding(density.points(z)), _Centre(z[: density.n_latent])
         else:
@@ -79,9 +80,9 @@ class Search:
         """A net is tuned as it trains, or afterwards if it was trained already."""
         model = plain.model
         density, shift = Sharpened(model, plain.compile, kernels=plain.kernels), 0.0
-        if model.pretrained:
+        if is_pretrained(model):
             centre = _Centre(given_mode(density))
-        elif model.guide() is not None:
+        elif own_guide(model) is not None:
             centre = self._guide_mean(plain)
         elif tune:
             trainer = Trainer(plain, form, self.run, self.steps, self.batch_size)
@@ -90,7 +91,7 @@ class Search:
         else:
             centre = self._mode(density, 1)
         evidence = evidence_at(density, centre.z, form)
-        if tune and model.pretrained:
+        if tune and is_pretrained(model):
             factor, shift = evidence.best()
             density.factor.fill_(factor)
             if model.target.classes and linearized:
@@ -210,7 +211,7 @@ class Laplace(Method, stored_as="inference.Laplace"):
                 f"{8e-9 * size**2:.1f} GB, and the limit is {MAX_DENSE:,} values. Use 'kronecker' "
                 "or 'diagonal', or BNN(stochastic='last')."
             )
-        if form == "kronecker" and not model.layers():
+        if form == "kronecker" and not layers_of(model):
             raise UnsupportedError(
                 "Kronecker factors need a uq.BNN with linear or convolutional layers. Use "
                 "curvature='full' or 'diagonal'."
@@ -220,12 +221,12 @@ class Laplace(Method, stored_as="inference.Laplace"):
                 "Gauss-Newton curvature and linearising need one observed site with a term for "
                 "each row. Use Laplace(curvature='exact'), or name the site with target=."
             )
-        if form != "exact" and (reason := model.beyond_outputs):
+        if form != "exact" and isinstance(model, UserProgram) and (reason := model.beyond_outputs):
             raise UnsupportedError(
                 f"Gauss-Newton curvature sees the target's distribution alone, and {reason}. Use "
                 "method='nuts' or 'mclmc', or for a model with one mode Laplace(curvature='exact')."
             )
-        if self.tune and (form == "exact" or model.not_a_likelihood or model.guide()):
+        if self.tune and (form == "exact" or model.not_a_likelihood or own_guide(model)):
             raise UnsupportedError(
                 "Laplace(tune=...) needs Gauss-Newton curvature, such as curvature='full', and a "
                 "net whose head is a likelihood."
@@ -281,17 +282,18 @@ class Laplace(Method, stored_as="inference.Laplace"):
         return JointGuide(lambda _: model.program(model.example), sample)
 
     def _form(self, model: BoundModel) -> str:
-        if self.curvature or (model.identifiable and not model.not_a_likelihood):
-            return self.curvature or "exact"
+        usual = None if model.not_a_likelihood else model.kind.laplace_curvature
+        if form := self.curvature or usual:
+            return form
         size = sum(math.prod(site.shape) for site in model.sites.values())
-        if any(layer.weight in model.sites for layer in model.layers()):
+        if any(layer.weight in model.sites for layer in layers_of(model)):
             return "full" if size <= _DENSE_BY_DEFAULT else "kronecker"
         return "full" if size <= MAX_DENSE else "diagonal"
 
     def _tuning(self, model: BoundModel) -> str | bool:
         if self.tune is not None:
             return self.tune
-        if not is_net(model) or model.not_a_likelihood:
+        if not model.kind.overfits or model.not_a_likelihood:
             return False
         return "holdout" if can_hold_out(model) else "evidence"
 

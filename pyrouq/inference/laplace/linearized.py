@@ -14,6 +14,7 @@ from pyrouq.core.torch_internals import map_tensors, tensors_in
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.protocols import Draw
+from pyrouq.protocols.abilities import layers_of
 
 _KEPT_JACOBIAN = 2**26  # Floats.
 _JACOBIAN_AT_ONCE = 2**22
@@ -110,7 +111,7 @@ class Linearized:
     @cached_property
     def plain(self) -> bool:
         """Whether the model is a net that draws no random numbers of its own."""
-        return self.model.independent_rows and bool(self.model.layers()) and not self.model.guide()
+        return self.model.independent_rows and bool(layers_of(self.model))
 
     def _tangent(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if self._last is None or self._last[0] is not batch:

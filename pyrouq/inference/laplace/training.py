@@ -29,6 +29,7 @@ from pyrouq.inference.laplace.evidence import Evidence, Sharpened
 from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.method import Run, balanced_normal
 from pyrouq.inference.optimize import adam, chunks, default_batch_size
+from pyrouq.protocols.abilities import layers_of
 
 _WATCHED_ROWS, _MOST_BLUR = 100, 0.1  # The second is in nats a row.
 _FACTORS = (27.0, 9.0, 3.0, 1.0, 0.3, 0.1)
@@ -62,14 +63,14 @@ class Trainer:
     ) -> None:
         model = reweighable(plain).model if plain.model.independent_rows else plain.model
         self.density = trained = Sharpened(model, plain.compile, kernels=plain.kernels)
-        large = plain.n_latent > _DENSE_WHILE_TRAINING and model.layers()
+        large = plain.n_latent > _DENSE_WHILE_TRAINING and layers_of(model)
         self.form, self.run = "kronecker" if large and form == "full" else form, run
         batch_size = batch_size or default_batch_size(model.batch.n_rows)
         epoch = model.batch.n_rows // (batch_size or max(model.batch.n_rows, 1))
         self.steps = steps or int(np.clip(15 * epoch, _STEPS, 3000))
         self.first, self.offsets = trained.start(1)[0], None
         self.width = evidence_at(trained, self.first, form).net.width
-        shaped = model.layers() and model.independent_rows and not model.target.classes
+        shaped = layers_of(model) and model.independent_rows and not model.target.classes
         if shaped and 1 < self.width <= _MOST_OUTPUTS:
             self.offsets = self.first.new_zeros(model.batch.n_rows, 2 * self.width**2)
             spread = with_offsets(model, self.offsets)

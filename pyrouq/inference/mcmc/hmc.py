@@ -15,8 +15,6 @@ from pyrouq.inference.mcmc.nuts import run_chains
 from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points
 from pyrouq.inference.method import Run
 
-_DENSE_UP_TO = 50
-
 
 class _Jittered(pyro.infer.HMC):
     """Pyro's kernel with a random number of steps.
@@ -74,9 +72,9 @@ class HMC(Sampler, stored_as="inference.HMC"):
         require_positive(self, "target_accept", below=1)
 
     def sample(self, density: Density, run: Run) -> Samples:
-        usual = (1000, 500, 5) if density.model.identifiable else (200, 200, 100)
-        given = self.draws, self.warmup, self.leapfrog_steps
-        draws, warmup, steps = (own or default for own, default in zip(given, usual, strict=True))
+        kind = density.model.kind
+        draws, warmup = self.draws or kind.hmc_draws, self.warmup or kind.hmc_warmup
+        steps = self.leapfrog_steps or kind.hmc_leapfrog_steps
         require_room_for_draws(self.chains * draws, density.dim)
         gradient = compile_gradient(density, self.chains * (draws + warmup) * steps)
         starts, evaluations = starting_points(density, self.chains, run)
@@ -86,7 +84,7 @@ class HMC(Sampler, stored_as="inference.HMC"):
             step_size=self.step_size or 0.1,
             adapt_step_size=self.step_size is None,
             target_accept_prob=self.target_accept,
-            full_mass=density.model.identifiable and 1 < density.dim <= _DENSE_UP_TO,
+            full_mass=1 < density.dim <= kind.dense_mass_up_to,
         )
         driver = partial(pyro_driver.run_chain, make_kernel=kernel, draws=draws, warmup=warmup)
         samples = run_chains(driver, gradient, starts, run, "HMC", draws + warmup)

@@ -22,6 +22,7 @@ from pyrouq.inference.mcmc.chains import Chains, Look, Stretch
 from pyrouq.inference.mcmc.sampler import Sampler, Samples, net_starts, report_stuck, stuck_chains
 from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import find_modes
+from pyrouq.protocols.abilities import row_cost
 
 LEAST_DIM = 3
 """The dynamics need room to turn in, so a smaller model gets spare N(0, 1) coordinates."""
@@ -133,7 +134,6 @@ def step(state: State, log_prob: Tensor, gradient: Tensor, noise: Tensor) -> Sta
     )
 
 
-_DENSE_UP_TO = 100
 _WINDOWS = 5
 _LOOKS_PER_WINDOW = 100
 _WATCHED, _SUMS = ("position", "log_prob", "step_size"), ("error", "rejected")
@@ -184,21 +184,22 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
         require_positive(self, "energy_error", "length")
 
     def sample(self, density: Density, run: Run) -> Samples:
-        net, dim = not density.model.identifiable, max(density.dim, LEAST_DIM)
+        kind, dim = density.model.kind, max(density.dim, LEAST_DIM)
+        net = kind.mclmc_tuning == "explore"
         n, draws, thin = _net_sizes(density, self.chains) if net else (self.chains or 4, 1000, 20)
         draws, thin = self.draws or draws, self.thin or thin
         require_room_for_draws(n * draws, density.dim)
         warmup = self.warmup or max(draws * thin * 2 // 3 if net else draws * thin // 2, 500)
         steps = warmup + draws * thin
         gradient = compile_gradient(density, n * steps)
-        if net:
+        if kind.warm_start:
             starts, evaluations = net_starts(density, n, run, min(steps, 1500))
         else:  # Not all the way: a mode can be a spike that holds no mass, as in a funnel.
             modes = find_modes(density, n, run, steps=15)
             starts, evaluations = modes.z, modes.evaluations
-        scale = torch.eye(dim) if not net and dim <= _DENSE_UP_TO else torch.ones(dim)
+        scale = torch.eye(dim) if dim <= kind.mclmc_dense_up_to else torch.ones(dim)
         length = self.length or (10.0 if net else 1.5 * math.sqrt(dim))
-        target = self.energy_error or (5e-3 if net else 1e-5)
+        target = self.energy_error or kind.mclmc_energy_error
         state = initial(starts, scale.to(starts.dtype), 0.01, length, target)
 
         kept: list[Look] = []
@@ -241,7 +242,7 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
             "energy_error_var": error,
             "undone": rejected,
         }
-        problems = report_stuck(sorted(restarted), stuck.nonzero().flatten().tolist(), n, net)
+        problems = report_stuck(sorted(restarted), stuck.nonzero().flatten().tolist(), n, kind)
         if (share := rejected[~stuck].mean().item()) > 0.01:
             problems += (
                 f"{share:.0%} of MCLMC's steps were undone, which biases the draws. Lower "
@@ -268,7 +269,7 @@ def _net_sizes(density: Density, chains: int | None) -> tuple[int, int, int]:
     Each chain stays in one mode, so it is their number that gives the prediction its tails.
     """
     model = density.model
-    work = max(model.batch.n_rows * max(density.dim, model.multiplications), 1)
+    work = max(model.batch.n_rows * row_cost(model, density.dim), 1)
     chains = chains or (16 if work <= 2e6 else 8)
     draws = 125 if chains <= 8 else 64
     steps = np.clip(6250 * math.sqrt(1e6 / work), 3750, 18750)

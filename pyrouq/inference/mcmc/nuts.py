@@ -22,9 +22,6 @@ from pyrouq.inference.mcmc.nutpie_driver import Chain
 from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points
 from pyrouq.inference.method import Run
 
-# Up to this size, the mass matrix learns correlations as well as scales.
-_DENSE_UP_TO = 50
-
 
 @dataclass(frozen=True)
 class NUTS(Sampler, stored_as="inference.NUTS"):
@@ -67,13 +64,13 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         require_one_of(self, "backend", ["nutpie", "pyro"])
 
     def sample(self, density: Density, run: Run) -> Samples:
-        length = 1000 if density.model.identifiable else 200
-        draws, warmup = self.draws or length, self.warmup or length
+        kind = density.model.kind
+        draws, warmup = self.draws or kind.nuts_draws, self.warmup or kind.nuts_draws
         require_room_for_draws(self.chains * draws, density.dim)
-        steps_per_draw = min(2**self.max_tree_depth, 15 if density.model.identifiable else 1000)
+        steps_per_draw = min(2**self.max_tree_depth, kind.nuts_steps)
         gradient = compile_gradient(density, self.chains * (draws + warmup) * steps_per_draw)
         starts, evaluations = starting_points(density, self.chains, run)
-        driver = self._driver(density.model.identifiable and 1 < density.dim <= _DENSE_UP_TO)
+        driver = self._driver(1 < density.dim <= kind.dense_mass_up_to)
         driver, threaded = partial(driver, draws=draws, warmup=warmup), self.backend == "nutpie"
         samples = run_chains(driver, gradient, starts, run, "NUTS", draws + warmup, threaded)
         return replace(samples, evaluations=samples.evaluations + evaluations)

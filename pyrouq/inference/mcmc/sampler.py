@@ -27,6 +27,8 @@ from pyrouq.inference.mcmc.chains import Chains
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.optimize import AdamState, adam_step, default_batch_size, find_modes, minimise
 from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.protocols.abilities import is_pretrained
+from pyrouq.protocols.kind import ModelKind
 
 _STEPS_PER_LOOK = 50
 _PATIENCE = 6
@@ -44,7 +46,7 @@ def net_starts(
 ) -> tuple[Tensor, int]:
     """``(chain, dim)``, each where its own fit best predicted held-out rows; and the gradients."""
     model = density.model
-    if model.pretrained:
+    if is_pretrained(model):
         return density.start(chains), 0
     safe = not can_overfit(density)
     if safe or not can_hold_out(model):
@@ -94,7 +96,7 @@ def stuck_chains(log_prob: Tensor, step_size: Tensor, undone: Tensor) -> Tensor:
 
 
 def report_stuck(
-    restarted: list[int], dropped: list[int], chains: int, net: bool
+    restarted: list[int], dropped: list[int], chains: int, kind: ModelKind
 ) -> tuple[str, ...]:
     """Say what was done. It is a problem where it may hide a mode, or where it was done often."""
     done = [
@@ -105,7 +107,7 @@ def report_stuck(
     if not done:
         return ()
     message = f"The sampler {' and '.join(done)}: stuck, or far below the others in density."
-    if net and len(dropped) <= chains // 4:
+    if kind.droppable_chains is not None and len(dropped) <= kind.droppable_chains * chains:
         notice(message)
         return ()
     return (f"{message} The posterior may have other modes. Compare with method='nuts'.",)
@@ -189,7 +191,7 @@ def fit_points(density: Density, run: Run) -> tuple[dict[str, Tensor], int]:
     A net's are those of its start. Other models maximise a mean-field bound on the marginal
     likelihood, as the joint mode would shrink a point-valued prior scale to nothing.
     """
-    if not density.model.identifiable:
+    if density.model.kind.warm_start:
         z, evaluations = net_starts(density, 1, run)
         return density.points(z[0]), evaluations
     # With the same standardised noise at every step, the bound is a smooth function to maximise.
@@ -214,6 +216,6 @@ def fit_points(density: Density, run: Run) -> tuple[dict[str, Tensor], int]:
 
 def starting_points(density: Density, chains: int, run: Run) -> tuple[Tensor, int]:
     """Random starts, which for a net are then trained: from afar it takes a sampler too long."""
-    if density.model.identifiable:
-        return density.start(chains), 0
-    return net_starts(density, chains, run)
+    if density.model.kind.warm_start:
+        return net_starts(density, chains, run)
+    return density.start(chains), 0

@@ -16,6 +16,7 @@ from pyrouq.inference.mcmc.chains import Chains, Look, Stretch
 from pyrouq.inference.mcmc.sampler import Sampler, Samples, net_starts, report_stuck, stuck_chains
 from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import find_modes
+from pyrouq.protocols.abilities import row_cost
 
 _STEPS_PER_LOOK = 25
 _BUDGET = 1e12  # Multiplications in all forward passes: some minutes of one core.
@@ -108,8 +109,8 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
     def sizes(self, density: Density) -> tuple[int, int, int]:
         """The chains, the steps of each and the rows in a batch, with the defaults filled in."""
         model = density.model
-        cost = max(density.dim, model.multiplications)
-        chains, rows = self.chains or (4 if model.identifiable else 8), self.batch_size or 240
+        cost = row_cost(model, density.dim)
+        chains, rows = self.chains or model.kind.sghmc_chains, self.batch_size or 240
         steps = int(np.clip(250 * model.batch.n_rows // rows, 20_000, 100_000))
         if chains * steps * rows * cost > _BUDGET:
             chains, rows = self.chains or 4, self.batch_size or 64
@@ -117,11 +118,11 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
         return chains, self.steps or steps, rows
 
     def sample(self, density: Density, run: Run) -> Samples:
-        net = not density.model.identifiable
-        (n, steps, batch_size), draws = self.sizes(density), self.draws or (60 if net else 500)
+        kind = density.model.kind
+        (n, steps, batch_size), draws = self.sizes(density), self.draws or kind.sghmc_draws
         require_room_for_draws(n * draws, density.dim)
         gradient = compile_gradient(density, n * steps, batch_size)
-        if net:
+        if kind.warm_start:
             z, evaluations = net_starts(density, n, run, -(-steps // 10), batch_size)
         else:
             modes = find_modes(density, n, run, steps=-(-steps // 10), batch_size=batch_size)
@@ -129,7 +130,7 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
         each = z.new_zeros(n)
         fields = z.clone(), z.clone(), z * 0, z * 0, each + 0, each + 0, each + self.momentum
         state = State(*fields, each.double() + 0, each + 0)
-        peak = self.step_size or (0.01 if net else 0.02)
+        peak = self.step_size or kind.sghmc_step_size
 
         kept: list[Look] = []
         chains = Chains(gradient, step, state, run.seeds(n), steps=steps, noise_size=density.dim)
@@ -159,7 +160,7 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
             evaluations + chains.evaluations,
             {"lp": log_prob[~stuck].numpy(), "step_size": step_size[~stuck].numpy()},
             {"unadjusted": True, "dropped_chains": int(stuck.sum()), "batch_size": gradient.rows},
-            report_stuck([], stuck.nonzero().flatten().tolist(), n, net),
+            report_stuck([], stuck.nonzero().flatten().tolist(), n, kind),
             interrupted=len(kept) < draws,
         )
 

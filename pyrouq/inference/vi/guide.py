@@ -21,6 +21,7 @@ from pyrouq.inference.optimize import adam, lbfgs, net_modes
 from pyrouq.inference.vi.elbo import Elbo, Guided
 from pyrouq.inference.vi.training import Trained
 from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.protocols.abilities import UserProgram, is_pretrained, layers_of, own_guide
 
 _NET_SD, _BLIND_SD = 0.03, 0.1
 _NET_STEPS = 400  # Longer, and a heteroscedastic net has given up on its hardest rows for good.
@@ -41,7 +42,7 @@ def begin_net(density: Density, centres: int, run: Run) -> Beginning:
     z, evaluations = net_modes(density, centres, run, _NET_STEPS)
     unit = z.new_ones(density.n_latent)
     sd = _NET_SD * unit
-    if density.model.pretrained:  # Its weights may be far smaller than that.
+    if is_pretrained(density.model):  # Its weights may be far smaller than that.
         sd = _NET_SD * unit * z[0, : len(unit)].abs().median().clamp(1e-3, 1)
     start = Start(z[:, : density.n_latent], unit, sd)
     return Beginning(start, density.points(z[0]), evaluations)
@@ -119,7 +120,7 @@ def _valley_between(gradient: GradientKernel, first: Tensor, second: Tensor) -> 
     return not bool(at.value.min() > at.value[[0, -1]].min() - 0.5)
 
 
-def users_guide(factory: Callable[..., Any], model: BoundModel) -> Callable[..., Any]:
+def users_guide(factory: Callable[..., Any], program: Callable[..., Any]) -> Callable[..., Any]:
     advice = (
         "SVI(guide=...) takes a function from the model to a guide, such as AutoNormal. For a "
         "guide that is already written, pass guide=lambda model: my_guide."
@@ -128,7 +129,7 @@ def users_guide(factory: Callable[..., Any], model: BoundModel) -> Callable[...,
         raise InputError(advice)
     try:
         with poutine.trace() as seen:
-            guide = factory(model.guide_model())
+            guide = factory(program)
     except (TypeError, AttributeError) as error:
         raise InputError(f"{advice} Called with the model, it raised: {error}") from error
     if not callable(guide) or seen.trace.stochastic_nodes:
@@ -167,7 +168,7 @@ class GuideChoice:
     def family(self) -> Family | None:
         """None where the guide is the user's or the model's."""
         if self.setting is None:
-            return guides.MeanField() if self.model.guide() is None else None
+            return guides.MeanField() if own_guide(self.model) is None else None
         if isinstance(self.setting, str):
             return guides.NAMED[self.setting]
         return self.setting if isinstance(self.setting, Family) else None
@@ -179,17 +180,19 @@ class GuideChoice:
     @property
     def estimator(self) -> str:
         """The default: local reparameterisation, for a net on which it is unbiased."""
-        layers = self.model.layers()
+        layers = layers_of(self.model)
         flat = layers and all(x.kind == "linear" and len(x.input_shape) == 1 for x in layers)
         exact = flat and self.family == guides.MeanField()
-        return "local" if exact and not self.model.identifiable else "plain"
+        return self.model.kind.svi_estimator if exact else "plain"
 
     def guided(self, start: Start | None) -> Guided:
         if family := self.family:
             return Guided(family(self.model.program, start))
         if not callable(self.setting):
-            return Guided(self.model.guide())  # type: ignore[arg-type]
-        return Guided(users_guide(self.setting, self.model), self.model.guide_arguments)
+            return Guided(own_guide(self.model))  # type: ignore[arg-type]
+        if isinstance(model := self.model, UserProgram):
+            return Guided(users_guide(self.setting, model.guide_model()), model.guide_arguments)
+        return Guided(users_guide(self.setting, model.program))
 
     def fitted(self, posterior: Posterior) -> Callable[[Batch], Any]:
         model = self.model

@@ -17,7 +17,7 @@ from pyrouq.inference.guides.family import Family, Start
 from pyrouq.inference.guides.local_noise import Flipout, LocalReparameterization
 from pyrouq.inference.holdout import can_hold_out, hold_out, reweighable, reweighed
 from pyrouq.inference.method import Method, Pushforward, Run, balanced_normal, draw_count
-from pyrouq.inference.optimize import default_batch_size, is_net
+from pyrouq.inference.optimize import default_batch_size
 from pyrouq.inference.vi import tempering
 from pyrouq.inference.vi.elbo import Elbo
 from pyrouq.inference.vi.guide import (
@@ -32,6 +32,7 @@ from pyrouq.inference.vi.guide import (
 )
 from pyrouq.inference.vi.training import Problem, Schedule, Trained
 from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.protocols.abilities import layers_of
 
 ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
 _NET_BATCH, _REFINING_RATE = 128, 0.002
@@ -46,7 +47,7 @@ class Stages:
     def posterior(self, density: Density) -> Posterior:
         family = self._choice.family
         richer = family and family.n_centres == 1 and family.name != "meanfield"
-        return self._refine(density) if richer and is_net(self.model) else self._fit(density)
+        return self._refine(density) if richer and self.model.kind.overfits else self._fit(density)
 
     @property
     def _choice(self) -> GuideChoice:
@@ -61,7 +62,7 @@ class Stages:
 
     def _fit(self, density: Density) -> Posterior:
         model, family, run = self.model, self._choice.family, self.run
-        net = is_net(model)
+        net = model.kind.overfits
         rows = model.batch.n_rows
         batch_size = self.settings.batch_size or (_NET_BATCH if net else default_batch_size(rows))
         schedule = self._schedule()
@@ -126,15 +127,14 @@ class Stages:
         }
 
     def _schedule(self) -> Schedule:
-        model, net = self.model, is_net(self.model)
-        plain = model.identifiable and model.guide() is None
+        kind, rows = self.model.kind, max(self.model.batch.n_rows, 1)
         return Schedule(
             self.settings.steps,
             limit=max(30_000, 3 * self.settings.warmup),
-            rate=self.settings.learning_rate or (0.05 if plain else 0.01),
-            tolerance=0.01 if plain else (0.03 if net else 0.01) * max(model.batch.n_rows, 1),
-            window=50 if plain else 150,
-            particles=self.settings.particles or (4 if plain else 1),
+            rate=self.settings.learning_rate or kind.svi_learning_rate,
+            tolerance=kind.svi_tolerance + kind.svi_tolerance_per_row * rows,
+            window=kind.svi_window,
+            particles=self.settings.particles or kind.svi_particles,
             warmup=self.settings.warmup,
             temperature=self.settings.temperature or 1.0,
         )
@@ -251,7 +251,7 @@ class SVI(Method, stored_as="inference.SVI"):
                     "pyro.sample, or use method='map'."
                 )
             family.require_room(Density(model).n_latent)
-        layered = family == guides.MeanField() and any(layer.weight for layer in model.layers())
+        layered = family == guides.MeanField() and any(layer.weight for layer in layers_of(model))
         if self.estimator not in (None, "plain") and not layered:
             raise UnsupportedError(
                 f"estimator={self.estimator!r} needs guide='meanfield' and a uq.BNN with linear or "
@@ -259,7 +259,7 @@ class SVI(Method, stored_as="inference.SVI"):
             )
 
     def run(self, density: Density, run: Run) -> Posterior:
-        defaults = density.model.svi_defaults().items()
+        defaults = density.model.kind.svi_settings.items()
         settings = replace(self, **{k: v for k, v in defaults if getattr(self, k) is None})
         return Stages(settings, density.model, run).posterior(density)
 
