@@ -1,6 +1,6 @@
 """Rows of encoded data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,10 +11,22 @@ from pyrouq.core.torch_internals import map_tensors, tensors_in
 class Batch(NamedTuple):
     """Rows as a model's program takes them: tensors, on the model's scale.
 
-    Every tensor has rows as its first axis, except in `shared`, which holds the inputs that are
-    not per row, and in the `x` of a model whose rows are coupled. `fresh_noise` is True
-    where the method averages over calls, as SVI does, so that the program may draw random numbers.
-    `groups` holds each row's level of each grouping column.
+    Every tensor has rows as its first axis, except in `shared`, and in the `x` of a model whose
+    rows are coupled.
+
+    Attributes
+    ----------
+    x, shared
+        The inputs that have an entry for each row, and those that have not, such as a graph.
+    fresh_noise
+        True where the method averages over calls, as SVI does, so that the program may draw random
+        numbers.
+    groups
+        Each row's level of each grouping column.
+    extras
+        Whatever else a model or a method needs with these rows, under a name of its choice, such
+        as cached features. A tensor follows its rows into minibatches and compiled code. Any other
+        value holds for all the rows.
     """
 
     x: Any = None
@@ -25,10 +37,11 @@ class Batch(NamedTuple):
     shared: Any = None
     fresh_noise: bool = False
     groups: Any = None
+    extras: Mapping[str, Any] = {}
 
     @property
     def n_rows(self) -> int:
-        return next((len(t) for t in tensors_in((self.y, self.x)) if t.ndim), 0)
+        return next((len(t) for t in tensors_in((self.y, self.x, self.extras)) if t.ndim), 0)
 
     def take(self, rows: slice | Tensor) -> "Batch":
         """Some of the rows, with everything that belongs to them."""
@@ -39,6 +52,9 @@ class Batch(NamedTuple):
     def chunks(self, size: int | None) -> Iterator["Batch"]:
         """The rows in order, `size` at a time. None keeps coupled rows together, as one chunk."""
         return iter([self]) if size is None else map(self.take, row_chunks(self.n_rows, size))
+
+    def with_extras(self, **values: Any) -> "Batch":
+        return self._replace(extras={**self.extras, **values})
 
 
 def row_chunks(n_rows: int, size: int) -> list[slice]:
