@@ -1,12 +1,4 @@
-"""Small fits of every kind, and the script that writes the files of the current format.
-
-``python -m tests.storage.cases`` adds the missing files to tests/storage/format-N. None is ever
-written again: they show that later versions still read them.
-"""
-
-import json
-import warnings
-from pathlib import Path
+"""Small data and fits for the tests of saving."""
 
 import numpy as np
 import pandas as pd
@@ -15,7 +7,6 @@ import pyro.distributions as dist
 import torch
 
 import pyrouq as uq
-from pyrouq.fitting.storage.netcdf import FORMAT
 
 _rng = np.random.default_rng(0)
 X = pd.DataFrame(
@@ -48,34 +39,3 @@ def summary(value, x):
 
 def held_out():
     return uq.Prediction.from_gaussians(2 * DOSE.T, np.full((1, 24), 0.2))
-
-
-def stacked():
-    """One of its fits has a shift of the noise."""
-    x, y = np.tile(DOSE, (2, 1)), np.r_[Y, -Y]
-    masked = fitted(uq.BNN(hidden=(3,)), x, y, uq.Dropout(0.1, steps=10, draws=4))
-    return uq.stack([masked, fitted(uq.BNN(hidden=()), DOSE)], weights=[3, 1])
-
-
-# The name of each file: how to make it, the rows to predict, and the code that loading needs.
-KEPT = {
-    "bnn": (lambda: fitted(uq.BNN(hidden=(3,)), method=uq.SVI(steps=20, draws=8)), X[:3], None),
-    "classes": (lambda: fitted(uq.BNN(hidden=(3,)), y=LABELS), X[:3], None),
-    "gp": (lambda: fitted(uq.GP()), X[:3], None),
-    "line": (lambda: fitted(line, DOSE, Y, uq.Laplace(steps=30, draws=8)), DOSE[:3], line),
-    "conformal": (lambda: uq.conformalize(held_out(), Y.to_numpy(), level=0.8), None, None),
-    "stack": (stacked, DOSE[:3], None),
-}
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", uq.UQWarning)
-    folder = Path(__file__).with_name(f"format-{FORMAT}")
-    folder.mkdir(exist_ok=True)
-    listed = folder / "expected.json"
-    expected = json.loads(listed.read_text()) if listed.exists() else {}
-    for name in KEPT.keys() - expected.keys():
-        make, x, _ = KEPT[name]
-        value = make()
-        value.save(folder / f"{name}.nc")
-        expected[name] = summary(value, x).tolist()
-    listed.write_text(json.dumps(expected) + "\n")

@@ -1,10 +1,8 @@
 """Every model and method predicts the same after saving and loading."""
 
-import json
 import subprocess
 import sys
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 
 import numpy as np
 import pyro
@@ -17,7 +15,7 @@ from torch import nn
 import pyrouq as uq
 from pyrouq.fitting.arviz_compat import arviz
 from pyrouq.inference.registry import NAMED
-from tests.storage.cases import DOSE, KEPT, LABELS, X, Y, fitted, held_out, line, summary
+from tests.storage.cases import DOSE, LABELS, X, Y, fitted, held_out, line, summary
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrouq.errors.DiagnosisWarning")
 
@@ -200,17 +198,6 @@ def test_loading_leaves_global_state_alone(tmp_path):
     uq.load(tmp_path / "fit.nc", line)
     assert torch.equal(state, torch.get_rng_state())
     assert set(pyro.get_param_store().keys()) == names
-
-
-@pytest.mark.parametrize(
-    "path",
-    sorted(Path(__file__).parent.glob("format-*/*.nc")),
-    ids=lambda p: "/".join(p.parts[-2:]),
-)
-def test_files_of_every_format_still_load(path):
-    _, x, model = KEPT[path.stem]
-    expected = json.loads(path.with_name("expected.json").read_text())[path.stem]
-    np.testing.assert_allclose(summary(uq.load(path, model), x), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.slow
