@@ -10,9 +10,10 @@ from scipy import stats
 from torch.distributions import constraints
 
 import pyrouq as uq
+from pyrouq.compiler import native
 from pyrouq.core.isolation import isolated
-from pyrouq.inference.guides import flow as spline
 from pyrouq.inference.guides.family import Start
+from pyrouq.inference.guides.flow import rational_quadratic_spline
 from pyrouq.inference.vi.training import has_levelled
 from tests.inference.conjugate import DESIGN, MEAN, MEANFIELD_SD, Y, posterior, written
 
@@ -116,7 +117,7 @@ def test_log_q_is_the_change_of_variables(family, dim):
 
 def test_the_spline_is_the_identity_outside_its_bins():
     x = torch.tensor([-7.0, 4.5])
-    y, log_slope = spline.rational_quadratic(x, torch.linspace(-2, 2, 46).view(-1, 2))
+    y, log_slope = rational_quadratic_spline(x, torch.linspace(-2, 2, 46).view(-1, 2))
     torch.testing.assert_close((y, log_slope), (x, torch.zeros(2)))
 
 
@@ -134,6 +135,15 @@ def test_guides_work_in_stock_pyro_with_a_support_that_depends_on_a_latent(famil
         draws = [guide() for _ in range(20)]
     assert all((draw["b"] < draw["a"]).all() for draw in draws)
     assert abs(np.mean(losses[40:])) < 0.6 < np.mean(losses[:5])  # The loss is the KL itself.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", uq.guides.NAMED)
+def test_each_family_compiles_to_native_code(name):
+    if native.find_compiler() is None:
+        pytest.skip("there is no C++ compiler")
+    fit = uq.fit(written, DESIGN, Y, method=uq.SVI(name, steps=600), compile=True, seed=0)
+    assert fit.info["backend"] == "native"
 
 
 def test_a_guide_too_large_for_memory_is_refused_before_it_is_made():

@@ -1,11 +1,15 @@
-"""Variational families. Each maps a Pyro model to a guide, for `uq.SVI` or Pyro's own SVI."""
+"""Variational families. Each maps a Pyro model to a guide, for `uq.SVI` or Pyro's own SVI.
+
+A `uq.BNN` gets `MeanField` by default. To add a family, subclass `Family`.
+"""
 
 from pyrouq.inference.guides.family import Family
 from pyrouq.inference.guides.flow import Flow
-from pyrouq.inference.guides.gaussian import FullRank, LowRank, MeanField, Mixture
-from pyrouq.inference.guides.local_noise import flipout, local_reparameterization
+from pyrouq.inference.guides.gaussian import FullRank, LowRank, Mixture
+from pyrouq.inference.guides.meanfield import MeanField, flipout, local_reparameterization
 
 __all__ = [
+    "Family",
     "Flow",
     "FullRank",
     "LowRank",
@@ -16,9 +20,5 @@ __all__ = [
 ]
 
 NAMED: dict[str, Family] = {
-    "meanfield": MeanField(),
-    "lowrank": LowRank(),
-    "fullrank": FullRank(),
-    "mixture": Mixture(),
-    "flow": Flow(),
+    family.name: family for family in (MeanField(), LowRank(), FullRank(), Mixture(), Flow())
 }

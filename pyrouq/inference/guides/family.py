@@ -1,6 +1,12 @@
-"""What every variational family is: one random vector, as a Pyro guide for a model's sites."""
+"""What a variational family is, and how it becomes a Pyro guide.
 
-import math
+A `Family` draws one unconstrained vector z, with log q(z). `JointGuide` cuts z into the model's
+latent sites, and maps each to its support.
+
+A family is a function of given noise, where a torch distribution's ``rsample`` draws its own. So
+a fit can make new draws from antithetic or Sobol points.
+"""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -23,6 +29,26 @@ from pyrouq.protocols.sites import central_value
 NORMAL = "independent_normal"
 """The key in a site's ``infer`` for its mean and sd, where its entries are independent normals."""
 
+_MAX_PARAMETERS = 50_000_000  # With their gradient and Adam's moments, about 2 GB in float32.
+
+
+class Start(NamedTuple):
+    """Where a guide is initialised, in unconstrained space.
+
+    Attributes
+    ----------
+    centres
+        ``(centre, dim)``: initial locations, the best first.
+    unit
+        ``(dim,)``: the scale of a location's steps, so that one learning rate suits all sites.
+    sd
+        ``(dim,)``: the initial sd around a centre.
+    """
+
+    centres: Tensor
+    unit: Tensor
+    sd: Tensor
+
 
 class Sample(NamedTuple):
     """A vector z and log q(z). `normal` has the means and sds, if q is a mean-field Gaussian."""
@@ -32,12 +58,124 @@ class Sample(NamedTuple):
     normal: tuple[Tensor, Tensor] | None = None
 
 
-class _AllSitesSeen(Exception):
-    pass
+@dataclass(frozen=True)
+class Family(ABC, Storable):
+    """A variational family: a distribution q on the vector z of all latent values, unconstrained.
+
+    To add one, subclass this and write `push`. Give an instance to ``uq.SVI(guide=...)``, or call
+    it on a Pyro model to get a guide for Pyro's own SVI.
+
+    Attributes
+    ----------
+    name
+        What ``fit.info["guide"]`` shows.
+    multimodal
+        Whether q can cover several modes. If not, the diagnosis says when several were found.
+
+    Examples
+    --------
+    Independent logistic distributions, whose tails are heavier than a normal's:
+
+    >>> import pyro, pyro.distributions as dist, pyrouq as uq, torch
+    >>> class Logistic(uq.guides.Family):
+    ...     def push(self, noise, start):
+    ...         loc = pyro.param("guide.loc", lambda: start.centres[0].clone())
+    ...         scale = pyro.param("guide.log_scale", lambda: start.sd.log()).exp()
+    ...         z = loc + scale * dist.Normal(0.0, 1.0).cdf(noise).logit(1e-6)
+    ...         return z, dist.Logistic(loc, scale).log_prob(z).sum()
+    >>> def model():
+    ...     pyro.sample("level", dist.Normal(3.0, 2.0))
+    >>> with pyro.get_param_store().scope():
+    ...     list(Logistic()(model)())
+    ['level']
+    """
+
+    name: ClassVar[str] = "custom"
+    multimodal: ClassVar[bool] = False
+
+    @abstractmethod
+    def push(self, noise: Tensor, start: Start) -> tuple[Tensor, Tensor] | Sample:
+        """Turn standard normal noise into a draw from q: the reparameterisation trick.
+
+        Take the parameters from `pyro.param`, under names that the model does not use, and draw
+        no other random numbers. It is compiled if it reads no tensor's value in Python.
+
+        Parameters
+        ----------
+        noise
+            ``(n_noise,)``.
+        start
+            Where to initialise q. ``start.centres[0]`` is a location, such as a mode, and
+            ``start.sd`` an sd around it. Each is ``(dim,)``.
+
+        Returns
+        -------
+        z, log_q
+            The draw ``(dim,)``, and its log density ``()``.
+        """
+
+    def n_noise(self, start: Start) -> int:
+        """How many standard normals a draw takes: by default, one for each latent value."""
+        return len(start.unit)
+
+    def n_parameters(self, dim: int) -> int:
+        """How many numbers are learnt: by default 2 `dim`. Over 50 million are refused."""
+        return 2 * dim
+
+    @property
+    def n_centres(self) -> int:
+        """How many separate starts it can use, as the rows of ``start.centres``."""
+        return 1
+
+    def __call__(self, model: Callable[..., Any], start: Start | None = None) -> "JointGuide":
+        """A Pyro guide for `model`. With no `start`, it starts narrow, near the prior's centre."""
+
+        def sample(*args: Any, **kwargs: Any) -> Sample:
+            nonlocal start
+            start = start or self._prior_start(lambda: model(*args, **kwargs))
+            noise = torch.randn_like(start.unit.new_empty(self.n_noise(start)))
+            return Sample(*self.push(noise, start))
+
+        return JointGuide(model, sample)
+
+    def require_room(self, dim: int) -> None:
+        if (count := self.n_parameters(dim)) > _MAX_PARAMETERS:
+            raise InputError(
+                f"A {self.name} guide on {dim:,} latent values has {count:,} parameters, and the "
+                f"limit is {_MAX_PARAMETERS:,}. Use guide='meanfield' or 'lowrank', or give fewer "
+                "weights a posterior, as BNN(stochastic='last') does."
+            )
+
+    def _prior_start(self, program: Callable[[], Any]) -> Start:
+        """The centre of the prior, and then random places around it."""
+        found = [_central_values(program, jitter=float(i > 0)) for i in range(self.n_centres)]
+        centres = torch.stack([torch.cat([v.reshape(-1) for v in one.values()]) for one in found])
+        self.require_room(centres.shape[1])
+        unit = torch.ones_like(centres[0])
+        return Start(centres, unit, 0.1 * unit)
+
+
+def zero_param(name: str, like: Tensor, *shape: int) -> Tensor:
+    """A parameter of the guide that starts at zero."""
+    return pyro.param(f"guide.{name}", lambda: like.new_zeros(shape or like.shape))
+
+
+def loc_and_log_scale(centre: Tensor, unit: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
+    """A learnt location and the log of a learnt scale, which start at `centre` and `sd`."""
+    return centre + unit * zero_param("loc", centre), sd.log() + zero_param("log_scale", centre)
+
+
+def standard_normal(like: Tensor) -> dist.Distribution:
+    """N(0, I) on vectors like this one."""
+    return dist.Normal(torch.zeros_like(like), 1.0, validate_args=False).to_event(1)
 
 
 class JointGuide:
-    """A Pyro guide that takes the model's arguments, and splits ``sample(...)`` among its sites."""
+    """A Pyro guide that takes the model's arguments, and splits ``sample(...)`` among its sites.
+
+    Pyro's `AutoContinuous` does the same, but fixes each site's support at the first run, where
+    here it may depend on earlier sites.
+    """
 
     def __init__(self, model: Callable[..., Any], sample: Callable[..., Sample]) -> None:
         self.model, self.sample = model, sample
@@ -70,12 +208,6 @@ class JointGuide:
         return values
 
 
-def central_vectors(program: Callable[[], Any], count: int) -> Tensor:
-    """``(count, dim)``: the centre of the prior, unconstrained, and then places around it."""
-    found = [_central_values(program, jitter=float(i > 0)) for i in range(count)]
-    return torch.stack([torch.cat([v.reshape(-1) for v in values.values()]) for values in found])
-
-
 def _central_values(program: Callable[[], Any], jitter: float) -> dict[str, Tensor]:
     values = {}
 
@@ -95,8 +227,12 @@ def _central_values(program: Callable[[], Any], jitter: float) -> dict[str, Tens
     return values
 
 
+class _AllSitesSeen(Exception):
+    pass
+
+
 def _constrained(
-    program: Callable[[], Any], free: dict[str, Tensor]
+    program: Callable[[], Any], unconstrained: dict[str, Tensor]
 ) -> list[tuple[handlers.Message, Tensor, Tensor]]:
     """Each site, its value and its log Jacobian.
 
@@ -105,101 +241,16 @@ def _constrained(
     found = []
 
     def choose(site: handlers.Message) -> Tensor:
-        fn, z = site["fn"], free[site["name"]]
+        fn, z = site["fn"], unconstrained[site["name"]]
         transform = biject_to(fn.support)
         value = transform(z)
         log_jacobian = transform.log_abs_det_jacobian(z, value)
         batch_shape = value.shape[: value.ndim - fn.event_dim]
         found.append((site, value, log_jacobian.reshape(*batch_shape, -1).sum(-1)))
-        if len(found) == len(free):
+        if len(found) == len(unconstrained):
             raise _AllSitesSeen
         return value
 
     with suppress(_AllSitesSeen), poutine.block(), handlers.Choose(choose):
         program()
     return found
-
-
-MAX_PARAMETERS = 50_000_000
-"""Of one guide. With its gradient and Adam's moments, that is about 2 GB in float32."""
-
-
-class Start(NamedTuple):
-    """Where a guide begins, in unconstrained space.
-
-    Attributes
-    ----------
-    centres
-        ``(centre, dim)``, the best first.
-    unit
-        The length by which parameters are measured, so that one learning rate suits all sites.
-    sd
-        The first spread around a centre.
-    """
-
-    centres: Tensor
-    unit: Tensor
-    sd: Tensor
-
-
-@dataclass(frozen=True)
-class Family(ABC, Storable):
-    """A distribution on the vector of all latent sites, unconstrained: a map of normal noise."""
-
-    name: ClassVar[str]
-    multimodal: ClassVar[bool] = False
-
-    def __call__(self, model: Callable[..., Any], start: Start | None = None) -> JointGuide:
-        """A Pyro guide for `model`. It starts narrow, near the prior's centre unless told where."""
-        found = [] if start is None else [start]
-
-        def sample(*args: Any, **kwargs: Any) -> Sample:
-            if not found:
-                centres = central_vectors(lambda: model(*args, **kwargs), self.n_centres)
-                self.require_room(centres.shape[1])
-                unit = torch.ones_like(centres[0])
-                found.append(Start(centres, unit, 0.1 * unit))
-            unit = found[0].unit
-            return self.push(torch.randn_like(unit.new_empty(self.n_noise(found[0]))), found[0])
-
-        return JointGuide(model, sample)
-
-    @abstractmethod
-    def push(self, noise: Tensor, start: Start) -> Sample:
-        """Standard normal noise to z and log q(z). Parameters come from `pyro.param`."""
-
-    @abstractmethod
-    def n_parameters(self, dim: int) -> int:
-        """How many numbers are learnt."""
-
-    def n_noise(self, start: Start) -> int:
-        """How many standard normals a draw takes."""
-        return len(start.unit)
-
-    @property
-    def n_centres(self) -> int:
-        """How many separate starts it can make use of."""
-        return 1
-
-    def require_room(self, dim: int) -> None:
-        if (count := self.n_parameters(dim)) > MAX_PARAMETERS:
-            raise InputError(
-                f"A {self.name} guide on {dim:,} latent values has {count:,} parameters, and the "
-                f"limit is {MAX_PARAMETERS:,}. Use guide='meanfield' or 'lowrank', or give fewer "
-                "weights a posterior, as BNN(stochastic='last') does."
-            )
-
-
-def zeros(name: str, like: Tensor, *shape: int) -> Tensor:
-    """A parameter of the guide that starts at zero."""
-    return pyro.param(f"guide.{name}", lambda: like.new_zeros(shape or like.shape))
-
-
-def loc_and_log_scale(centre: Tensor, unit: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
-    """A location and the log of a scale, which start at `centre` and `sd`."""
-    return centre + unit * zeros("loc", centre), sd.log() + zeros("log_scale", centre)
-
-
-def standard_log_prob(noise: Tensor) -> Tensor:
-    """The log density of N(0, I), over the last axis."""
-    return -0.5 * (noise**2).sum(-1) - 0.5 * noise.shape[-1] * math.log(2 * math.pi)

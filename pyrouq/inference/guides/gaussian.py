@@ -1,8 +1,8 @@
-"""Gaussian guides, and their mixture."""
+"""Guides beyond the mean field: full-rank and low-rank Gaussians, and a mixture of Gaussians."""
 
-import math
 from dataclasses import dataclass
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -12,36 +12,9 @@ from pyrouq.inference.guides.family import (
     Sample,
     Start,
     loc_and_log_scale,
-    standard_log_prob,
-    zeros,
+    standard_normal,
+    zero_param,
 )
-
-
-@dataclass(frozen=True)
-class MeanField(Family, stored_as="guides.MeanField"):
-    """Independent normals: z = μ + σ ε. On a net, this is Bayes by backprop (Blundell et al. 2015).
-
-    Where sites are correlated, its sds are too small.
-
-    Examples
-    --------
-    >>> import pyro, pyro.distributions as dist
-    >>> def model():
-    ...     pyro.sample("rate", dist.Gamma(3.0, 2.0))
-    >>> with pyro.get_param_store().scope():
-    ...     list(MeanField()(model)())
-    ['rate']
-    """
-
-    name = "meanfield"
-
-    def push(self, noise: Tensor, start: Start) -> Sample:
-        loc, log_scale = loc_and_log_scale(start.centres[0], start.unit, start.sd)
-        scale = log_scale.exp()
-        return Sample(loc + scale * noise, standard_log_prob(noise) - log_scale.sum(), (loc, scale))
-
-    def n_parameters(self, dim: int) -> int:
-        return 2 * dim
 
 
 @dataclass(frozen=True)
@@ -61,11 +34,12 @@ class FullRank(Family, stored_as="guides.FullRank"):
     def push(self, noise: Tensor, start: Start) -> Sample:
         loc, log_scale = loc_and_log_scale(start.centres[0], start.unit, start.sd)
         dim = len(loc)
-        index = torch.arange(dim, device=loc.device)
-        below = index[:, None] > index
+        # Pyro's LowerCholeskyAffine would have to form σ L, which makes a step slower.
+        lower = zero_param("lower", loc, dim, dim).tril(-1)
         # Each entry moves by the learning rate, so a long row must count for less.
-        mixed = noise + (zeros("lower", loc, dim, dim) * below) @ noise * min(1, 4 / dim**0.5)
-        return Sample(loc + log_scale.exp() * mixed, standard_log_prob(noise) - log_scale.sum())
+        mixed = noise + lower @ noise * min(1, 4 / dim**0.5)
+        log_q = standard_normal(noise).log_prob(noise) - log_scale.sum()
+        return Sample(loc + log_scale.exp() * mixed, log_q)
 
     def n_parameters(self, dim: int) -> int:
         return dim * (dim + 2)
@@ -91,15 +65,12 @@ class LowRank(Family, stored_as="guides.LowRank"):
     def push(self, noise: Tensor, start: Start) -> Sample:
         loc, log_scale = loc_and_log_scale(start.centres[0], start.unit, start.sd)
         dim, rank = len(loc), min(self.rank, len(loc))
-        factor = zeros("factor", loc, rank, dim) * min(1, 4 / rank**0.5)
+        factor = zero_param("factor", loc, rank, dim) * min(1, 4 / rank**0.5)
         mixed = noise[:dim] + (noise[dim:, None] * factor).sum(0)
-        # Woodbury's identity and the determinant lemma need only a rank × rank factor.
-        root = torch.linalg.cholesky(
-            torch.eye(rank, dtype=loc.dtype, device=loc.device) + factor @ factor.T
+        q = dist.LowRankMultivariateNormal(
+            torch.zeros_like(loc), factor.T, torch.ones_like(loc), validate_args=False
         )
-        inner = torch.linalg.solve_triangular(root, (factor @ mixed)[:, None], upper=False)
-        log_q = standard_log_prob(mixed) + 0.5 * (inner**2).sum() - root.diagonal().log().sum()
-        return Sample(loc + log_scale.exp() * mixed, log_q - log_scale.sum())
+        return Sample(loc + log_scale.exp() * mixed, q.log_prob(mixed) - log_scale.sum())
 
     def n_noise(self, start: Start) -> int:
         return len(start.unit) + min(self.rank, len(start.unit))
@@ -148,10 +119,11 @@ class Mixture(Family, stored_as="guides.Mixture"):
 
 def equal_mixture(noise: Tensor, locs: Tensor, log_scales: Tensor) -> Sample:
     """A draw from diagonal Gaussians ``(component, dim)``. The last of `noise` picks among them."""
-    count = len(locs)
-    level = count * (1 + torch.erf(noise[-1] / math.sqrt(2))) / 2
+    count, scales = len(locs), log_scales.exp()
+    level = count * dist.Normal(0.0, 1.0, validate_args=False).cdf(noise[-1])
     index = torch.arange(count, device=locs.device)
     chosen = (level >= index) & ((level < index + 1) | (index == count - 1))
-    z = (chosen[:, None] * (locs + log_scales.exp() * noise[:-1])).sum(0)
-    each = standard_log_prob((z - locs) / log_scales.exp()) - log_scales.sum(-1)
-    return Sample(z, each.logsumexp(0) - math.log(count))
+    z = (chosen[:, None] * (locs + scales * noise[:-1])).sum(0)
+    weights = dist.Categorical(logits=locs.new_zeros(count), validate_args=False)
+    components = dist.Normal(locs, scales, validate_args=False).to_event(1)
+    return Sample(z, dist.MixtureSameFamily(weights, components, validate_args=False).log_prob(z))
