@@ -12,8 +12,8 @@ from pyrouq.data.groups import Groups, split_groups
 from pyrouq.data.rows import row_index, training_rows, with_per_row
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.heads import Head
-from pyrouq.heads.input_noise import Averaged
 from pyrouq.heads.quadrature import normal_nodes
+from pyrouq.prediction.composite import AverageOverInputs
 from pyrouq.protocols import BoundModel, Component, Draw, Outputs
 from pyrouq.protocols.abilities import HasGroups
 
@@ -113,7 +113,7 @@ class Supervised(BoundModel, HasGroups):
         copies = batch._replace(x=None).take(torch.arange(len(x)).repeat_interleave(_COPIES))
         moved = (x.unsqueeze(1) + sd.unsqueeze(1) * nodes).flatten(0, 1)
         copies = self.prepared(copies._replace(x=moved))
-        return Averaged(self.predictive(outputs, draws, copies, rows * _COPIES), _COPIES)
+        return AverageOverInputs(self.predictive(outputs, draws, copies, rows * _COPIES), _COPIES)
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         return self.head.component(outputs, batch)

@@ -2,12 +2,11 @@
 
 from pyrouq.checks.advice import advise
 from pyrouq.checks.calibration import coverage, loo_pit, pit, qq, reliability
-from pyrouq.checks.comparison import compare
+from pyrouq.checks.comparison import baseline, compare
 from pyrouq.checks.cross_validation import cross_validate
 from pyrouq.checks.detection import error_detection, ood_detection, risk_coverage
 from pyrouq.checks.disentangling import disentanglement
 from pyrouq.checks.groups import by_group
-from pyrouq.checks.marginal import baseline
 from pyrouq.checks.priors import prior_sensitivity
 from pyrouq.checks.result import Check
 from pyrouq.checks.scores import Scores, score

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from pyrouq.core.settings import check_choice, check_count
 
 
-class Needs(NamedTuple):
+class _Needs(NamedTuple):
     classes: bool
     rows: int
     retrain: bool
@@ -73,7 +73,7 @@ def advise(
     >>> advise("classification", 50_000, retrain=False, want="epistemic")[0].name
     'Laplace approximation on the last layer'
     """
-    needs = Needs(
+    needs = _Needs(
         check_choice(task, "task", ("regression", "classification")) == "classification",
         check_count(rows, "rows"),
         check_choice(retrain, "retrain", (True, False)),
@@ -91,7 +91,7 @@ def _fitting(model: str, method: str, *more: str) -> str:
     return "\n".join([*lines, "pred = fit.predict(x_new)"])
 
 
-def _new_models(needs: Needs) -> Iterator[tuple[float, Choice]]:
+def _new_models(needs: _Needs) -> Iterator[tuple[float, Choice]]:
     head = f"head=uq.heads.{'Categorical' if needs.classes else 'Heteroscedastic'}()"
     net = f"uq.BNN({head})"
     gp = f"uq.GP({head}, inducing=100)" if needs.classes else "uq.GP()"
@@ -121,7 +121,7 @@ def _new_models(needs: Needs) -> Iterator[tuple[float, Choice]]:
         Choice(
             "Bayesian net, sampled",
             "Chains from several modes come nearest to the posterior, and give both parts.",
-            "It is the dearest to fit, and depends on the prior.",
+            "It is the slowest to fit, and depends on the prior.",
             _fitting(net, "sghmc" if large else "mclmc"),
         ),
     )
@@ -154,7 +154,7 @@ def _new_models(needs: Needs) -> Iterator[tuple[float, Choice]]:
     )
 
 
-def _trained_nets(needs: Needs) -> Iterator[tuple[float, Choice]]:
+def _trained_nets(needs: _Needs) -> Iterator[tuple[float, Choice]]:
     head = f"net, head=uq.heads.{'Categorical' if needs.classes else 'Gaussian'}(), pretrained=True"
     net = f"uq.BNN({head})"
     yield (
@@ -166,14 +166,14 @@ def _trained_nets(needs: Needs) -> Iterator[tuple[float, Choice]]:
             _fitting(f'uq.BNN({head}, stochastic="last")', "laplace"),
         ),
     )
-    mend = "uq.recalibrate(fit.predict(x_held), y_held)"
+    rescale = "uq.recalibrate(fit.predict(x_held), y_held)"
     yield (
         0 if needs.want == "aleatoric" else 4,
         Choice(
             "Temperature scaling" if needs.classes else "One noise level, rescaled",
-            "One number, learnt on held-out rows, mends the net's overall confidence.",
+            "One number, learnt on held-out rows, corrects the net's overall confidence.",
             "It has no epistemic part, so it cannot flag unfamiliar rows.",
-            f"{_fitting(net, 'map')}\npred = {mend}(pred)",
+            f"{_fitting(net, 'map')}\npred = {rescale}(pred)",
         ),
     )
     yield (
@@ -198,7 +198,7 @@ def _trained_nets(needs: Needs) -> Iterator[tuple[float, Choice]]:
         )
 
 
-def _conformal(needs: Needs, base: Choice) -> Choice:
+def _conformal(needs: _Needs, base: Choice) -> Choice:
     result = "sets" if needs.classes else "lower, upper"
     return Choice(
         "Conformal prediction",

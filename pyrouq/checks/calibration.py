@@ -1,7 +1,8 @@
-"""Do stated probabilities come true as often as they say?
+"""Calibration: do stated probabilities come true as often as they say?
 
-A curve is judged by its most surprising point, and that surprise by simulating correct curves.
-So a correct curve leaves the band anywhere with probability alpha, and not at each point.
+Each check sets a curve against a simultaneous band (Säilynoja et al. 2022). The curve's statistic
+is its least pointwise p-value, whose null distribution is simulated. So a correct model leaves the
+band anywhere with probability alpha, and not at each point.
 """
 
 from functools import lru_cache
@@ -25,93 +26,7 @@ from pyrouq.prediction.pit import jitter_for, jittered_cdf, pit_values
 from pyrouq.prediction.prediction import check_prediction
 from pyrouq.protocols.abilities import Conditioned
 
-GRID = (0.01, *(np.arange(1, 20) / 20).tolist(), 0.99)
-
-
-def ecdf_band(
-    u: np.ndarray, alpha: float, grid: tuple[float, ...] = GRID
-) -> tuple[pd.DataFrame, float]:
-    """The share of `u` up to each point of `grid`, with its band, and the curve's p-value."""
-    n, points = len(u), np.array(grid)
-    counts = np.sort(u).searchsorted(points, "right")
-    p_value, pointwise = _judge(binomial_p(counts, n, points).min(), _ecdf_null(n, grid), alpha)
-    lower, upper = binomial_band(n, points, pointwise)
-    table = {"expected": points, "observed": counts / n, "lower": lower, "upper": upper}
-    return pd.DataFrame(table), p_value
-
-
-def order_band(u: np.ndarray, alpha: float) -> tuple[pd.DataFrame, float]:
-    """Up to 60 order statistics of `u`, evenly spread in normal scores, with their band."""
-    n = len(u)
-    scores = np.linspace(-1, 1, 60) * special.ndtri(1 - 0.5 / n)
-    ranks = np.unique(np.round(special.ndtr(scores) * n + 0.5).astype(int).clip(1, n))
-    observed, law = np.sort(u)[ranks - 1], stats.beta(ranks, n + 1 - ranks)
-    surprise = 2 * np.minimum(law.cdf(observed), law.sf(observed)).min()
-    p_value, pointwise = _judge(surprise, _order_null(n, tuple(ranks)), alpha)
-    table = {
-        "expected": (ranks - 0.5) / n,
-        "observed": observed,
-        "lower": law.ppf(pointwise / 2),
-        "upper": law.isf(pointwise / 2),
-    }
-    return pd.DataFrame(table, pd.Index(ranks, name="rank")), p_value
-
-
-def binomial_p(count: np.ndarray, n: np.ndarray | int, p: np.ndarray | float) -> np.ndarray:
-    """Two-sided."""
-    return (2 * np.minimum(stats.binom.cdf(count, n, p), stats.binom.sf(count - 1, n, p))).clip(
-        0, 1
-    )
-
-
-def binomial_band(
-    n: np.ndarray | int, p: np.ndarray | float, alpha: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The shares whose `binomial_p` is at least `alpha`."""
-    return stats.binom.ppf(alpha / 2, n, p) / n, stats.binom.isf(alpha / 2, n, p) / n
-
-
-def _judge(surprise: float, null: np.ndarray, alpha: float) -> tuple[float, float]:
-    """The curve's p-value, and the pointwise level at which it would reach `alpha`."""
-    as_bad = int(null.searchsorted(surprise, "right"))
-    # Beyond the simulation's reach, continue in proportion.
-    p_value = as_bad / len(null) if as_bad else surprise / null[0] / len(null)
-    place = alpha * len(null)
-    pointwise = null[int(place)] if place >= 1 else place * null[0]
-    return float(p_value), float(pointwise * (1 - 1e-9))
-
-
-@lru_cache(32)
-def _ecdf_null(n: int, grid: tuple[float, ...]) -> np.ndarray:
-    cells = np.random.default_rng(0).multinomial(n, np.diff([0, *grid, 1]), 20_000)
-    least = np.ones(len(cells))
-    for counts, point in zip(cells.cumsum(1).T, grid, strict=False):
-        distinct, which = np.unique(counts, return_inverse=True)
-        least = np.minimum(least, binomial_p(distinct, n, point)[which])
-    return np.sort(least)
-
-
-@lru_cache(32)
-def _order_null(n: int, ranks: tuple[int, ...]) -> np.ndarray:
-    gaps = np.random.default_rng(0).dirichlet(np.diff([0, *ranks, n + 1]), 4000)
-    below = special.betainc(ranks, n + 1 - np.array(ranks), gaps.cumsum(1)[:, :-1].clip(0, 1))
-    return np.sort(2 * np.minimum(below, 1 - below).min(1))
-
-
-def shape_of(u: np.ndarray) -> str:
-    """The plainest name for how values depart from uniform."""
-    bias, spread = moments_of(u)
-    if max(abs(bias), abs(spread)) < 2:
-        return "the wrong shape"
-    if abs(spread) >= abs(bias):
-        return "too narrow" if spread > 0 else "too wide"
-    return "too low" if bias > 0 else "too high"
-
-
-def moments_of(u: np.ndarray) -> tuple[float, float]:
-    """z-scores of the mean of u and of |2u − 1|, each of which is uniform for a correct model."""
-    unit = (12 * len(u)) ** 0.5
-    return float((u.mean() - 0.5) * unit), float((np.abs(2 * u - 1).mean() - 0.5) * unit)
+_GRID = (0.01, *(np.arange(1, 20) / 20).tolist(), 0.99)
 
 
 def pit(
@@ -129,24 +44,46 @@ def pit(
     >>> [pit(Prediction.from_gaussians(0 * y + bias, 1), y).ok for bias in (0, 1)]
     [True, False]
     """
-    return uniformity("pit", uniforms(pred, y, output, seed), alpha)
+    return _uniformity("pit", uniforms(pred, y, output, seed), alpha)
 
 
-def uniformity(name: str, u: np.ndarray, alpha: float, **details: Any) -> Check:
-    table, p_value = ecdf_band(u, check_probability(alpha, "alpha"))
-    gap = float((table.observed - table.expected).abs().max())
-    if p_value > alpha:
-        message = (
-            f"The targets fall in their predicted distributions as they should. {_power(table)}"
-        )
+def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: int = 0) -> Check:
+    """`pit` with no held-out rows: each training row against the posterior of the others.
+
+    The values share their data, which makes the band somewhat generous (Gabry et al. 2019). It
+    warns where Pareto k is high, as it often is for nets. ``details["pareto_k"]`` has each row's.
+
+    Examples
+    --------
+    >>> import numpy as np, pyrouq as uq
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    >>> model = uq.BNN(hidden=[], head=uq.heads.Gaussian())
+    >>> fit = uq.fit(model, x[:150], (x + noise)[:150], method="laplace", seed=0)
+    >>> loo_pit(fit).ok
+    True
+    """
+    check_fit(fit).require_rows("LOO-PIT")
+    bound = fit.bound
+    column = output_column(bound.target, output)
+    bound.check_prediction()
+    y = bound.observed
+    if y is None or not bound.predicts_rows_apart or (bound.target.classes and y.ndim > 1):
+        raise UnsupportedError("LOO-PIT needs one separate target a row. Use held-out rows.")
+    loo, jitter = leave_one_out(fit), jitter_for(y, seed)
+    weights = torch.from_numpy(np.exp(loo.log_weights).T.copy())
+
+    def weighted(component: Any, y: Tensor, jitter: Tensor, weights: Tensor) -> Tensor:
+        cdf = torch.atleast_3d(jittered_cdf(component, y, jitter))[..., column]
+        return (weights * cdf.T).sum(1)
+
+    if isinstance(bound, Conditioned):
+        with loo.draws.running():
+            u = weighted(bound.left_out(loo.draws.values), y, jitter, weights)
     else:
-        message = (
-            f"The predicted distributions are {shape_of(u)}: their stated probabilities "
-            f"are off by up to {gap:.0%}."
-        )
-    return Check(
-        name, p_value > alpha, message, table, p_value, {"values": u, "gap": gap, **details}
-    )
+        chunks = loo.draws.prediction(bound.batch, bound.index).chunks
+        u = chunks.map(lambda m, *rest: weighted(m.component, *rest), y, jitter, weights)
+    loo.doubt("this fit")
+    return _uniformity("loo_pit", u.numpy(), alpha, pareto_k=loo.pareto_k)
 
 
 def coverage(
@@ -166,7 +103,7 @@ def coverage(
     _needs_numbers(pred, "coverage")
     depth = np.abs(2 * uniforms(pred, y, output, seed) - 1)
     least, most = pred.chunks.first.component.quantile_range
-    levels = tuple(v for v in GRID if v <= 2 * min(0.5 - least, most - 0.5) + 1e-9)
+    levels = tuple(v for v in _GRID if v <= 2 * min(0.5 - least, most - 0.5) + 1e-9)
     table, p_value = ecdf_band(depth, check_probability(alpha, "alpha"), levels or (0.5,))
     narrow, wide = (table.observed < table.lower).any(), (table.observed > table.upper).any()
     excess = np.maximum(table.lower - table.observed, table.observed - table.upper)
@@ -267,6 +204,12 @@ def reliability(
     return Check("reliability", p_value > alpha, message, table, p_value, details)
 
 
+def output_column(target: Target, output: str | None) -> int:
+    if output is None and len(target.names) == 1:
+        return 0
+    return target.names.index(check_choice(output, "output", target.names, "name one target; "))
+
+
 def uniforms(pred: Prediction, y: Any, output: str | None, seed: int) -> np.ndarray:
     """The PIT of one target."""
     values = check_prediction(pred).chunks.read(y)
@@ -274,10 +217,21 @@ def uniforms(pred: Prediction, y: Any, output: str | None, seed: int) -> np.ndar
     return pit_values(pred, values, seed).reshape(len(pred), -1)[:, column]
 
 
-def output_column(target: Target, output: str | None) -> int:
-    if output is None and len(target.names) == 1:
-        return 0
-    return target.names.index(check_choice(output, "output", target.names, "name one target; "))
+def _uniformity(name: str, u: np.ndarray, alpha: float, **details: Any) -> Check:
+    table, p_value = ecdf_band(u, check_probability(alpha, "alpha"))
+    gap = float((table.observed - table.expected).abs().max())
+    if p_value > alpha:
+        message = (
+            f"The targets fall in their predicted distributions as they should. {_power(table)}"
+        )
+    else:
+        message = (
+            f"The predicted distributions are {shape_of(u)}: their stated probabilities "
+            f"are off by up to {gap:.0%}."
+        )
+    return Check(
+        name, p_value > alpha, message, table, p_value, {"values": u, "gap": gap, **details}
+    )
 
 
 def _needs_numbers(pred: Prediction, check: str) -> None:
@@ -286,44 +240,94 @@ def _needs_numbers(pred: Prediction, check: str) -> None:
 
 
 def _power(table: pd.DataFrame) -> str:
-    blind = float((table.upper - table.lower).max() / 2)
-    return f"With this many rows, an error of about {blind:.0%} could go unseen."
+    undetectable = float((table.upper - table.lower).max() / 2)
+    return f"With this many rows, an error of about {undetectable:.0%} could go unseen."
 
 
-def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: int = 0) -> Check:
-    """`pit` with no held-out rows: each training row against the posterior of the others.
+def shape_of(u: np.ndarray) -> str:
+    """The plainest name for how values depart from uniform."""
+    bias, spread = moments_of(u)
+    if max(abs(bias), abs(spread)) < 2:
+        return "the wrong shape"
+    if abs(spread) >= abs(bias):
+        return "too narrow" if spread > 0 else "too wide"
+    return "too low" if bias > 0 else "too high"
 
-    The values share their data, which makes the band somewhat generous (Gabry et al. 2019). It
-    warns where Pareto k is high, as it often is for nets. ``details["pareto_k"]`` has each row's.
 
-    Examples
-    --------
-    >>> import numpy as np, pyrouq as uq
-    >>> x, noise = np.random.default_rng(0).normal(size=(2, 200))
-    >>> model = uq.BNN(hidden=[], head=uq.heads.Gaussian())
-    >>> fit = uq.fit(model, x[:150], (x + noise)[:150], method="laplace", seed=0)
-    >>> loo_pit(fit).ok
-    True
-    """
-    check_fit(fit).require_rows("LOO-PIT")
-    bound = fit.bound
-    column = output_column(bound.target, output)
-    bound.check_prediction()
-    y = bound.observed
-    if y is None or not bound.predicts_rows_apart or (bound.target.classes and y.ndim > 1):
-        raise UnsupportedError("LOO-PIT needs one separate target a row. Use held-out rows.")
-    loo, jitter = leave_one_out(fit), jitter_for(y, seed)
-    weights = torch.from_numpy(np.exp(loo.log_weights).T.copy())
+def moments_of(u: np.ndarray) -> tuple[float, float]:
+    """z-scores of the mean of u and of |2u − 1|, each of which is uniform for a correct model."""
+    unit = (12 * len(u)) ** 0.5
+    return float((u.mean() - 0.5) * unit), float((np.abs(2 * u - 1).mean() - 0.5) * unit)
 
-    def weighted(component: Any, y: Tensor, jitter: Tensor, weights: Tensor) -> Tensor:
-        cdf = torch.atleast_3d(jittered_cdf(component, y, jitter))[..., column]
-        return (weights * cdf.T).sum(1)
 
-    if isinstance(bound, Conditioned):
-        with loo.draws.running():
-            u = weighted(bound.left_out(loo.draws.values), y, jitter, weights)
-    else:
-        chunks = loo.draws.prediction(bound.batch, bound.index).chunks
-        u = chunks.map(lambda m, *rest: weighted(m.component, *rest), y, jitter, weights)
-    loo.doubt("this fit")
-    return uniformity("loo_pit", u.numpy(), alpha, pareto_k=loo.pareto_k)
+# Simultaneous bands.
+
+
+def ecdf_band(
+    u: np.ndarray, alpha: float, grid: tuple[float, ...] = _GRID
+) -> tuple[pd.DataFrame, float]:
+    """The share of `u` up to each point of `grid`, with its band, and the curve's p-value."""
+    n, points = len(u), np.array(grid)
+    counts = np.sort(u).searchsorted(points, "right")
+    p_value, pointwise = _judge(binomial_p(counts, n, points).min(), _ecdf_null(n, grid), alpha)
+    lower, upper = binomial_band(n, points, pointwise)
+    table = {"expected": points, "observed": counts / n, "lower": lower, "upper": upper}
+    return pd.DataFrame(table), p_value
+
+
+def order_band(u: np.ndarray, alpha: float) -> tuple[pd.DataFrame, float]:
+    """Up to 60 order statistics of `u`, evenly spread in normal scores, with their band."""
+    n = len(u)
+    scores = np.linspace(-1, 1, 60) * special.ndtri(1 - 0.5 / n)
+    ranks = np.unique(np.round(special.ndtr(scores) * n + 0.5).astype(int).clip(1, n))
+    observed, law = np.sort(u)[ranks - 1], stats.beta(ranks, n + 1 - ranks)
+    least_p = 2 * np.minimum(law.cdf(observed), law.sf(observed)).min()
+    p_value, pointwise = _judge(least_p, _order_null(n, tuple(ranks)), alpha)
+    table = {
+        "expected": (ranks - 0.5) / n,
+        "observed": observed,
+        "lower": law.ppf(pointwise / 2),
+        "upper": law.isf(pointwise / 2),
+    }
+    return pd.DataFrame(table, pd.Index(ranks, name="rank")), p_value
+
+
+def binomial_p(count: np.ndarray, n: np.ndarray | int, p: np.ndarray | float) -> np.ndarray:
+    """Two-sided."""
+    return (2 * np.minimum(stats.binom.cdf(count, n, p), stats.binom.sf(count - 1, n, p))).clip(
+        0, 1
+    )
+
+
+def binomial_band(
+    n: np.ndarray | int, p: np.ndarray | float, alpha: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The shares whose `binomial_p` is at least `alpha`."""
+    return stats.binom.ppf(alpha / 2, n, p) / n, stats.binom.isf(alpha / 2, n, p) / n
+
+
+def _judge(least_p: float, null: np.ndarray, alpha: float) -> tuple[float, float]:
+    """The curve's p-value, and the pointwise level at which it would reach `alpha`."""
+    as_bad = int(null.searchsorted(least_p, "right"))
+    # Beyond the simulation's reach, continue in proportion.
+    p_value = as_bad / len(null) if as_bad else least_p / null[0] / len(null)
+    place = alpha * len(null)
+    pointwise = null[int(place)] if place >= 1 else place * null[0]
+    return float(p_value), float(pointwise * (1 - 1e-9))
+
+
+@lru_cache(32)
+def _ecdf_null(n: int, grid: tuple[float, ...]) -> np.ndarray:
+    cells = np.random.default_rng(0).multinomial(n, np.diff([0, *grid, 1]), 20_000)
+    least = np.ones(len(cells))
+    for counts, point in zip(cells.cumsum(1).T, grid, strict=False):
+        distinct, which = np.unique(counts, return_inverse=True)
+        least = np.minimum(least, binomial_p(distinct, n, point)[which])
+    return np.sort(least)
+
+
+@lru_cache(32)
+def _order_null(n: int, ranks: tuple[int, ...]) -> np.ndarray:
+    gaps = np.random.default_rng(0).dirichlet(np.diff([0, *ranks, n + 1]), 4000)
+    below = special.betainc(ranks, n + 1 - np.array(ranks), gaps.cumsum(1)[:, :-1].clip(0, 1))
+    return np.sort(2 * np.minimum(below, 1 - below).min(1))

@@ -17,7 +17,7 @@ from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.fitting import bind
 from pyrouq.inference.registry import resolve
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.interleaved import Interleaved
+from pyrouq.prediction.composite import JoinedRows
 from pyrouq.protocols import Component
 
 
@@ -93,4 +93,4 @@ def _from_folds(
         start, stop = own.searchsorted([rows.start, rows.stop]).tolist()
         if stop > start:
             parts.append((source(slice(start, stop)), own[start:stop] - rows.start))
-    return Interleaved(parts)
+    return JoinedRows(parts)

@@ -36,14 +36,14 @@ def error_detection(
     >>> error_detection(pred, [1, 1, 0, 0]).details["auroc"]
     1.0
     """
-    loss, doubt = _losses(pred, y, output), _doubt(pred, by, output)
+    loss, score = _losses(pred, y, output), _uncertainty(pred, by, output)
     wrong = loss > (0 if pred.classes else np.quantile(loss, 0.8))
     if wrong.all() or not wrong.any():
         raise InputError(
             f"{'Every' if wrong.any() else 'No'} row is an error, so there are not two kinds to "
             "tell apart. Give more rows."
         )
-    return _roc("error_detection", doubt[~wrong], doubt[wrong], "errors", alpha)
+    return _roc("error_detection", score[~wrong], score[wrong], "errors", alpha)
 
 
 def ood_detection(
@@ -56,19 +56,19 @@ def ood_detection(
 ) -> Check:
     """The AUROC of uncertainty as a detector of out-of-distribution rows.
 
-    `familiar` and `unfamiliar` are predictions for the two kinds of row, or your own doubt for
-    each row of them. The rest is as in `error_detection`.
+    `familiar` and `unfamiliar` are predictions for the two kinds of row, or your own uncertainty
+    for each row of them. The rest is as in `error_detection`.
 
     Examples
     --------
     >>> ood_detection([0.1, 0.2, 0.3, 0.6], [0.5, 0.9]).details["auroc"]
     0.875
     """
-    usual, odd = (
-        _doubt(rows, by, output) if isinstance(rows, Prediction) else _scores(rows, name)
+    negatives, positives = (
+        _uncertainty(rows, by, output) if isinstance(rows, Prediction) else _scores(rows, name)
         for name, rows in {"familiar": familiar, "unfamiliar": unfamiliar}.items()
     )
-    return _roc("ood_detection", usual, odd, "unfamiliar rows", alpha)
+    return _roc("ood_detection", negatives, positives, "unfamiliar rows", alpha)
 
 
 def risk_coverage(
@@ -78,7 +78,7 @@ def risk_coverage(
 
     Risk is the error rate, or the mean squared error (Geifman and El-Yaniv 2017). The table has it
     beside the best that any order could do, and ``details["aurc"]`` is the area under it. The check
-    passes if errors rise with doubt beyond chance. `by` is as in `error_detection`.
+    passes if errors rise with uncertainty beyond chance. `by` is as in `error_detection`.
 
     Examples
     --------
@@ -86,17 +86,17 @@ def risk_coverage(
     >>> risk_coverage(pred, [1, 1, 1, 0]).table.risk.tolist()
     [0.0, 0.0, 0.0, 0.25]
     """
-    loss, doubt = _losses(pred, y, output), _doubt(pred, by, output)
+    loss, score = _losses(pred, y, output), _uncertainty(pred, by, output)
     kept = np.arange(1, len(loss) + 1)
     # Rows that tie share their losses, so that their order in the data cannot matter.
-    shared = pd.Series(loss).groupby(doubt).transform("mean").to_numpy()
-    risk = shared[doubt.argsort()].cumsum() / kept
+    shared = pd.Series(loss).groupby(score).transform("mean").to_numpy()
+    risk = shared[score.argsort()].cumsum() / kept
     table = pd.DataFrame(
         {"kept": kept / len(loss), "risk": risk, "best": np.sort(loss).cumsum() / kept}
     )
     p_value = 1.0
-    if len(loss) > 2 and len(set(loss)) > 1 and len(set(doubt)) > 1:
-        p_value = float(stats.spearmanr(doubt, loss, alternative="greater").pvalue)
+    if len(loss) > 2 and len(set(loss)) > 1 and len(set(score)) > 1:
+        p_value = float(stats.spearmanr(score, loss, alternative="greater").pvalue)
     ok, measure = p_value <= check_probability(alpha, "alpha"), "error rate"
     measure = measure if pred.classes else "mean squared error"
     message = (
@@ -108,23 +108,27 @@ def risk_coverage(
     return Check("risk_coverage", ok, message, table, p_value, details)
 
 
-def auroc(usual: np.ndarray, odd: np.ndarray) -> tuple[float, float]:
-    """P(an odd row scores higher), ties halved, and its standard error (DeLong et al. 1988)."""
-    ranks = stats.rankdata(np.r_[odd, usual])
-    wins = (ranks[: len(odd)] - stats.rankdata(odd)) / len(usual)
-    losses = (ranks[len(odd) :] - stats.rankdata(usual)) / len(odd)
+def auroc(negatives: np.ndarray, positives: np.ndarray) -> tuple[float, float]:
+    """P(a positive scores higher), ties halved, and its standard error (DeLong et al. 1988)."""
+    ranks = stats.rankdata(np.r_[positives, negatives])
+    wins = (ranks[: len(positives)] - stats.rankdata(positives)) / len(negatives)
+    losses = (ranks[len(positives) :] - stats.rankdata(negatives)) / len(positives)
     variance = sum(v.var(ddof=1) / len(v) if len(v) > 1 else np.nan for v in (wins, losses))
     return float(wins.mean()), float(variance**0.5)
 
 
-def _roc(name: str, usual: np.ndarray, odd: np.ndarray, what: str, alpha: float) -> Check:
+def _roc(name: str, negatives: np.ndarray, positives: np.ndarray, what: str, alpha: float) -> Check:
     from sklearn.metrics import roc_curve
 
-    area, se = auroc(usual, odd)
-    ranks = stats.rankdata(np.r_[usual, odd])
-    false_alarms, detections, _ = roc_curve(np.arange(len(ranks)) >= len(usual), ranks)
+    area, se = auroc(negatives, positives)
+    ranks = stats.rankdata(np.r_[negatives, positives])
+    false_alarms, detections, _ = roc_curve(np.arange(len(ranks)) >= len(negatives), ranks)
     tied = np.ptp(ranks) == 0
-    p_value = 1.0 if tied else float(stats.mannwhitneyu(odd, usual, alternative="greater").pvalue)
+    p_value = (
+        1.0
+        if tied
+        else float(stats.mannwhitneyu(positives, negatives, alternative="greater").pvalue)
+    )
     ok = p_value <= check_probability(alpha, "alpha")
     message = (
         f"Uncertainty picks out {what} {'better' if ok else 'no better'} than chance: the AUROC "
@@ -142,7 +146,7 @@ def _losses(pred: Prediction, y: Any, output: str | None) -> np.ndarray:
     return errors[:, output_column(pred.target, output)] ** 2
 
 
-def _doubt(pred: Prediction, by: Any, output: str | None) -> np.ndarray:
+def _uncertainty(pred: Prediction, by: Any, output: str | None) -> np.ndarray:
     if not isinstance(by, str):
         return _scores(pred.chunks.aligned(by, "by"), "by")
     values = uncertainty(pred, by).to_numpy().reshape(len(pred), -1)

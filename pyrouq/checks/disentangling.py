@@ -108,11 +108,11 @@ def disentanglement(
 def _verdict(base: _Parts, found: dict[str, _Parts], implied: float) -> Check:
     # Several targets have their own units, so each is measured against its own total.
     unit = (base.aleatoric + base.epistemic).mean(0) if base.aleatoric.shape[1] > 1 else 1.0
-    noise, doubt = ((part / unit).mean() for part in base)
-    records, faults = {"plain fit": (noise, doubt, 1.0, 1.0, "")}, []
+    noise, ignorance = ((part / unit).mean() for part in base)
+    records, faults = {"plain fit": (noise, ignorance, 1.0, 1.0, "")}, []
     for name, parts in found.items():
         aleatoric, epistemic = ((part / unit).mean() for part in parts)
-        a, e = aleatoric / noise, epistemic / doubt if doubt else 1.0
+        a, e = aleatoric / noise, epistemic / ignorance if ignorance else 1.0
         area = auroc((base.epistemic / unit).mean(1), (parts.epistemic / unit).mean(1))[0]
         rise = aleatoric - noise
         wanted = {
@@ -122,7 +122,7 @@ def _verdict(base: _Parts, found: dict[str, _Parts], implied: float) -> Check:
             },
             "label noise": {
                 f"the aleatoric part should rise towards ×{1 + implied:.2g}": a - 1 > implied / 3,
-                "the noise should not count as epistemic": rise > epistemic - doubt,
+                "the noise should not count as epistemic": rise > epistemic - ignorance,
             },
             "shifted inputs": {
                 f"the epistemic part should pick them out (AUROC {area:.2f})": e > 1 and area > 0.7
@@ -140,7 +140,7 @@ def _verdict(base: _Parts, found: dict[str, _Parts], implied: float) -> Check:
     table = pd.DataFrame.from_dict(records, "index", columns=columns)
     judged = ", ".join(table.index[table.outcome == "passed"])
     message = " ".join(faults) or f"Each part moves as it should with {judged}."
-    message = message if doubt else "The fit has no epistemic uncertainty at all. " + message
+    message = message if ignorance else "The fit has no epistemic uncertainty at all. " + message
     return Check("disentanglement", not faults, message, table)
 
 

@@ -13,7 +13,7 @@ from pyrouq.errors import DiagnosisWarning, warn
 from pyrouq.fitting import Fit, bind, fit_bound
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.export import function_value
-from pyrouq.prediction.mixture import attempt
+from pyrouq.protocols.component import attempt
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -53,7 +53,7 @@ def parameters(draws: Draws, most: int) -> dict[str, np.ndarray]:
     found = {}
     for name, values in sites.items():
         flat = values.reshape(len(values), -1).double().numpy()
-        for i in _spread(flat.shape[1], max(1, most // len(sites))):
+        for i in _evenly_spaced(flat.shape[1], max(1, most // len(sites))):
             place = ", ".join(map(str, np.unravel_index(i, values.shape[1:] or (1,))))
             found[f"{name}[{place}]" if values.ndim > 1 else name] = flat[:, i]
     return found
@@ -64,7 +64,7 @@ def predictions(draws: Draws, most: int) -> dict[str, np.ndarray]:
     bound = draws.bound
     if bound.observed is None:
         return {}
-    rows = _spread(len(bound.index), most)
+    rows = _evenly_spaced(len(bound.index), most)
     apart = not draws.keeps_rows_together and bound.batch.n_rows
     batch = bound.batch.take(torch.tensor(rows)) if apart else bound.batch
     values = attempt(lambda: draws.per_row(batch, function_value))
@@ -74,5 +74,5 @@ def predictions(draws: Draws, most: int) -> dict[str, np.ndarray]:
     return {f"prediction[{row}]": last[:, i if apart else row] for i, row in enumerate(rows)}
 
 
-def _spread(size: int, most: int) -> list[int]:
+def _evenly_spaced(size: int, most: int) -> list[int]:
     return np.unique(np.linspace(0, size - 1, min(size, most)).round().astype(int)).tolist()

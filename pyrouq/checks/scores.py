@@ -12,28 +12,11 @@ from pyrouq.core.settings import check_count, check_probability
 from pyrouq.errors import InputError
 from pyrouq.prediction import Prediction, integrals
 from pyrouq.prediction.decomposition import class_entropy
-from pyrouq.prediction.mixture import Mixture, attempt
+from pyrouq.prediction.mixture import Mixture
 from pyrouq.prediction.prediction import check_prediction
+from pyrouq.protocols.component import attempt
 
 Binning = Literal["width", "mass"]
-
-
-def bin_of(p: np.ndarray, bins: int, binning: Binning) -> np.ndarray:
-    """The bin of each probability. Equal probabilities always share one."""
-    edges = np.linspace(0, 1, bins + 1)[1:-1]
-    return np.searchsorted(edges if binning == "width" else np.quantile(p, edges), p)
-
-
-def gap_terms(p: np.ndarray, happened: np.ndarray, bins: int, binning: Binning) -> np.ndarray:
-    """One term a row, whose mean is Σ_b (n_b / n) |frequency_b − probability_b|.
-
-    That is the expected calibration error (Naeini et al. 2015), and the terms' spread gives its
-    standard error by the delta method.
-    """
-    which = bin_of(p, bins, binning)
-    return (happened - p) * np.sign(np.bincount(which, happened - p))[which]
-
-
 # Scores that are the root of the mean of their rows' terms.
 _ROOTS = ("rmse", "sharpness")
 
@@ -85,7 +68,7 @@ def score(
     bins
         For the calibration errors.
     metrics
-        The keys to compute, if not all. ``crps`` is by far the dearest. Numbers get ``entropy``,
+        The keys to compute, if not all. ``crps`` is by far the slowest. Numbers get ``entropy``,
         the differential entropy, only when it is named here.
 
     Examples
@@ -206,22 +189,38 @@ def _probability_var(m: Mixture, y: Tensor) -> Tensor:
     return m.average((m.component.probs() - m.probs) ** 2).mean(-1)
 
 
-def _right(p: Any, y: Any) -> Any:
+def _correct(p: Any, y: Any) -> Any:
     return y[np.arange(len(y)), p.argmax(1)]
+
+
+def bin_of(p: np.ndarray, bins: int, binning: Binning) -> np.ndarray:
+    """The bin of each probability. Equal probabilities always share one."""
+    edges = np.linspace(0, 1, bins + 1)[1:-1]
+    return np.searchsorted(edges if binning == "width" else np.quantile(p, edges), p)
+
+
+def _ece_terms(p: np.ndarray, happened: np.ndarray, bins: int, binning: Binning) -> np.ndarray:
+    """One term a row, whose mean is Σ_b (n_b / n) |frequency_b − probability_b|.
+
+    That is the expected calibration error (Naeini et al. 2015), and the terms' spread gives its
+    standard error by the delta method.
+    """
+    which = bin_of(p, bins, binning)
+    return (happened - p) * np.sign(np.bincount(which, happened - p))[which]
 
 
 _CLASS_RULES: Mapping[str, Callable[[Mixture, Tensor], Tensor]] = {
     "nll": _class_nll,
-    "accuracy": lambda m, y: _right(m.probs, y),
+    "accuracy": lambda m, y: _correct(m.probs, y),
     "brier": _brier,
     "entropy": lambda m, y: class_entropy(m),
     "probability_var": _probability_var,
 }
 
 _BINNED_RULES: Mapping[str, Callable[[np.ndarray, np.ndarray, int], np.ndarray]] = {
-    "ece": lambda p, y, bins: gap_terms(p.max(1), _right(p, y), bins, "width"),
-    "ece_equal_mass": lambda p, y, bins: gap_terms(p.max(1), _right(p, y), bins, "mass"),
+    "ece": lambda p, y, bins: _ece_terms(p.max(1), _correct(p, y), bins, "width"),
+    "ece_equal_mass": lambda p, y, bins: _ece_terms(p.max(1), _correct(p, y), bins, "mass"),
     "ece_per_class": lambda p, y, bins: np.mean(
-        [gap_terms(p[:, k], y[:, k], bins, "width") for k in range(p.shape[1])], 0
+        [_ece_terms(p[:, k], y[:, k], bins, "width") for k in range(p.shape[1])], 0
     ),
 }

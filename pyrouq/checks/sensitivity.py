@@ -78,10 +78,10 @@ def sobol(
     )
     if not pred.classes and pred.chunks.first.component.epistemic_var().any():
         message += " The spread leaves out what is unsure within a draw, such as a GP's function."
-    tangled = _most_correlated(table.set_axis(names, axis=1))
-    if tangled:
-        message += f" But {tangled}, so these indices rest on rows unlike the data."
-    return Check("sobol", not tangled, message, result, details={"level": level})
+    correlated = _most_correlated(table.set_axis(names, axis=1))
+    if correlated:
+        message += f" But {correlated}, so these indices rest on rows unlike the data."
+    return Check("sobol", not correlated, message, result, details={"level": level})
 
 
 def _table(x: Any) -> pd.DataFrame:

@@ -21,8 +21,8 @@ from pyrouq.fitting import bind, fit_bound
 from pyrouq.fitting.draws import Draws
 from pyrouq.inference.method import Method
 from pyrouq.inference.registry import resolve
-from pyrouq.prediction.mixture import attempt
 from pyrouq.protocols import BoundModel
+from pyrouq.protocols.component import attempt
 
 _PARAMETERS, _PREDICTIONS = 12, 3
 

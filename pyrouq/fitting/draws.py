@@ -65,11 +65,11 @@ class Draws:
         if check_count(n, "draws") >= len(self):
             return self
         logits = torch.zeros(len(self)) if self.log_weights is None else self.log_weights
-        return self._at(_spread(n, logits))
+        return self._at(_resample(n, logits))
 
     def resampled(self, n: int) -> "Draws":
         """Equally weighted draws: `n` of them, if these are weighted."""
-        return self if self.log_weights is None else self._at(_spread(n, self.log_weights))
+        return self if self.log_weights is None else self._at(_resample(n, self.log_weights))
 
     def _at(self, which: Tensor) -> "Draws":
         values = {name: value[which] for name, value in self.values.items()}
@@ -106,20 +106,19 @@ class Draws:
         kept = {k: v for k, v in self.values.items() if k not in self._row_sites}
         return replace(self, values=kept or {"_none": torch.zeros(len(self))})
 
-    def prediction(self, batch: Batch, index: pd.Index) -> Prediction:
-        whole = self.keeps_rows_together or not batch.n_rows
-        outputs, at_once = self.outputs, 0 if whole else self._chunk_size
-        if not whole and self._compiles(batch):
-            outputs, at_once = CompiledOutputs(self.bound), max(1, at_once // BLOCK) * BLOCK
+    def prediction(self, batch: Batch, index: pd.Index, executor: Any = None) -> Prediction:
+        outputs, size = self.outputs, self._chunk_size(batch, self.keeps_rows_together)
+        if size and self._compiles(batch):
+            outputs, size = CompiledOutputs(self.bound), max(1, size // BLOCK) * BLOCK
 
         def source(rows: slice, outputs: Outputs = outputs, apart: bool = False) -> Component:
             with self.running():
-                part = batch if whole else batch.take(rows)
+                part = batch.take(rows) if size else batch
                 values = self.values | (self._levels(part, rows.start) if apart else {})
-                return self.bound.predictive(outputs, values, part, at_once)
+                return self.bound.predictive(outputs, values, part, size or 0)
 
         sampled = partial(source, outputs=self.outputs, apart=True) if self._unfitted else None
-        layout = whole, at_once or None, sampled
+        layout = size is None, size, sampled, executor
         return Prediction(source, index, self.bound.target, len(self), self.log_weights, *layout)
 
     @property
@@ -147,35 +146,30 @@ class Draws:
     def per_row(self, batch: Batch, fn: Callable[[Component], Tensor]) -> Tensor:
         """``(chain, draw, row, ...)``: `fn` of each chunk's component."""
         with self.running():
-            parts = []
-            for i, (part, size) in enumerate(self._chunks(batch, self.keeps_rows_together)):
+            parts, size = [], self._chunk_size(batch, self.keeps_rows_together)
+            for i, part in enumerate(batch.chunks(size)):
                 torch.default_generator.manual_seed(self.seed)  # A draw's noise is shared by rows.
                 values = self.values | self._levels(part, i)
-                component = self.bound.predictive(self.outputs, values, part, size)
+                component = self.bound.predictive(self.outputs, values, part, size or 0)
                 torch.default_generator.manual_seed(self.seed + 1 + i)  # That of y is not.
                 parts.append(fn(component))
         return self.by_chain(torch.cat(parts, 1))
 
     def log_likelihood(self) -> Tensor:
         """``(chain, draw, row)`` on the training rows."""
-        chunks = self._chunks(self.bound.batch, not self.bound.independent_rows)
-        parts = []
-        for part, _ in chunks:
+        batch, parts = self.bound.batch, []
+        for part in batch.chunks(self._chunk_size(batch, not self.bound.independent_rows)):
             with self.running():
                 parts.append(self.bound.log_likelihood(self.outputs, self.values, part))
         return self.by_chain(torch.cat(parts, 1))
 
-    @property
-    def _chunk_size(self) -> int:
+    def _chunk_size(self, batch: Batch, coupled: bool) -> int | None:
+        """None for all the rows at once."""
+        if coupled or not batch.n_rows:
+            return None
         if isinstance(self.bound, HasProcess):
             return self.bound.rows_at_once(len(self))
         return rows_per_chunk(len(self))
-
-    def _chunks(self, batch: Batch, whole: bool) -> list[tuple[Batch, int]]:
-        size = self._chunk_size
-        if whole or not batch.n_rows:
-            return [(batch, 0)]
-        return [(batch.take(slice(i, i + size)), size) for i in range(0, batch.n_rows, size)]
 
     def traced(self, read: Callable[[Any], dict[str, Tensor]]) -> dict[str, Tensor]:
         """``(chain, draw, ...)`` for each value that `read` takes from the program's trace."""
@@ -213,7 +207,7 @@ class Draws:
         )
 
 
-def _spread(n: int, log_weights: Tensor) -> Tensor:
+def _resample(n: int, log_weights: Tensor) -> Tensor:
     """Systematic resampling, with no randomness."""
     weights = (log_weights.double() - log_weights.max()).exp()
     places = (torch.arange(n, dtype=torch.float64) + 0.5) / n

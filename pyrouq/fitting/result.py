@@ -24,7 +24,6 @@ from pyrouq.fitting.labels import Coords, Dims, Labeller
 from pyrouq.fitting.redraw import redrawn
 from pyrouq.inference.method import Method
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.executor import spread
 from pyrouq.protocols import BoundModel, Posterior
 
 
@@ -157,7 +156,7 @@ class Fit(Storable, stored_as="fitting.Fit"):
 
         def predict_with(source: Draws) -> Prediction:
             source = source if x is None else source.for_new_rows()
-            return spread(source.prediction(batch, index), executor)
+            return source.prediction(batch, index, executor)
 
         if fresh:
             return redrawn(self, predict_with, source, draws, sampling, tolerance)

@@ -21,6 +21,7 @@ from pyrouq.core.torch_internals import map_tensors
 from pyrouq.data.batch import Batch
 from pyrouq.gp.inducing import spread
 from pyrouq.heads.quadrature import normal_quantiles, rule, sobol
+from pyrouq.prediction.composite import Average
 from pyrouq.protocols import Component, FromDistribution
 
 _LEAST_PAIRS = 2
@@ -31,7 +32,7 @@ def nodes_per_draw(n_draws: int) -> int:
     return 2 * max(_LEAST_PAIRS, _PAIRS_OVER_ALL_DRAWS // n_draws)
 
 
-class Integrated(Component):
+class Integrated(Average):
     """A head's component averaged over f ~ Normal(raw, sd), whose spread counts as epistemic.
 
     Each draw has its own nodes, so the mixture over all draws is far finer than any one's. They
@@ -44,6 +45,8 @@ class Integrated(Component):
     raw, sd
         ``(..., row, k)``. `sd` covers the leading outputs: a head's own have none.
     """
+
+    axis = 0
 
     def __init__(self, component: Callable[[Tensor], Component], raw: Tensor, sd: Tensor) -> None:
         self.component, self.raw, self.sd = component, raw, sd
@@ -64,11 +67,11 @@ class Integrated(Component):
             return raw + shift
         return torch.cat([raw[..., :k] + shift, raw[..., k:].expand(*shift.shape[:-1], -1)], -1)
 
+    def members(self, method: str, *y: Tensor) -> Tensor:
+        return self._by_node(getattr(self.inner, method)(*y))
+
     def _by_node(self, values: Tensor) -> Tensor:
         return values.reshape(*self.shape, *values.shape[1:])
-
-    def _average(self, values: Tensor) -> Tensor:
-        return self._by_node(values).mean(0)
 
     def at_random(self, shape: tuple[int, ...] = ()) -> Component:
         """The head's component at new draws of f."""
@@ -79,33 +82,13 @@ class Integrated(Component):
         return _Distribution(self)
 
     def parameters(self) -> dict[str, Tensor]:
-        return {name: self._average(value) for name, value in self.inner.parameters().items()}
-
-    def log_prob(self, y: Tensor) -> Tensor:
-        values = self._by_node(self.inner.log_prob(y))
-        return values.logsumexp(0) - math.log(len(values))
-
-    def cdf(self, y: Tensor) -> Tensor:
-        return self._average(self.inner.cdf(y))
+        return {name: self._by_node(v).mean(0) for name, v in self.inner.parameters().items()}
 
     def sample(self) -> Tensor:
         return self.at_random().sample()
 
-    def mean(self) -> Tensor:
-        return self._average(self.inner.mean())
-
-    def aleatoric_var(self) -> Tensor:
-        return self._average(self.inner.aleatoric_var())
-
     def epistemic_var(self) -> Tensor:
-        between = self._by_node(self.inner.mean()).var(0, correction=0)
-        return between + self._average(self.inner.epistemic_var())
-
-    def probs(self) -> Tensor:
-        return self._average(self.inner.probs())
-
-    def aleatoric_entropy(self) -> Tensor:
-        return self._average(self.inner.aleatoric_entropy())
+        return self.var_of_means() + super().epistemic_var()
 
 
 class _Distribution(TorchDistribution):

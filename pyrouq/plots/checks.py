@@ -1,6 +1,6 @@
-"""Pictures of the checks.
+"""Plots of the checks.
 
-Each takes the arguments of the check of its name, or that check's result. Calls on the same axes
+Each takes the arguments of the check of its name, or that check's result. Curves on the same axes
 are drawn over each other, under their `label`.
 """
 
@@ -28,15 +28,7 @@ from pyrouq.plots.canvas import (
 from pyrouq.prediction import Prediction
 
 _EXPECTED = "range for a calibrated model"
-
-
-def result_of(check: Callable[..., Check], first: Any, *args: Any, **options: Any) -> Check:
-    """Run a check, unless `first` is already its result."""
-    if not isinstance(first, Check):
-        return check(first, *args, **options)
-    if first.name != check.__name__:
-        raise InputError(f"That is the result of {first.name}: plot it with uq.plots.{first.name}.")
-    return first
+_MOST_ROWS = 18
 
 
 def calibration(pred: Prediction, y: Any, **options: Any) -> Axes:
@@ -54,7 +46,7 @@ def coverage(
     pred: Any, y: Any = None, *, label: Any = None, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """The share of targets inside each interval. Below the band, intervals are too narrow."""
-    table, ax = result_of(checks.coverage, pred, y, **options).table, axes(ax)
+    table, ax = _result_of(checks.coverage, pred, y, **options).table, axes(ax)
     _against_diagonal(ax, table, label)
     return finish(ax, "Coverage", "level of the interval", "share of targets inside it")
 
@@ -63,7 +55,7 @@ def reliability(
     pred: Any, y: Any = None, *, label: Any = None, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """Observed frequency against stated probability."""
-    check, ax = result_of(checks.reliability, pred, y, **options), axes(ax)
+    check, ax = _result_of(checks.reliability, pred, y, **options), axes(ax)
     table, of_class = check.table, check.details["class"]
     style, first = series(ax, label, "observed")
     # Each curve has its own bins, and so its own bars.
@@ -79,19 +71,19 @@ def pit(
     pred: Any, y: Any = None, *, label: Any = None, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """How the distribution of F(y) departs from uniform. A calibrated model stays in the band."""
-    return _departure(result_of(checks.pit, pred, y, **options), "PIT", label, ax)
+    return _pit_plot(_result_of(checks.pit, pred, y, **options), "PIT", label, ax)
 
 
 def loo_pit(fit: Any, *, label: Any = None, ax: Axes | None = None, **options: Any) -> Axes:
     """As `pit`, on the training rows, each left out in turn."""
-    return _departure(result_of(checks.loo_pit, fit, **options), "LOO-PIT", label, ax)
+    return _pit_plot(_result_of(checks.loo_pit, fit, **options), "LOO-PIT", label, ax)
 
 
 def qq(
     pred: Any, y: Any = None, *, label: Any = None, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """Sorted normalised errors against a standard normal's. Steep ends are heavy tails."""
-    table, ax = result_of(checks.qq, pred, y, **options).table, axes(ax)
+    table, ax = _result_of(checks.qq, pred, y, **options).table, axes(ax)
     _against_diagonal(ax, table, label, ls="")
     return finish(ax, "Q-Q plot of normalised errors", "normal quantile", "normalised error")
 
@@ -106,7 +98,7 @@ def error_detection(
     **options: Any,
 ) -> Axes:
     """The ROC curve of uncertainty as a detector of errors."""
-    return _roc(result_of(checks.error_detection, pred, y, by, **options), "errors", label, ax)
+    return _roc(_result_of(checks.error_detection, pred, y, by, **options), "errors", label, ax)
 
 
 def ood_detection(
@@ -119,7 +111,7 @@ def ood_detection(
     **options: Any,
 ) -> Axes:
     """The ROC curve of uncertainty as a detector of out-of-distribution rows."""
-    check = result_of(checks.ood_detection, familiar, unfamiliar, by, **options)
+    check = _result_of(checks.ood_detection, familiar, unfamiliar, by, **options)
     return _roc(check, "unfamiliar rows", label, ax)
 
 
@@ -133,7 +125,7 @@ def risk_coverage(
     **options: Any,
 ) -> Axes:
     """The error that remains as the least sure rows are set aside."""
-    check, ax = result_of(checks.risk_coverage, pred, y, by, **options), axes(ax)
+    check, ax = _result_of(checks.risk_coverage, pred, y, by, **options), axes(ax)
     table, (style, first) = check.table, series(ax, label, "by uncertainty")
     if first:
         ax.axhline(table.risk.iloc[-1], ls=":", color=GREY, label="at random")
@@ -142,51 +134,11 @@ def risk_coverage(
     return finish(ax, "Risk against coverage", "share of rows kept", check.details["measure"])
 
 
-def _against_diagonal(ax: Axes, table: Any, label: Any, **more: Any) -> None:
-    style, first = series(ax, label, "observed")
-    if first:
-        ax.fill_between(table.expected, table.lower, table.upper, color=BAND, label=_EXPECTED)
-        ax.plot(table.expected, table.expected, ":", color=GREY, lw=1)
-    ax.plot(table.expected, table.observed, **style, **more)
-
-
-def departure(ax: Axes, table: Any, label: Any, band: str = _EXPECTED) -> None:
-    """An ECDF minus the uniform one, which magnifies what a diagonal would hide."""
-    grid = np.r_[0, table.expected, 1]
-    observed, lower, upper = (
-        np.r_[0, table[name], 1] - grid for name in ("observed", "lower", "upper")
-    )
-    style, first = series(ax, label, "observed")
-    if first:
-        ax.fill_between(grid, lower, upper, color=BAND, label=band)
-        ax.axhline(0, ls=":", color=GREY, lw=1)
-    ax.plot(grid, observed, **style)
-
-
-def _departure(check: Check, title: str, label: Any, ax: Axes | None) -> Axes:
-    departure(ax := axes(ax), check.table, label)
-    return finish(ax, title, "predicted quantile", "share below it, minus expected", below=True)
-
-
-def _roc(check: Check, what: str, label: Any, ax: Axes | None) -> Axes:
-    style, first = series(ax := axes(ax), label, "uncertainty")
-    style["label"] += f" (AUROC {check.details['auroc']:.2f})"
-    if first:
-        ax.plot([0, 1], [0, 1], ":", color=GREY, label="chance")
-    ax.plot(check.table.false_alarms, check.table.detections, markevery=0.1, **style)
-    return finish(
-        ax, f"Detecting {what}", "share of other rows flagged", f"share of {what} flagged"
-    )
-
-
-_MOST_ROWS = 18
-
-
 def by_group(
     pred: Any, y: Any = None, by: Any = None, *, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """Each group's coverage or accuracy. Of many columns, the least calibrated are shown."""
-    check = result_of(checks.by_group, pred, y, by, **options)
+    check = _result_of(checks.by_group, pred, y, by, **options)
     columns = check.table.p_value.groupby("by", sort=False).min().sort_values(kind="stable")
     table = check.table.loc[columns.index]
     table = table[table.p_value.rank(method="first").le(6) | (np.arange(len(table)) < _MOST_ROWS)]
@@ -204,7 +156,7 @@ def baseline(
     pred: Any, y: Any = None, y_train: Any = None, *, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """The model's scores as shares of those of a baseline that ignores the inputs."""
-    table = result_of(checks.baseline, pred, y, y_train, **options).table
+    table = _result_of(checks.baseline, pred, y, y_train, **options).table
     table = table.rename({"accuracy": "error rate"})
     table.loc[table.index == "error rate"] = 1 - table.loc[table.index == "error rate"]
     ax, share = axes(ax, len(table)), (table.model / table.baseline).replace(np.inf, np.nan)
@@ -225,7 +177,7 @@ def sbc(check: Check, *, most: int = 4, ax: Axes | None = None) -> Axes:
     """
     table, ax = _given(check, "sbc").table, axes(ax)
     for name in table.sort_values("p_value", kind="stable").index[:most]:
-        departure(ax, check.details["curves"][name], name, "range for a correct method")
+        _ecdf_difference(ax, check.details["curves"][name], name, "range for a correct method")
     title = "Simulation-based calibration"
     return finish(ax, title, "rank of the true value", "share below it, minus expected", below=True)
 
@@ -251,7 +203,7 @@ def disentanglement(check: Check, *, ax: Axes | None = None) -> Axes:
 
 def prior_sensitivity(fit: Any, *, ax: Axes | None = None, **options: Any) -> Axes:
     """How far each quantity moves when the prior, or the likelihood, is raised to a power."""
-    check = result_of(checks.prior_sensitivity, fit, **options)
+    check = _result_of(checks.prior_sensitivity, fit, **options)
     table = check.table.nlargest(_MOST_ROWS, "prior")
     ax, at = axes(ax, len(table)), np.arange(len(table))
     ax.plot(table.prior, at, "o", color=ORANGE, label="prior")
@@ -264,7 +216,7 @@ def prior_sensitivity(fit: Any, *, ax: Axes | None = None, **options: Any) -> Ax
 
 def sobol(fit: Any, x: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
     """The largest Sobol indices, each with its posterior interval."""
-    check = result_of(checks.sobol, fit, x, **options)
+    check = _result_of(checks.sobol, fit, x, **options)
     table = check.table.head(_MOST_ROWS)
     ax, at = axes(ax, len(table) * 3 // 2), np.arange(len(table))
     for shift, kind, colour, marker, label in (
@@ -279,7 +231,53 @@ def sobol(fit: Any, x: Any = None, *, ax: Axes | None = None, **options: Any) ->
     return finish(ax, "Sobol sensitivity", xlabel, below=True)
 
 
+def _result_of(check: Callable[..., Check], first: Any, *args: Any, **options: Any) -> Check:
+    """Run a check, unless `first` is already its result."""
+    if not isinstance(first, Check):
+        return check(first, *args, **options)
+    if first.name != check.__name__:
+        raise InputError(f"That is the result of {first.name}: plot it with uq.plots.{first.name}.")
+    return first
+
+
 def _given(check: Any, name: str) -> Check:
     if not isinstance(check, Check) or check.name != name:
         raise InputError(f"Give the result of uq.checks.{name}, which refits the model.")
     return check
+
+
+def _against_diagonal(ax: Axes, table: Any, label: Any, **more: Any) -> None:
+    style, first = series(ax, label, "observed")
+    if first:
+        ax.fill_between(table.expected, table.lower, table.upper, color=BAND, label=_EXPECTED)
+        ax.plot(table.expected, table.expected, ":", color=GREY, lw=1)
+    ax.plot(table.expected, table.observed, **style, **more)
+
+
+def _ecdf_difference(ax: Axes, table: Any, label: Any, band: str = _EXPECTED) -> None:
+    """An ECDF minus the uniform one, which magnifies what a diagonal would hide."""
+    grid = np.r_[0, table.expected, 1]
+    observed, lower, upper = (
+        np.r_[0, table[name], 1] - grid for name in ("observed", "lower", "upper")
+    )
+    style, first = series(ax, label, "observed")
+    if first:
+        ax.fill_between(grid, lower, upper, color=BAND, label=band)
+        ax.axhline(0, ls=":", color=GREY, lw=1)
+    ax.plot(grid, observed, **style)
+
+
+def _pit_plot(check: Check, title: str, label: Any, ax: Axes | None) -> Axes:
+    _ecdf_difference(ax := axes(ax), check.table, label)
+    return finish(ax, title, "predicted quantile", "share below it, minus expected", below=True)
+
+
+def _roc(check: Check, what: str, label: Any, ax: Axes | None) -> Axes:
+    style, first = series(ax := axes(ax), label, "uncertainty")
+    style["label"] += f" (AUROC {check.details['auroc']:.2f})"
+    if first:
+        ax.plot([0, 1], [0, 1], ":", color=GREY, label="chance")
+    ax.plot(check.table.false_alarms, check.table.detections, markevery=0.1, **style)
+    return finish(
+        ax, f"Detecting {what}", "share of other rows flagged", f"share of {what} flagged"
+    )

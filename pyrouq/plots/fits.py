@@ -1,4 +1,4 @@
-"""Pictures of a fit as a whole. For traces and posteriors of parameters, use ArviZ."""
+"""Plots of a fit as a whole. For traces and posteriors of parameters, use ArviZ."""
 
 from typing import Any
 

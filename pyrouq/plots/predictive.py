@@ -1,4 +1,4 @@
-"""Pictures of predictions."""
+"""Plots of predictions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,8 +15,8 @@ from pyrouq.plots.canvas import BLUE, GREY, ORANGE, RED, axes, finish, literal, 
 from pyrouq.posthoc.augmentation import predictor
 from pyrouq.posthoc.reliability import Part, uncertainty
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.mixture import attempt
 from pyrouq.prediction.prediction import check_prediction
+from pyrouq.protocols.component import attempt
 
 
 def bands(

@@ -11,10 +11,9 @@ from pyrouq.core.isolation import isolated, resolve_seed
 from pyrouq.core.settings import check_count
 from pyrouq.errors import InputError
 from pyrouq.fitting import Fit
-from pyrouq.heads.input_noise import Averaged
 from pyrouq.posthoc.transforms import Transform
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.interleaved import Interleaved
+from pyrouq.prediction.composite import AverageOverInputs, JoinedRows
 from pyrouq.prediction.prediction import check_prediction
 from pyrouq.protocols import Component
 
@@ -39,7 +38,7 @@ def augment(
 ) -> Prediction:
     """Predict from `n` randomly changed copies of `x`, and mix the results (Wang et al. 2019).
 
-    The spread over copies is doubt about the input, so it counts as aleatoric. Epistemic
+    The spread over copies is uncertainty in the input, so it counts as aleatoric. Epistemic
     uncertainty stays the spread over posterior draws.
 
     Parameters
@@ -85,6 +84,6 @@ def augment(
 def _averaged(copies: Sequence[Prediction], rows: slice) -> Component:
     first = np.arange(rows.stop - rows.start) * len(copies)
     parts = [(pred.chunks.source(rows), first + i) for i, pred in enumerate(copies)]
-    component = Averaged(Interleaved(parts), len(copies))
+    component = AverageOverInputs(JoinedRows(parts), len(copies))
     component.reason = "it is an average over copies"
     return component

@@ -17,6 +17,8 @@ from pyrouq.prediction import Prediction
 from pyrouq.prediction.prediction import check_prediction
 from pyrouq.protocols import ROW
 
+_INTERVALS, _SETS = ("normalized", "absolute", "cqr"), ("lac", "aps")
+
 
 def conformalize(
     pred: Prediction,
@@ -102,9 +104,6 @@ def conformalize(
             "lower the level."
         )
     return result
-
-
-_INTERVALS, _SETS = ("normalized", "absolute", "cqr"), ("lac", "aps")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,8 @@
-"""Mend a prediction's stated uncertainty on held-out rows."""
+"""Recalibration: correct a prediction's stated uncertainty by a map learnt on held-out rows.
+
+Each map has a `learn` class method, and is then called on a prediction. They follow in three
+groups: for classes, for continuous numbers and for counts.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,28 +21,81 @@ from pyrouq.posthoc.learned import Learned, derived
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.arrays import Probabilities
 from pyrouq.prediction.integrals import is_unbounded, sum_over
-from pyrouq.prediction.mixture import Mixture, attempt, invert_cdf
+from pyrouq.prediction.mixture import Mixture, invert_cdf
 from pyrouq.prediction.pit import pit_values
 from pyrouq.prediction.prediction import check_prediction
 from pyrouq.protocols import Component
-from pyrouq.protocols.component import Rescaled
+from pyrouq.protocols.component import Rescaled, attempt
 
-NO_SPLIT = (
-    "A recalibrated prediction has no aleatoric and epistemic split, because the draws were "
-    "pooled first. Call decompose() on the original."
-)
+# Past this many sds a float64 cdf has no digits left.
+_Z_MAX = 7.5
+_GRID = torch.linspace(-4.5, 4.5, 61, dtype=torch.float64)
+_FAR = 1e-11  # Nearer than this to 0 or 1, a cdf has too few digits left.
+_TAIL = 1e-9
 
 
-class _Pooled(Probabilities):
-    def aleatoric_entropy(self) -> Tensor:
-        raise UnsupportedError(NO_SPLIT)
+def recalibrate(pred: Prediction, y: Any, method: str | None = None) -> "Recalibrator":
+    """Learn a map from predictions to better calibrated ones, on rows that the fit did not see.
+
+    Parameters
+    ----------
+    method
+        For classes: "temperature" (the default; Guo et al. 2017), "platt" or "isotonic". For
+        numbers: "scale" (the default) or "isotonic" (Kuleshov et al. 2018). Isotonic maps can
+        correct any shape, and need some hundreds of rows. Only "scale" keeps the split. For counts:
+        "scale", which acts on their normal scores, and does not keep it.
+
+    Returns
+    -------
+    A callable from `Prediction` to `Prediction`, with a ``save(path)`` that `uq.load` reads.
+
+    Examples
+    --------
+    >>> overconfident = Prediction.from_gaussians([0.0] * 4, sd=0.5)
+    >>> rescale = recalibrate(overconfident, [-1.0, 1.0, -1.0, 1.0])
+    >>> round(float(rescale(overconfident).sd[0]), 2)
+    1.0
+    """
+    values = check_prediction(pred).chunks.read(y)
+    methods: dict[str, Any] = {"scale": Scale, "isotonic": QuantileMap}
+    kind = "numbers"
+    if pred.classes:
+        kind = "classes"
+        methods = {"temperature": Temperature, "platt": Platt, "isotonic": Isotonic}
+    elif pred.chunks.first.component.discrete:
+        kind, methods = "counts", {"scale": CountScale}
+    name = check_choice(method or next(iter(methods)), "method", methods, f"for {kind}, ")
+    if len(pred) < 2:
+        raise InputError("pred has one row: recalibration needs dozens of held-out rows.")
+    return methods[name].learn(pred, values)
+
+
+class _Pooled(Component):
+    """The one draw that is left when a map acts on the whole mixture."""
+
+    def aleatoric_var(self) -> Tensor:
+        raise UnsupportedError(
+            "A recalibrated prediction has no aleatoric and epistemic split, because the draws "
+            "were pooled first. Call decompose() on the original."
+        )
+
+    epistemic_var = aleatoric_entropy = aleatoric_var
+
+
+# Classes.
+
+
+class _PooledProbabilities(_Pooled, Probabilities):
+    pass
 
 
 class ClassMap(Learned, stored_as="posthoc.ClassMap"):
+    """A map of class probabilities, which acts on their average over draws."""
+
     def __call__(self, pred: Prediction) -> Prediction:
         return derived(
             self._check(pred),
-            lambda m: _Pooled(torch.from_numpy(self.apply(m.probs.numpy()))[None]),
+            lambda m: _PooledProbabilities(torch.from_numpy(self.apply(m.probs.numpy()))[None]),
             pooled=True,
         )
 
@@ -154,9 +211,7 @@ def _sigmoid_fit(logit: np.ndarray, happened: np.ndarray) -> tuple[float, float]
     return slope / size, intercept
 
 
-# Past this many sds a float64 cdf has no digits left.
-_Z_MAX = 7.5
-_GRID = torch.linspace(-4.5, 4.5, 61, dtype=torch.float64)
+# Continuous numbers.
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,7 +284,7 @@ class QuantileMap(Learned, stored_as="posthoc.QuantileMap"):
         return derived(pred, lambda m: _Mapped(m, self.stated, self.observed), pooled=True)
 
 
-class _Mapped(Component):
+class _Mapped(_Pooled):
     """One draw whose cdf is Φ(g(Φ⁻¹(F(y)))). Beyond the outer knots g has slope 1."""
 
     reason = "it was recalibrated by quantile mapping"
@@ -239,18 +294,18 @@ class _Mapped(Component):
         self.stated = [np.r_[knots[0] - 99, knots, knots[-1] + 99] for knots in stated]
         self.observed = np.r_[observed[0] - 99, observed, observed[-1] + 99]
 
-    def _scores(self, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    def _normal_scores(self, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
         z = special.ndtri(self.base.cdf(y).numpy()).reshape(len(y), -1)
         pairs = zip(z.T, self.stated, strict=True)
         return z, np.stack([np.interp(v, knots, self.observed) for v, knots in pairs], 1)
 
     def cdf(self, y: Tensor) -> Tensor:
-        return torch.from_numpy(special.ndtr(self._scores(y)[1])).reshape(1, *y.shape)
+        return torch.from_numpy(special.ndtr(self._normal_scores(y)[1])).reshape(1, *y.shape)
 
     def log_prob(self, y: Tensor) -> Tensor:
         if len(self.stated) > 1:
             self._missing("joint density")
-        z, knots = self._scores(y)[0][:, 0].clip(-_Z_MAX - 0.5, _Z_MAX + 0.5), self.stated[0]
+        z, knots = self._normal_scores(y)[0][:, 0].clip(-_Z_MAX - 0.5, _Z_MAX + 0.5), self.stated[0]
         slope = (np.diff(self.observed) / np.diff(knots))[np.searchsorted(knots, z) - 1]
         ratio = np.log(slope) + (z**2 - np.interp(z, knots, self.observed) ** 2) / 2
         return (self.base.log_prob(y) + torch.from_numpy(ratio))[None]
@@ -283,11 +338,6 @@ class _Mapped(Component):
         left = place.floor().clamp(0, len(grid) - 2).long()
         return grid.gather(0, left).lerp(grid.gather(0, left + 1), (place - left).clamp(0, 1))
 
-    def aleatoric_var(self) -> Tensor:
-        raise UnsupportedError(NO_SPLIT)
-
-    epistemic_var = aleatoric_var
-
 
 def _moments(m: Mixture) -> tuple[Tensor, Tensor]:
     """The mean and sd, or else those of a Gaussian with the same quartiles."""
@@ -297,8 +347,7 @@ def _moments(m: Mixture) -> tuple[Tensor, Tensor]:
     return centre, width / 1.349
 
 
-_FAR = 1e-11  # Nearer than this to 0 or 1, a cdf has too few digits left.
-_TAIL = 1e-9
+# Counts, which cannot be stretched and stay whole numbers.
 
 
 @dataclass(frozen=True, eq=False)
@@ -315,7 +364,9 @@ class CountScale(Learned, stored_as="posthoc.CountScale"):
     def learn(cls, pred: Prediction, y: Tensor) -> Self:
         if y.ndim > 1:
             raise UnsupportedError("Several counts cannot be recalibrated. Use uq.conformalize.")
-        steps = pred.chunks.map(lambda m, y: torch.stack([_score(m, y - 1), _score(m, y)], -1), y)
+        steps = pred.chunks.map(
+            lambda m, y: torch.stack([_normal_score(m, y - 1), _normal_score(m, y)], -1), y
+        )
         if not (possible := (steps[:, 0] < steps[:, 1]) & (y == y.round())).all():
             at = int(possible.int().argmin())
             raise InputError(
@@ -337,7 +388,7 @@ class CountScale(Learned, stored_as="posthoc.CountScale"):
         return derived(pred, lambda m: _Stretched(m, self.shift, self.factor), pooled=True)
 
 
-def _score(base: Mixture, y: Tensor) -> Tensor:
+def _normal_score(base: Mixture, y: Tensor) -> Tensor:
     """Φ⁻¹(F(y)). Far out, a tail is summed as a geometric series from its first two terms."""
     y = y.floor()
     p = base.cdf(y)
@@ -357,7 +408,7 @@ def _log_between(lower: Tensor, upper: Tensor) -> Tensor:
     return (near + (-(far - near).expm1()).log()).where(lower < upper, -torch.inf)
 
 
-class _Stretched(Component):
+class _Stretched(_Pooled):
     """One draw with the cdf of a `CountScale`."""
 
     reason, discrete = "it was recalibrated", True
@@ -365,14 +416,14 @@ class _Stretched(Component):
     def __init__(self, base: Mixture, shift: float, factor: float) -> None:
         self.base, self.shift, self.factor = base, shift, factor
 
-    def _score(self, y: Tensor) -> Tensor:
-        return (_score(self.base, y) - self.shift) / self.factor
+    def _normal_score(self, y: Tensor) -> Tensor:
+        return (_normal_score(self.base, y) - self.shift) / self.factor
 
     def cdf(self, y: Tensor) -> Tensor:
-        return ndtr(self._score(y))[None]
+        return ndtr(self._normal_score(y))[None]
 
     def log_prob(self, y: Tensor) -> Tensor:
-        log_prob = _log_between(self._score(y - 1), self._score(y))
+        log_prob = _log_between(self._normal_score(y - 1), self._normal_score(y))
         return log_prob.where(y == y.round(), -torch.inf)[None]
 
     def quantile(self, q: float | Tensor) -> Tensor:
@@ -389,7 +440,7 @@ class _Stretched(Component):
         least, most = self.quantile(_TAIL)[0], self.quantile(1 - _TAIL)[0]
 
         def beyond(y: Tensor) -> Tensor:
-            return ndtr(-self._score(y))
+            return ndtr(-self._normal_score(y))
 
         first = sum_over(beyond, least, most)
         second = sum_over(lambda y: (2 * (y - least) + 1) * beyond(y), least, most)
@@ -401,46 +452,5 @@ class _Stretched(Component):
     def total_var(self) -> Tensor:
         return self._moments[1]
 
-    def aleatoric_var(self) -> Tensor:
-        raise UnsupportedError(NO_SPLIT)
-
-    epistemic_var = aleatoric_var
-
 
 Recalibrator = Temperature | Platt | Isotonic | Scale | QuantileMap | CountScale
-
-_FOR_CLASSES: dict[str, Any] = {"temperature": Temperature, "platt": Platt, "isotonic": Isotonic}
-_FOR_NUMBERS: dict[str, Any] = {"scale": Scale, "isotonic": QuantileMap}
-_FOR_COUNTS: dict[str, Any] = {"scale": CountScale}
-
-
-def recalibrate(pred: Prediction, y: Any, method: str | None = None) -> Recalibrator:
-    """Learn a map from predictions to better calibrated ones, on rows that the fit did not see.
-
-    Parameters
-    ----------
-    method
-        For classes: "temperature" (the default; Guo et al. 2017), "platt" or "isotonic". For
-        numbers: "scale" (the default) or "isotonic" (Kuleshov et al. 2018). Isotonic maps can
-        mend any shape, and need some hundreds of rows. Only "scale" keeps the split. For counts:
-        "scale", which acts on their normal scores, and does not keep it.
-
-    Returns
-    -------
-    A callable from `Prediction` to `Prediction`, with a ``save(path)`` that `uq.load` reads.
-
-    Examples
-    --------
-    >>> overconfident = Prediction.from_gaussians([0.0] * 4, sd=0.5)
-    >>> mend = recalibrate(overconfident, [-1.0, 1.0, -1.0, 1.0])
-    >>> round(float(mend(overconfident).sd[0]), 2)
-    1.0
-    """
-    values = check_prediction(pred).chunks.read(y)
-    kind, methods = ("classes", _FOR_CLASSES) if pred.classes else ("numbers", _FOR_NUMBERS)
-    if not pred.classes and pred.chunks.first.component.discrete:
-        kind, methods = "counts", _FOR_COUNTS
-    name = check_choice(method or next(iter(methods)), "method", methods, f"for {kind}, ")
-    if len(pred) < 2:
-        raise InputError("pred has one row: recalibration needs held-out rows by the dozen.")
-    return methods[name].learn(pred, values)

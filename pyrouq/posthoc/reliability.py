@@ -1,9 +1,9 @@
-"""How far to rely on a single row's prediction."""
+"""How far to rely on a single row's prediction: confidence, percentiles and the Trust Score."""
 
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -25,76 +25,7 @@ from pyrouq.posthoc.learned import Learned
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.prediction import check_prediction
 
-
-def layer_features(source: Any, layer: str | None = None) -> Callable[[Any], np.ndarray]:
-    """A function from inputs to what one layer of a net makes of them.
-
-    Parameters
-    ----------
-    source
-        A torch module, or the fit of a `BNN`. A fit uses one set of weights: an approximation's
-        mean, or else its last draw, since hidden units mean different things in different chains.
-    layer
-        The name of a submodule, whose output is taken. By default, the last linear layer's input.
-
-    Examples
-    --------
-    >>> net = nn.Sequential(nn.Linear(2, 5), nn.Tanh(), nn.Linear(5, 3))
-    >>> layer_features(net)(np.zeros((4, 2))).shape
-    (4, 5)
-    """
-    net, run = _of_module(source) if isinstance(source, nn.Module) else _of_fit(source)
-    modules = {name: module for name, module in net.named_modules() if name or layer is None}
-    if layer is None:
-        watched = [module for module in modules.values() if isinstance(module, nn.Linear)]
-    else:
-        watched = [modules[check_choice(layer, "layer", modules)]]
-
-    def features(x: Any) -> np.ndarray:
-        seen: list[Tensor] = []
-
-        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
-            value = inputs if layer is None else output
-            seen[:] = [(value[0] if isinstance(value, tuple) else value).clone()]
-
-        hooks = [module.register_forward_hook(keep) for module in watched]
-        try:
-            with torch.no_grad():
-                run(x)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        if not seen:
-            raise InputError(f"layer={layer!r} did not run: name one of {list(modules)} that does.")
-        return seen[0].reshape(len(seen[0]), -1).double().numpy()
-
-    return features
-
-
-def _of_module(source: nn.Module) -> tuple[nn.Module, Callable[[Any], Any]]:
-    net = copy.deepcopy(source).cpu().eval()
-    dtype = next((p.dtype for p in net.parameters()), torch.float32)
-    return net, lambda x: net(plain_tensors(x, dtype, "x"))
-
-
-def _of_fit(fit: Any) -> tuple[nn.Module, Callable[[Any], Any]]:
-    if not (isinstance(fit, Fit) and isinstance(bound := fit.bound, BoundBNN)):
-        raise InputError("source must be a torch module, or the fit of a uq.BNN.")
-    average = fit.draws.kind == "approximation"
-    draw = dict(fit.draws.points)
-    for name, value in fit.draws.samples.items():
-        if not name.startswith("_"):
-            draw[name] = value.mean((0, 1)) if average else value[0, -1]
-
-    def run(x: Any) -> Tensor:
-        with isolated(0, bound.dtype), validation(False):
-            return bound.outputs(draw, bound.encode(x))
-
-    return bound.network.module, run
-
-
 Part = Literal["total", "aleatoric", "epistemic"]
-PARTS = ("total", "aleatoric", "epistemic")
 
 
 def internal_score(pred: Prediction) -> xr.DataArray:
@@ -113,7 +44,7 @@ def internal_score(pred: Prediction) -> xr.DataArray:
 def uncertainty(pred: Prediction, part: str) -> xr.DataArray:
     """One part of each row's variance, or for classes of its entropy."""
     check_prediction(pred)
-    if check_choice(part, "part", PARTS) == "total":
+    if check_choice(part, "part", get_args(Part)) == "total":
         return pred.entropy() if pred.classes else pred.sd**2
     return pred.decompose()[f"{part}_{'entropy' if pred.classes else 'var'}"]
 
@@ -259,3 +190,70 @@ class TrustScore:
 def _matrix(features: Any) -> np.ndarray:
     array = numeric_array(features, "features")
     return array.reshape(len(array), -1).astype(np.float64)
+
+
+def layer_features(source: Any, layer: str | None = None) -> Callable[[Any], np.ndarray]:
+    """A function from inputs to what one layer of a net makes of them.
+
+    Parameters
+    ----------
+    source
+        A torch module, or the fit of a `BNN`. A fit uses one set of weights: an approximation's
+        mean, or else its last draw, since hidden units mean different things in different chains.
+    layer
+        The name of a submodule, whose output is taken. By default, the last linear layer's input.
+
+    Examples
+    --------
+    >>> net = nn.Sequential(nn.Linear(2, 5), nn.Tanh(), nn.Linear(5, 3))
+    >>> layer_features(net)(np.zeros((4, 2))).shape
+    (4, 5)
+    """
+    net, run = _of_module(source) if isinstance(source, nn.Module) else _of_fit(source)
+    modules = {name: module for name, module in net.named_modules() if name or layer is None}
+    if layer is None:
+        watched = [module for module in modules.values() if isinstance(module, nn.Linear)]
+    else:
+        watched = [modules[check_choice(layer, "layer", modules)]]
+
+    def features(x: Any) -> np.ndarray:
+        seen: list[Tensor] = []
+
+        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
+            value = inputs if layer is None else output
+            seen[:] = [(value[0] if isinstance(value, tuple) else value).clone()]
+
+        hooks = [module.register_forward_hook(keep) for module in watched]
+        try:
+            with torch.no_grad():
+                run(x)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if not seen:
+            raise InputError(f"layer={layer!r} did not run: name one of {list(modules)} that does.")
+        return seen[0].reshape(len(seen[0]), -1).double().numpy()
+
+    return features
+
+
+def _of_module(source: nn.Module) -> tuple[nn.Module, Callable[[Any], Any]]:
+    net = copy.deepcopy(source).cpu().eval()
+    dtype = next((p.dtype for p in net.parameters()), torch.float32)
+    return net, lambda x: net(plain_tensors(x, dtype, "x"))
+
+
+def _of_fit(fit: Any) -> tuple[nn.Module, Callable[[Any], Any]]:
+    if not (isinstance(fit, Fit) and isinstance(bound := fit.bound, BoundBNN)):
+        raise InputError("source must be a torch module, or the fit of a uq.BNN.")
+    average = fit.draws.kind == "approximation"
+    draw = dict(fit.draws.points)
+    for name, value in fit.draws.samples.items():
+        if not name.startswith("_"):
+            draw[name] = value.mean((0, 1)) if average else value[0, -1]
+
+    def run(x: Any) -> Tensor:
+        with isolated(0, bound.dtype), validation(False):
+            return bound.outputs(draw, bound.encode(x))
+
+    return bound.network.module, run

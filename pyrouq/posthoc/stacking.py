@@ -1,6 +1,6 @@
-"""Several fits as one predictor."""
+"""Combine predictors: a stack of several fits, or a majority vote of one fit's draws."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -11,119 +11,13 @@ from scipy import special
 from torch import Tensor
 
 from pyrouq.core.storable import Storable
-from pyrouq.data.target import Target
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting import Fit, fit
 from pyrouq.posthoc.learned import derived, describe, same_target
-from pyrouq.prediction.prediction import Prediction, check_prediction, rows_per_chunk
+from pyrouq.prediction import rows_per_chunk
+from pyrouq.prediction.composite import JoinedDraws
+from pyrouq.prediction.prediction import Prediction, check_prediction
 from pyrouq.protocols import Component
-
-
-class Joined(Component):
-    """The draws of several components, one after another. `sizes` are their numbers."""
-
-    def __init__(self, parts: Sequence[Component], sizes: Sequence[int], target: Target) -> None:
-        if len({part.discrete for part in parts}) > 1:
-            raise InputError(
-                "Some of the fits give probabilities of counts and others densities, which cannot "
-                "be mixed or compared. Stack fits of one kind."
-            )
-        self.parts, self.sizes, self.discrete = parts, sizes, parts[0].discrete
-        self.of_classes = target.classes is not None
-        self.axes = 2 + (len(target.names) > 1 and not self.of_classes)
-        self.caveat = next((part.caveat for part in parts if part.caveat), None)
-        self.reason = "it joins several models"
-        ranges = [part.quantile_range for part in parts]
-        self.quantile_range = max(low for low, _ in ranges), min(high for _, high in ranges)
-        self.own_axes = parts[0].own_axes
-
-    def _each(self, compute: Callable[[Component], Tensor], axis: int = 0) -> Tensor:
-        return self._together([compute(part) for part in self.parts], axis)
-
-    def _together(self, values: Sequence[Tensor], axis: int = 0) -> Tensor:
-        pairs = zip(map(Tensor.double, values), self.sizes, strict=True)
-        return torch.cat(
-            [v.expand(*v.shape[:axis], n, *v.shape[axis + 1 :]) for v, n in pairs], axis
-        )
-
-    def _at(self, method: str, y: Tensor) -> Tensor:
-        """`y` is one draw's values, or has further axes in front, the last of them the draws."""
-        if (axis := y.ndim - self.axes) < 0 or (self.of_classes and y.is_floating_point()):
-            return self._each(lambda part: getattr(part, method)(y))
-        pieces = iter(
-            y.split(list(self.sizes), axis) if y.shape[axis] > 1 else [y] * len(self.parts)
-        )
-        return self._each(lambda part: getattr(part, method)(next(pieces)), axis)
-
-    def log_prob(self, y: Tensor) -> Tensor:
-        return self._at("log_prob", y)
-
-    def cdf(self, y: Tensor) -> Tensor:
-        return self._at("cdf", y)
-
-    def sample(self) -> Tensor:
-        return torch.cat([part.sample() for part in self.parts])
-
-    def mean(self) -> Tensor:
-        return self._each(lambda part: part.mean())
-
-    def aleatoric_var(self) -> Tensor:
-        return self._each(lambda part: part.aleatoric_var())
-
-    def epistemic_var(self) -> Tensor:
-        return self._each(lambda part: part.epistemic_var())
-
-    def total_var(self) -> Tensor:
-        return self._each(lambda part: part.total_var())
-
-    def probs(self) -> Tensor:
-        return self._each(lambda part: part.probs())
-
-    def aleatoric_entropy(self) -> Tensor:
-        return self._each(lambda part: part.aleatoric_entropy())
-
-    def parameters(self) -> dict[str, Tensor]:
-        """Those that all the parts have, with the same axes."""
-        each = [part.parameters() for part in self.parts]
-
-        def shared(name: str) -> bool:
-            return all(
-                name in own
-                and own[name].shape[2:] == each[0][name].shape[2:]
-                and part.own_axes.get(name) == self.own_axes.get(name)
-                for part, own in zip(self.parts, each, strict=True)
-            )
-
-        return {
-            name: self._together([own[name] for own in each]) for name in filter(shared, each[0])
-        }
-
-
-def require_same_target(targets: Sequence[Target]) -> None:
-    first = targets[0]
-    for i, target in enumerate(targets):
-        if not same_target(target, first):
-            raise InputError(
-                f"fits[{i}] predicts {describe(target)} and fits[0] {describe(first)}. Stack "
-                "fits of one target, with the same classes or columns in the same order."
-            )
-
-
-def join(preds: Sequence[Prediction], weights: Sequence[float]) -> Prediction:
-    """Σ weight × prediction. Each draw keeps its own share of its prediction's weight."""
-    kept = [(pred, weight) for pred, weight in zip(preds, weights, strict=True) if weight > 0]
-    shares = torch.cat([weight * pred.chunks.weights for pred, weight in kept])
-    sizes, first = [pred.n_draws for pred, _ in kept], preds[0]
-
-    def source(rows: slice) -> Component:
-        return Joined([pred.chunks.source(rows) for pred, _ in kept], sizes, first.target)
-
-    coupled = any(pred.coupled for pred, _ in kept)
-    at_once = min(rows_per_chunk(len(shares)), *(pred.chunks.size for pred, _ in kept))
-    return Prediction(
-        source, first.index, first.target, len(shares), shares.log(), coupled, at_once
-    )
-
 
 _META_CAVEAT = (
     "The split is the meta-model's own: it sees each fit's mean and spread, and whatever it cannot "
@@ -153,7 +47,7 @@ class Stack(Storable, stored_as="posthoc.Stack"):
             raise InputError("The fits were trained on different rows, so predict needs an x.")
         preds = [part.predict(x, **options) for part in self.fits]
         if self.meta is None:
-            return join(preds, self.weights)  # type: ignore[arg-type]
+            return _mix(preds, self.weights)  # type: ignore[arg-type]
         inner = self.meta.predict(_features(preds), seed=options.get("seed"))
 
         def source(rows: slice) -> Component:
@@ -240,43 +134,38 @@ def stack(
         warn("A fit was trained on this y, so the stack will favour overfitting. Give new rows.")
     if meta is not None:
         return Stack(parts, None, _meta_fit(meta, preds, y, method, seed))
-    join(preds, [1.0] * len(preds)).chunks.first  # noqa: B018 - refuses counts beside densities
+    _mix(preds, [1.0] * len(preds)).chunks.first  # noqa: B018 - refuses counts beside densities
     return Stack(parts, best_weights(np.stack([pred.log_prob(y).values for pred in preds])))
-
-
-def _meta_fit(meta: Any, preds: Sequence[Prediction], y: Any, method: Any, seed: int | None) -> Fit:
-    if classes := preds[0].classes:
-        seen = preds[0].target.read(y).unique().tolist()
-        if lacking := [label for code, label in enumerate(classes) if code not in seen]:
-            raise InputError(
-                f"y has no row of the class {lacking[0]!r}, so a meta-model could never predict "
-                "it. Hold out rows of every class, or leave out meta=."
-            )
-    y = y.reset_index(drop=True) if hasattr(y, "reset_index") else y
-    return fit(meta, _features(preds), y, method=method, seed=seed)
-
-
-def best_weights(log_density: np.ndarray) -> np.ndarray:
-    """argmax Σ_row log Σ_fit w p over the simplex, from ``(fit, row)``, by EM."""
-    usable = np.isfinite(log_density.max(0))
-    if not usable.any():
-        raise InputError("No fit gives any of these rows a density. Check that y is their target.")
-    density = special.softmax(log_density[:, usable], 0)
-    weights = np.full(len(density), 1 / len(density))
-    for _ in range(20_000):
-        slope = (density / (weights @ density)).mean(1)
-        weights = weights * slope
-        if slope.max() < 1 + 1e-7:  # That bounds what is left to gain, in nats a row.
-            break
-    return weights / weights.sum()
 
 
 def _checked(fits: Any) -> tuple[Fit | Stack, ...]:
     parts = tuple(fits) if isinstance(fits, list | tuple) else ()
     if not parts or not all(isinstance(part, Fit | Stack) for part in parts):
         raise InputError("fits must be a list of results of uq.fit or uq.stack, with at least one.")
-    require_same_target([_leaves([part])[0].bound.target for part in parts])
+    targets = [_leaves([part])[0].bound.target for part in parts]
+    for i, target in enumerate(targets):
+        if not same_target(target, targets[0]):
+            raise InputError(
+                f"fits[{i}] predicts {describe(target)} and fits[0] {describe(targets[0])}. Stack "
+                "fits of one target, with the same classes or columns in the same order."
+            )
     return parts
+
+
+def _mix(preds: Sequence[Prediction], weights: Sequence[float]) -> Prediction:
+    """Σ weight × prediction. Each draw keeps its own share of its prediction's weight."""
+    kept = [(pred, weight) for pred, weight in zip(preds, weights, strict=True) if weight > 0]
+    shares = torch.cat([weight * pred.chunks.weights for pred, weight in kept])
+    sizes, first = [pred.n_draws for pred, _ in kept], preds[0]
+
+    def source(rows: slice) -> Component:
+        return JoinedDraws([pred.chunks.source(rows) for pred, _ in kept], sizes, first.target)
+
+    coupled = any(pred.coupled for pred, _ in kept)
+    at_once = min(rows_per_chunk(len(shares)), *(pred.chunks.size for pred, _ in kept))
+    return Prediction(
+        source, first.index, first.target, len(shares), shares.log(), coupled, at_once
+    )
 
 
 def _weights(parts: Sequence[Fit | Stack], weights: Any) -> np.ndarray:
@@ -293,6 +182,21 @@ def _weights(parts: Sequence[Fit | Stack], weights: Any) -> np.ndarray:
             "are not negative and not all zero."
         )
     return given / given.sum()
+
+
+def best_weights(log_density: np.ndarray) -> np.ndarray:
+    """argmax Σ_row log Σ_fit w p over the simplex, from ``(fit, row)``, by EM."""
+    usable = np.isfinite(log_density.max(0))
+    if not usable.any():
+        raise InputError("No fit gives any of these rows a density. Check that y is their target.")
+    density = special.softmax(log_density[:, usable], 0)
+    weights = np.full(len(density), 1 / len(density))
+    for _ in range(20_000):
+        slope = (density / (weights @ density)).mean(1)
+        weights = weights * slope
+        if slope.max() < 1 + 1e-7:  # That bounds what is left to gain, in nats a row.
+            break
+    return weights / weights.sum()
 
 
 def _left_out(parts: Sequence[Fit | Stack]) -> np.ndarray:
@@ -315,6 +219,24 @@ def _left_out(parts: Sequence[Fit | Stack]) -> np.ndarray:
     return np.stack(rows)
 
 
+def _meta_fit(meta: Any, preds: Sequence[Prediction], y: Any, method: Any, seed: int | None) -> Fit:
+    if classes := preds[0].classes:
+        seen = preds[0].target.read(y).unique().tolist()
+        if lacking := [label for code, label in enumerate(classes) if code not in seen]:
+            raise InputError(
+                f"y has no row of the class {lacking[0]!r}, so a meta-model could never predict "
+                "it. Hold out rows of every class, or leave out meta=."
+            )
+    y = y.reset_index(drop=True) if hasattr(y, "reset_index") else y
+    return fit(meta, _features(preds), y, method=method, seed=seed)
+
+
+def _features(preds: Sequence[Prediction]) -> np.ndarray:
+    if preds[0].classes is not None:
+        return np.log(np.column_stack([pred.probs.values for pred in preds]).clip(1e-6))
+    return np.column_stack([v for p in preds for v in (p.mean.values, np.log(p.sd.values))])
+
+
 def _leaves(parts: Sequence[Fit | Stack]) -> list[Fit]:
     return [leaf for p in parts for leaf in ([p] if isinstance(p, Fit) else _leaves(p.fits))]
 
@@ -329,22 +251,6 @@ def _same(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None or first.shape != second.shape:
         return False
     return bool((first - second).abs().max() <= 1e-5 * first.abs().max())
-
-
-def _features(preds: Sequence[Prediction]) -> np.ndarray:
-    if preds[0].classes is not None:
-        return np.log(np.column_stack([pred.probs.values for pred in preds]).clip(1e-6))
-    return np.column_stack([v for p in preds for v in (p.mean.values, np.log(p.sd.values))])
-
-
-class _Votes(Component):
-    reason = "it holds votes, and no probabilities. Use the prediction that was voted on"
-
-    def __init__(self, probs: Tensor) -> None:
-        self.votes = torch.nn.functional.one_hot(probs.argmax(-1), probs.shape[-1]).double()
-
-    def probs(self) -> Tensor:
-        return self.votes
 
 
 def vote(pred: Prediction) -> Prediction:
@@ -362,3 +268,13 @@ def vote(pred: Prediction) -> Prediction:
     if check_prediction(pred).classes is None:
         raise UnsupportedError("A vote needs classes, and this prediction is of numbers: use mean.")
     return derived(pred, lambda mixture: _Votes(mixture.component.probs()), pooled=False)
+
+
+class _Votes(Component):
+    reason = "it holds votes, and no probabilities. Use the prediction that was voted on"
+
+    def __init__(self, probs: Tensor) -> None:
+        self.votes = torch.nn.functional.one_hot(probs.argmax(-1), probs.shape[-1]).double()
+
+    def probs(self) -> Tensor:
+        return self.votes

@@ -11,8 +11,8 @@ from pyrouq.core.settings import check_probability
 from pyrouq.errors import InputError, warn
 from pyrouq.posthoc.augmentation import predictor
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.mixture import attempt
 from pyrouq.prediction.pit import pit_values
+from pyrouq.protocols.component import attempt
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,14 +1,72 @@
-"""Aleatoric and epistemic parts, and the summary of each row."""
+"""The split of predictive uncertainty into aleatoric (noise) and epistemic (ignorance) parts.
+
+With θ a posterior draw, numbers split by the law of total variance, and classes by the mutual
+information between y and θ (Depeweg et al. 2018)::
+
+    total     aleatoric       epistemic
+    Var y  =  E Var(y | θ)  +  Var E(y | θ)
+    H(y)   =  E H(y | θ)    +  I(y; θ)
+"""
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from pyrouq.prediction.mixture import Mixture, attempt
+from pyrouq.protocols.component import Component, attempt
 
 
-def variance_split(mixture: Mixture) -> dict[str, Tensor]:
-    """The law of total variance: Var y = E Var(y | θ) + Var E(y | θ)."""
-    aleatoric, epistemic = mixture.aleatoric_var, mixture.epistemic_var
+class Moments:
+    """Expectations over weighted draws. Results are ``(row,)``, or have a further axis."""
+
+    def __init__(self, component: Component, weights: Tensor) -> None:
+        self.component, self.weights = component, weights
+
+    def average(self, values: Tensor) -> Tensor:
+        """E over draws, which are the first axis."""
+        return torch.tensordot(self.weights, self._for_each_draw(values), 1)
+
+    def _for_each_draw(self, values: Tensor) -> Tensor:
+        return values.double().expand(len(self.weights), *values.shape[1:])
+
+    @cached_property
+    def means(self) -> Tensor:
+        """``(draw, row)``: E(y | θ)."""
+        return self._for_each_draw(self.component.mean())
+
+    @cached_property
+    def mean(self) -> Tensor:
+        # Centred on one draw, so that equal draws have an epistemic variance of exactly zero.
+        return self.means[0] + self.average(self.means - self.means[0])
+
+    @cached_property
+    def aleatoric_var(self) -> Tensor:
+        """E Var(y | θ)."""
+        return self.average(self.component.aleatoric_var())
+
+    @cached_property
+    def epistemic_var(self) -> Tensor:
+        """Var E(y | θ), and any that a draw has within itself, as a GP's function does."""
+        return self._var_of_means + self.average(self.component.epistemic_var())
+
+    @cached_property
+    def _var_of_means(self) -> Tensor:
+        return self.average((self.means - self.mean).square_())
+
+    @cached_property
+    def sd(self) -> Tensor:
+        variance = attempt(lambda: self.aleatoric_var + self.epistemic_var)
+        if variance is None:
+            variance = self.average(self.component.total_var()) + self._var_of_means
+        return variance.sqrt()
+
+    @cached_property
+    def probs(self) -> Tensor:
+        return self.average(self.component.probs())
+
+
+def variance_split(moments: Moments) -> dict[str, Tensor]:
+    aleatoric, epistemic = moments.aleatoric_var, moments.epistemic_var
     return {
         "aleatoric_var": aleatoric,
         "epistemic_var": epistemic,
@@ -16,31 +74,16 @@ def variance_split(mixture: Mixture) -> dict[str, Tensor]:
     }
 
 
-def class_entropy(mixture: Mixture) -> Tensor:
-    return torch.special.entr(mixture.probs).sum(-1)
+def class_entropy(moments: Moments) -> Tensor:
+    """H(y), in nats."""
+    return torch.special.entr(moments.probs).sum(-1)
 
 
-def entropy_split(mixture: Mixture) -> dict[str, Tensor]:
-    """H(y) = E H(y | θ) + I(y; θ), in nats."""
-    total = class_entropy(mixture)
-    aleatoric = mixture.average(mixture.component.aleatoric_entropy()).minimum(total)
+def entropy_split(moments: Moments) -> dict[str, Tensor]:
+    total = class_entropy(moments)
+    aleatoric = moments.average(moments.component.aleatoric_entropy()).minimum(total)
     return {
         "aleatoric_entropy": aleatoric,
         "epistemic_entropy": total - aleatoric,
         "total_entropy": total,
     }
-
-
-def numeric_summary(mixture: Mixture, level: float) -> dict[str, Tensor | None]:
-    """Whatever the component can give of the mean, sd, interval and split."""
-    return {
-        "mean": attempt(lambda: mixture.mean),
-        "sd": attempt(lambda: mixture.sd),
-        "lower": attempt(lambda: mixture.quantile((1 - level) / 2)),
-        "upper": attempt(lambda: mixture.quantile((1 + level) / 2)),
-        **(attempt(lambda: variance_split(mixture)) or {}),
-    }
-
-
-def class_summary(mixture: Mixture) -> dict[str, Tensor]:
-    return {"probs": mixture.probs, **(attempt(lambda: entropy_split(mixture)) or {})}

@@ -1,4 +1,4 @@
-"""Integrals over y of a mixture's cdf or density."""
+"""Integrals over y of a mixture's cdf or density: the CRPS and the entropy."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,9 @@ from torch.special import ndtr
 
 from pyrouq.core.handlers import elementwise, unwrapped
 from pyrouq.errors import UnsupportedError
-from pyrouq.prediction.mixture import Mixture, attempt
+from pyrouq.prediction.mixture import Mixture
 from pyrouq.protocols import Component
-from pyrouq.protocols.component import Rescaled
+from pyrouq.protocols.component import Rescaled, attempt
 
 _TAIL = 1e-5
 _ROUGH = 0.2  # Quantiles that only place the nodes need not be exact.
@@ -24,7 +24,7 @@ _MAX_NODES = 512
 
 def crps(mixture: Mixture, y: Tensor) -> Tensor:
     """∫ (F(t) − 1[y ≤ t])² dt (Gneiting and Raftery 2007)."""
-    if len(mixture.weights) <= _PAIRWISE_DRAWS and is_gaussian(mixture.component):
+    if len(mixture.weights) <= _PAIRWISE_DRAWS and _is_gaussian(mixture.component):
         return _gaussian_crps(mixture, y)
     try:
         mixture.cdf(y)
@@ -32,9 +32,31 @@ def crps(mixture: Mixture, y: Tensor) -> Tensor:
         return _sample_crps(mixture.samples, y)
     lower, upper = mixture.quantile(_TAIL, _ROUGH), mixture.quantile(1 - _TAIL, _ROUGH)
     inside = y.clamp(lower, upper)
-    left = integrate(mixture, lambda t: mixture.cdf(t) ** 2, lower, inside)
-    right = integrate(mixture, lambda t: (1 - mixture.cdf(t)) ** 2, inside, upper)
+    left = _integrate(mixture, lambda t: mixture.cdf(t) ** 2, lower, inside)
+    right = _integrate(mixture, lambda t: (1 - mixture.cdf(t)) ** 2, inside, upper)
     return left + right + (y - inside).abs()
+
+
+def _gaussian_crps(mixture: Mixture, y: Tensor) -> Tensor:
+    """E|Y − y| − ½ E|Y − Y'|, in closed form (Grimit et al. 2006)."""
+    means = mixture.means
+    variances = mixture.component.aleatoric_var() + mixture.component.epistemic_var()
+    variances = variances.expand_as(means)
+    total = mixture.average(_mean_absolute(means - y, variances))
+    for weight, mean, variance in zip(mixture.weights, means, variances, strict=True):
+        total -= weight / 2 * mixture.average(_mean_absolute(means - mean, variances + variance))
+    return total
+
+
+def _mean_absolute(mean: Tensor, variance: Tensor) -> Tensor:
+    z = mean / variance.sqrt()
+    return (2 * variance / math.pi).sqrt() * (-(z**2) / 2).exp() + mean * (2 * ndtr(z) - 1)
+
+
+def _sample_crps(samples: Tensor, y: Tensor) -> Tensor:
+    n = len(samples)
+    ranks = (2 * torch.arange(n, dtype=samples.dtype) - n + 1) / n**2
+    return (samples - y).abs().mean(0) - torch.tensordot(ranks, samples.sort(0).values - y, 1)
 
 
 def entropy(mixture: Mixture) -> Tensor:
@@ -43,31 +65,10 @@ def entropy(mixture: Mixture) -> Tensor:
     if lower.ndim > 1:
         return -sum(map(mixture.log_prob, mixture.samples[:1000])) / torch.tensor(1000)
     stop = upper + mixture.component.discrete
-    return integrate(mixture, lambda t: torch.special.entr(mixture.log_prob(t).exp()), lower, stop)
+    return _integrate(mixture, lambda t: torch.special.entr(mixture.log_prob(t).exp()), lower, stop)
 
 
-def family(component: Component) -> Any:
-    """The Pyro distribution under any rescaling, or None."""
-    while isinstance(component, Rescaled):
-        component = component.inner
-    return unwrapped(attempt(component.distribution))
-
-
-def is_gaussian(component: Component) -> bool:
-    fn = family(component)
-    return (
-        isinstance(fn, torch.distributions.Normal) and attempt(component.aleatoric_var) is not None
-    )
-
-
-def is_unbounded(component: Component) -> bool:
-    """Whether y may be any real number, as far as the component says."""
-    fn = family(component)
-    support = None if fn is None else elementwise(fn.support)
-    return not component.discrete and support in (None, torch.distributions.constraints.real)
-
-
-def integrate(
+def _integrate(
     mixture: Mixture, f: Callable[[Tensor], Tensor], start: Tensor, stop: Tensor
 ) -> Tensor:
     """∫ f from `start` to `stop`; for counts, the sum from `start` to `stop` − 1.
@@ -114,23 +115,22 @@ def sum_over(f: Callable[[Tensor], Tensor], start: Tensor, stop: Tensor) -> Tens
     return total
 
 
-def _gaussian_crps(mixture: Mixture, y: Tensor) -> Tensor:
-    """E|Y − y| − ½ E|Y − Y'|, in closed form (Grimit et al. 2006)."""
-    means = mixture.means
-    variances = mixture.component.aleatoric_var() + mixture.component.epistemic_var()
-    variances = variances.expand_as(means)
-    total = mixture.average(_mean_absolute(means - y, variances))
-    for weight, mean, variance in zip(mixture.weights, means, variances, strict=True):
-        total -= weight / 2 * mixture.average(_mean_absolute(means - mean, variances + variance))
-    return total
+def is_unbounded(component: Component) -> bool:
+    """Whether y may be any real number, as far as the component says."""
+    fn = _family(component)
+    support = None if fn is None else elementwise(fn.support)
+    return not component.discrete and support in (None, torch.distributions.constraints.real)
 
 
-def _mean_absolute(mean: Tensor, variance: Tensor) -> Tensor:
-    z = mean / variance.sqrt()
-    return (2 * variance / math.pi).sqrt() * (-(z**2) / 2).exp() + mean * (2 * ndtr(z) - 1)
+def _is_gaussian(component: Component) -> bool:
+    fn = _family(component)
+    return (
+        isinstance(fn, torch.distributions.Normal) and attempt(component.aleatoric_var) is not None
+    )
 
 
-def _sample_crps(samples: Tensor, y: Tensor) -> Tensor:
-    n = len(samples)
-    ranks = (2 * torch.arange(n, dtype=samples.dtype) - n + 1) / n**2
-    return (samples - y).abs().mean(0) - torch.tensordot(ranks, samples.sort(0).values - y, 1)
+def _family(component: Component) -> Any:
+    """The Pyro distribution under any rescaling, or None."""
+    while isinstance(component, Rescaled):
+        component = component.inner
+    return unwrapped(attempt(component.distribution))

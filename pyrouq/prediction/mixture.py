@@ -1,9 +1,8 @@
-"""The maths of one chunk of rows, on plain tensors: moments, cdf and quantiles."""
+"""The predictive mixture over draws, on plain tensors: its density, cdf, quantiles and samples."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import TypeVar
 
 import pyro.distributions as dist
 import torch
@@ -12,13 +11,120 @@ from torch.special import ndtri
 
 from pyrouq.core.isolation import isolated
 from pyrouq.errors import UnsupportedError
+from pyrouq.prediction.decomposition import Moments
 from pyrouq.protocols import Component, FromDistribution
+from pyrouq.protocols.component import attempt
 
 EXACT = 1e-9
 """The error that is allowed in a quantile's level, as a share of the nearer tail."""
-
 _SECANT_STEPS = 12
 _MAX_STEPS = 400
+_SAMPLES = 4000
+_VALUES_AT_ONCE = 2**21
+
+
+class Mixture(Moments):
+    """Σ_d w_d p(y | draw d) for some rows. Results are ``(row,)`` or ``(row, output)``."""
+
+    def __init__(self, component: Component, weights: Tensor) -> None:
+        super().__init__(component, weights)
+        self._quantiles: dict[tuple[float, float], Tensor] = {}
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return (self.component.log_prob(y) + self.weights.log()[:, None]).logsumexp(0)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return self.average(self.component.cdf(y)).clamp(0, 1)
+
+    def quantile(self, q: float, tolerance: float = EXACT) -> Tensor:
+        """Exact where there is a cdf, and otherwise from samples."""
+        least, most = self.component.quantile_range
+        if not least - 1e-9 <= q <= most + 1e-9:
+            raise UnsupportedError(
+                f"This prediction has quantiles from {least:g} to {most:g} only, and not {q:g}. "
+                "Ask for a narrower interval, or fit the head with wider levels."
+            )
+        if (q, tolerance) not in self._quantiles:
+            if len(self._quantiles) >= 16:
+                self._quantiles.clear()
+            self._quantiles[q, tolerance] = self._solve(q, tolerance)
+        return self._quantiles[q, tolerance]
+
+    def _solve(self, q: float, tolerance: float) -> Tensor:
+        if len(self.weights) == 1:
+            with suppress(UnsupportedError):
+                return self.component.quantile(q)[0]
+        try:
+            return invert_cdf(self.cdf, q, *self.location, self.component.discrete, tolerance)
+        except UnsupportedError:
+            return self.samples.kthvalue(max(1, round(q * len(self.samples))), 0).values
+
+    def quantile_of_mean(self, q: float) -> Tensor:
+        """A draw's own epistemic variance, such as a GP's, is taken to be Gaussian."""
+        own = self.component.epistemic_var()
+        if not own.any():
+            return weighted_quantile(self.means, self.weights, q)
+        sd = own.sqrt().clamp_min(1e-150)
+        return Mixture(FromDistribution(dist.Normal(self.means, sd)), self.weights).quantile(q)
+
+    @cached_property
+    def location(self) -> tuple[Tensor, Tensor]:
+        """A rough centre and spread, even where there are no moments."""
+        if moments := attempt(lambda: (self.mean, self.sd)):
+            return moments
+        with isolated(0):
+            samples = attempt(lambda: self.sample(choose_draws(self.weights, 64)).double())
+        if samples is None:
+            return self.mean, self.epistemic_var.sqrt()
+        centre = samples.median(0).values
+        return centre, 1.5 * (samples - centre).abs().median(0).values
+
+    def robust_location(self, tolerance: float = EXACT) -> tuple[Tensor, Tensor]:
+        """The middle and the width of the central half, which one wild draw does not move."""
+        lower, upper = self.quantile(0.25, tolerance), self.quantile(0.75, tolerance)
+        return (lower + upper) / 2, (upper - lower).where(upper > lower, self.location[1] + 1e-300)
+
+    @cached_property
+    def samples(self) -> Tensor:
+        """A fixed Monte Carlo sample, for what has no closed form."""
+        with isolated(0):
+            return self.sample(choose_draws(self.weights, _SAMPLES)).double()
+
+    def sample(self, draws: Tensor) -> Tensor:
+        """``(sample, row)``: one y for each row under each of these draws, which may repeat."""
+        ordered, order = draws.sort()
+        repeat = torch.empty_like(draws)
+        repeat[order] = torch.arange(len(draws)) - torch.searchsorted(ordered, ordered)
+        first = self.component.sample()
+        result = first[draws]
+        fn = attempt(self.component.distribution) if repeat.any() else None
+        block = 1 if fn is None else max(1, _VALUES_AT_ONCE // first.numel())
+        needed = int(repeat.max()) + 1
+        for start in range(1, needed, block):
+            size = min(block, needed - start)
+            values = self.component.sample()[None] if fn is None else fn.sample((size,))
+            here = (repeat >= start) & (repeat < start + size)
+            result[here] = values[repeat[here] - start, draws[here]].to(result.dtype)
+        return result
+
+
+def choose_draws(weights: Tensor, n: int) -> Tensor:
+    """Systematic resampling, shuffled: each draw is used as evenly as its weight allows."""
+    positions = (torch.arange(n) + torch.rand((), dtype=torch.float64)) / n
+    chosen = torch.searchsorted(weights.cumsum(0), positions).clamp_max(len(weights) - 1)
+    return chosen[torch.randperm(n)]
+
+
+def weighted_quantile(values: Tensor, weights: Tensor, q: float) -> Tensor:
+    """Along the first axis. With equal weights it is NumPy's "hazen" rule."""
+    keep = weights > 0
+    ordered, order = values[keep].movedim(0, -1).sort(-1)
+    mass = weights[keep][order]
+    position = mass.cumsum(-1) - mass / 2
+    right = (position < q).sum(-1, keepdim=True)
+    ends = torch.cat([right - 1, right], -1).clamp(0, ordered.shape[-1] - 1)
+    (p0, p1), (v0, v1) = position.gather(-1, ends).unbind(-1), ordered.gather(-1, ends).unbind(-1)
+    return v0 + (v1 - v0) * ((q - p0) / (p1 - p0)).where(p1 > p0, 0.0)
 
 
 def invert_cdf(
@@ -81,164 +187,3 @@ def _middle_float(lower: Tensor, upper: Tensor) -> Tensor:
     ranks = [end.abs().view(torch.int64) * end.sign().long() for end in (lower, upper)]
     middle = (ranks[0] >> 1) + (ranks[1] >> 1) + (ranks[0] & ranks[1] & 1)
     return middle.abs().view(torch.float64) * middle.sign()
-
-
-def weighted_quantile(values: Tensor, weights: Tensor, q: float) -> Tensor:
-    """Along the first axis. With equal weights it is NumPy's "hazen" rule."""
-    keep = weights > 0
-    ordered, order = values[keep].movedim(0, -1).sort(-1)
-    mass = weights[keep][order]
-    position = mass.cumsum(-1) - mass / 2
-    right = (position < q).sum(-1, keepdim=True)
-    ends = torch.cat([right - 1, right], -1).clamp(0, ordered.shape[-1] - 1)
-    (p0, p1), (v0, v1) = position.gather(-1, ends).unbind(-1), ordered.gather(-1, ends).unbind(-1)
-    return v0 + (v1 - v0) * ((q - p0) / (p1 - p0)).where(p1 > p0, 0.0)
-
-
-T = TypeVar("T")
-
-_SAMPLES = 4000
-_VALUES_AT_ONCE = 2**21
-
-
-def attempt(compute: Callable[[], T]) -> T | None:
-    """The result, or None where the component does not define what it needs."""
-    try:
-        return compute()
-    except UnsupportedError:
-        return None
-
-
-class Mixture:
-    """Σ_d w_d p(y | draw d) for some rows. Results are ``(row,)`` or ``(row, output)``."""
-
-    def __init__(self, component: Component, weights: Tensor) -> None:
-        self.component, self.weights = component, weights
-        self._quantiles: dict[tuple[float, float], Tensor] = {}
-
-    def average(self, values: Tensor) -> Tensor:
-        """The weighted mean over draws."""
-        return torch.tensordot(self.weights, values.double().expand(self._shape(values)), 1)
-
-    def _shape(self, values: Tensor) -> tuple[int, ...]:
-        return (len(self.weights), *values.shape[1:])
-
-    @cached_property
-    def means(self) -> Tensor:
-        means = self.component.mean().double()
-        return means.expand(self._shape(means))
-
-    @cached_property
-    def mean(self) -> Tensor:
-        # Centred on one draw, so that equal draws have an epistemic variance of exactly zero.
-        return self.means[0] + self.average(self.means - self.means[0])
-
-    @cached_property
-    def aleatoric_var(self) -> Tensor:
-        return self.average(self.component.aleatoric_var())
-
-    @cached_property
-    def epistemic_var(self) -> Tensor:
-        return self._var_of_means + self.average(self.component.epistemic_var())
-
-    @cached_property
-    def _var_of_means(self) -> Tensor:
-        return self.average((self.means - self.mean).square_())
-
-    @cached_property
-    def sd(self) -> Tensor:
-        variance = attempt(lambda: self.aleatoric_var + self.epistemic_var)
-        if variance is None:
-            variance = self.average(self.component.total_var()) + self._var_of_means
-        return variance.sqrt()
-
-    @cached_property
-    def probs(self) -> Tensor:
-        return self.average(self.component.probs())
-
-    def log_prob(self, y: Tensor) -> Tensor:
-        return (self.component.log_prob(y) + self.weights.log()[:, None]).logsumexp(0)
-
-    def cdf(self, y: Tensor) -> Tensor:
-        return self.average(self.component.cdf(y)).clamp(0, 1)
-
-    def quantile(self, q: float, tolerance: float = EXACT) -> Tensor:
-        """Exact where there is a cdf, and otherwise from samples."""
-        least, most = self.component.quantile_range
-        if not least - 1e-9 <= q <= most + 1e-9:
-            raise UnsupportedError(
-                f"This prediction has quantiles from {least:g} to {most:g} only, and not {q:g}. "
-                "Ask for a narrower interval, or fit the head with wider levels."
-            )
-        if (q, tolerance) not in self._quantiles:
-            if len(self._quantiles) >= 16:
-                self._quantiles.clear()
-            self._quantiles[q, tolerance] = self._solve(q, tolerance)
-        return self._quantiles[q, tolerance]
-
-    def _solve(self, q: float, tolerance: float) -> Tensor:
-        if len(self.weights) == 1:
-            with suppress(UnsupportedError):
-                return self.component.quantile(q)[0]
-        try:
-            return invert_cdf(self.cdf, q, *self.location, self.component.discrete, tolerance)
-        except UnsupportedError:
-            return self.samples.kthvalue(max(1, round(q * len(self.samples))), 0).values
-
-    def quantile_of_mean(self, q: float) -> Tensor:
-        """A draw's own epistemic variance, such as a GP's, is taken to be Gaussian."""
-        own = self.component.epistemic_var()
-        if not own.any():
-            return weighted_quantile(self.means, self.weights, q)
-        sd = own.sqrt().clamp_min(1e-150)
-        return Mixture(FromDistribution(dist.Normal(self.means, sd)), self.weights).quantile(q)
-
-    @cached_property
-    def location(self) -> tuple[Tensor, Tensor]:
-        """A rough centre and spread, even where there are no moments."""
-        if moments := attempt(lambda: (self.mean, self.sd)):
-            return moments
-        with isolated(0):
-            samples = attempt(lambda: self.sample(self.choose_draws(64)).double())
-        if samples is None:
-            return self.mean, self.epistemic_var.sqrt()
-        centre = samples.median(0).values
-        return centre, 1.5 * (samples - centre).abs().median(0).values
-
-    def robust_location(self, tolerance: float = EXACT) -> tuple[Tensor, Tensor]:
-        """The middle and the width of the central half, which one wild draw does not move."""
-        lower, upper = self.quantile(0.25, tolerance), self.quantile(0.75, tolerance)
-        return (lower + upper) / 2, (upper - lower).where(upper > lower, self.location[1] + 1e-300)
-
-    @cached_property
-    def samples(self) -> Tensor:
-        """A fixed Monte Carlo sample, for what has no closed form."""
-        with isolated(0):
-            return self.sample(self.choose_draws(_SAMPLES)).double()
-
-    def choose_draws(self, n: int) -> Tensor:
-        return choose_draws(self.weights, n)
-
-    def sample(self, draws: Tensor) -> Tensor:
-        """``(sample, row)``: one y for each row under each of these draws, which may repeat."""
-        ordered, order = draws.sort()
-        repeat = torch.empty_like(draws)
-        repeat[order] = torch.arange(len(draws)) - torch.searchsorted(ordered, ordered)
-        first = self.component.sample()
-        result = first[draws]
-        fn = attempt(self.component.distribution) if repeat.any() else None
-        block = 1 if fn is None else max(1, _VALUES_AT_ONCE // first.numel())
-        needed = int(repeat.max()) + 1
-        for start in range(1, needed, block):
-            size = min(block, needed - start)
-            values = self.component.sample()[None] if fn is None else fn.sample((size,))
-            here = (repeat >= start) & (repeat < start + size)
-            result[here] = values[repeat[here] - start, draws[here]].to(result.dtype)
-        return result
-
-
-def choose_draws(weights: Tensor, n: int) -> Tensor:
-    """Systematic resampling, shuffled: each draw is used as evenly as its weight allows."""
-    positions = (torch.arange(n) + torch.rand((), dtype=torch.float64)) / n
-    chosen = torch.searchsorted(weights.cumsum(0), positions).clamp_max(len(weights) - 1)
-    return chosen[torch.randperm(n)]

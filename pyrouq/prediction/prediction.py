@@ -11,88 +11,19 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from pyrouq.core.executors import check_executor
 from pyrouq.core.isolation import cached_property, isolated, resolve_seed
 from pyrouq.core.settings import check_count, check_probability
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.prediction import arrays, integrals
 from pyrouq.prediction.chunks import Chunks, rows_per_chunk
-from pyrouq.prediction.decomposition import (
-    class_entropy,
-    class_summary,
-    entropy_split,
-    numeric_summary,
-    variance_split,
-)
-from pyrouq.prediction.mixture import Mixture, attempt, choose_draws
+from pyrouq.prediction.decomposition import class_entropy, entropy_split, variance_split
+from pyrouq.prediction.mixture import Mixture, choose_draws
 from pyrouq.protocols import ROW, Component
-
-
-def frame(chunks: Chunks, summary: Mapping[str, Tensor]) -> pd.DataFrame:
-    values = dict(summary)
-    columns: dict[str, Any] = {}
-    if classes := chunks.target.classes:
-        probs = values.pop("probs")
-        columns["label"] = chunks.labels(probs.argmax(-1))
-        columns |= {f"prob_{label}": probs[:, i].numpy() for i, label in enumerate(classes)}
-    for i, target in enumerate(chunks.target.names):
-        for name, value in values.items():
-            key, column = (f"{target}_{name}", value[:, i]) if value.ndim > 1 else (name, value)
-            columns[key] = column.numpy()
-    return pd.DataFrame(columns, chunks.index)
-
-
-def draws(chunks: Chunks) -> xr.Dataset:
-    n_draws, target = len(chunks.weights), chunks.target
-    found = chunks.collect(
-        lambda m: {
-            name: value.expand(n_draws, *value.shape[1:]).movedim(0, 1)
-            for name, value in m.component.parameters().items()
-        }
-    )
-    declared, variables = chunks.first.component.own_axes, {}
-    for name, value in found.items():
-        own = declared.get(name, {})
-        dims = _leading_dims(name, value.shape[2 : value.ndim - len(own)], target)
-        array = chunks.labelled(value.movedim(1, 0), name, "draw", ROW, *dims, *own)
-        variables[name] = array.assign_coords({k: list(v) for k, v in own.items() if v is not None})
-    weight = ("draw", chunks.weights.numpy().copy())
-    return xr.Dataset(variables).assign_coords(draw=range(n_draws), weight=weight)
-
-
-def _leading_dims(name: str, shape: tuple[int, ...], target: Target) -> list[str]:
-    """Names for the axes that a component has not named: the first may be the target's."""
-    dim, labels = ("class", target.classes) if target.classes else ("output", target.names)
-    dims = [f"{name}_dim_{i}" for i in range(len(shape))]
-    return [dim, *dims[1:]] if shape and shape[0] == len(labels) > 1 else dims
-
+from pyrouq.protocols.component import attempt
 
 _SHOWN = 5
-
-
-def as_text(pred: "Prediction") -> str:
-    return f"{_title(pred)}\n{_head(pred).to_string(float_format='{:.4g}'.format)}"
-
-
-def as_html(pred: "Prediction") -> str:
-    table = _head(pred).to_html(float_format="{:.4g}".format, border=0)
-    return f"<div><p><strong>{escape(_title(pred))}</strong></p>{table}</div>"
-
-
-def _title(pred: "Prediction") -> str:
-    title = f"Prediction of {', '.join(pred.target.names)}: {len(pred):,} rows"
-    title += f", {pred.n_draws:,} draws" if pred.n_draws > 1 else ""
-    title += "" if pred.classes else ", 90% intervals"
-    return title + (f" (first {_SHOWN} shown)" if len(pred) > _SHOWN else "")
-
-
-def _head(pred: "Prediction") -> pd.DataFrame:
-    """The first rows, without working out the others."""
-    if pred.coupled or len(pred) <= _SHOWN:
-        return pred.to_dataframe().head(_SHOWN)
-    source, log_weights = pred.chunks.source, pred.chunks.weights.log()
-    head = type(pred)(source, pred.index[:_SHOWN], pred.target, pred.n_draws, log_weights)
-    return head.to_dataframe()
 
 
 class Prediction:
@@ -121,6 +52,7 @@ class Prediction:
         coupled: bool = False,
         rows_at_once: int | None = None,
         sampled: Callable[[slice], Component] | None = None,
+        executor: Any = None,
     ) -> None:
         if not len(index):
             raise InputError("There are no rows to predict: give at least one.")
@@ -130,7 +62,7 @@ class Prediction:
             raise InputError(f"Give one weight for each of the {n_draws} draws, not all zero.")
         self.index, self.target, self.n_draws, self.coupled = index, target, n_draws, coupled
         size = len(index) if coupled else rows_at_once or rows_per_chunk(n_draws)
-        self.chunks = Chunks(source, index, target, weights, size)
+        self.chunks = Chunks(source, index, target, weights, size, check_executor(executor))
         # Rows may share noise that is right for each alone, and would tie their samples together.
         self._sampled = sampled
 
@@ -234,7 +166,7 @@ class Prediction:
     @property
     def draws(self) -> xr.Dataset:
         """Each draw's parameters, ``(draw, row)``, with its ``weight``. All of it is in memory."""
-        return draws(self.chunks)
+        return _draws(self.chunks)
 
     @property
     def probs(self) -> xr.DataArray:
@@ -272,22 +204,34 @@ class Prediction:
         """
         level = check_probability(level)
         if self.classes is not None:
-            return frame(self.chunks, self._class_summary)
-        summary = self.chunks.collect(lambda m: numeric_summary(m, level))
-        return frame(self.chunks, summary)
+            return _frame(self.chunks, self._class_summary)
+        summary = self.chunks.collect(lambda m: _numeric_summary(m, level))
+        return _frame(self.chunks, summary)
 
-    __repr__ = as_text
-    _repr_html_ = as_html
+    def __repr__(self) -> str:
+        title, table = self._preview()
+        return f"{title}\n{table.to_string(float_format='{:.4g}'.format)}"
+
+    def _repr_html_(self) -> str:
+        title, table = self._preview()
+        html = table.to_html(float_format="{:.4g}".format, border=0)
+        return f"<div><p><strong>{escape(title)}</strong></p>{html}</div>"
+
+    def _preview(self) -> tuple[str, pd.DataFrame]:
+        """A title and the first rows, without computing the others."""
+        title = f"Prediction of {', '.join(self.target.names)}: {len(self):,} rows"
+        title += f", {self.n_draws:,} draws" if self.n_draws > 1 else ""
+        title += "" if self.classes else ", 90% intervals"
+        title += f" (first {_SHOWN} shown)" if len(self) > _SHOWN else ""
+        shown = self
+        if not self.coupled and len(self) > _SHOWN:
+            source, log_weights = self.chunks.source, self.chunks.weights.log()
+            shown = type(self)(source, self.index[:_SHOWN], self.target, self.n_draws, log_weights)
+        return title, shown.to_dataframe().head(_SHOWN)
 
     @cached_property
     def _moments(self) -> dict[str, Tensor]:
-        return self.chunks.collect(
-            lambda m: {
-                "mean": attempt(lambda: m.mean),
-                "sd": attempt(lambda: m.sd),
-                **(attempt(lambda: variance_split(m)) or {}),
-            }
-        )
+        return self.chunks.collect(_numeric_summary)
 
     @cached_property
     def _class_summary(self) -> dict[str, Tensor]:
@@ -295,7 +239,9 @@ class Prediction:
             raise UnsupportedError(
                 "This prediction is of numbers, and has no classes: use mean, sd or interval()."
             )
-        return self.chunks.collect(class_summary)
+        return self.chunks.collect(
+            lambda m: {"probs": m.probs, **(attempt(lambda: entropy_split(m)) or {})}
+        )
 
     def _moment(self, name: str) -> xr.DataArray:
         self._needs_numbers(name)
@@ -326,3 +272,51 @@ def check_prediction(pred: Any, name: str = "pred") -> Prediction:
             "arrays with Prediction.from_gaussians or Prediction.from_probs."
         )
     return pred
+
+
+def _numeric_summary(mixture: Mixture, level: float | None = None) -> dict[str, Tensor | None]:
+    """Whatever the component can give of the mean, sd, interval of this `level`, and split."""
+    found = {"mean": attempt(lambda: mixture.mean), "sd": attempt(lambda: mixture.sd)}
+    if level is not None:
+        found["lower"] = attempt(lambda: mixture.quantile((1 - level) / 2))
+        found["upper"] = attempt(lambda: mixture.quantile((1 + level) / 2))
+    return {**found, **(attempt(lambda: variance_split(mixture)) or {})}
+
+
+def _frame(chunks: Chunks, summary: Mapping[str, Tensor]) -> pd.DataFrame:
+    values = dict(summary)
+    columns: dict[str, Any] = {}
+    if classes := chunks.target.classes:
+        probs = values.pop("probs")
+        columns["label"] = chunks.labels(probs.argmax(-1))
+        columns |= {f"prob_{label}": probs[:, i].numpy() for i, label in enumerate(classes)}
+    for i, target in enumerate(chunks.target.names):
+        for name, value in values.items():
+            key, column = (f"{target}_{name}", value[:, i]) if value.ndim > 1 else (name, value)
+            columns[key] = column.numpy()
+    return pd.DataFrame(columns, chunks.index)
+
+
+def _draws(chunks: Chunks) -> xr.Dataset:
+    n_draws, target = len(chunks.weights), chunks.target
+    found = chunks.collect(
+        lambda m: {
+            name: value.expand(n_draws, *value.shape[1:]).movedim(0, 1)
+            for name, value in m.component.parameters().items()
+        }
+    )
+    declared, variables = chunks.first.component.own_axes, {}
+    for name, value in found.items():
+        own = declared.get(name, {})
+        dims = _leading_dims(name, value.shape[2 : value.ndim - len(own)], target)
+        array = chunks.labelled(value.movedim(1, 0), name, "draw", ROW, *dims, *own)
+        variables[name] = array.assign_coords({k: list(v) for k, v in own.items() if v is not None})
+    weight = ("draw", chunks.weights.numpy().copy())
+    return xr.Dataset(variables).assign_coords(draw=range(n_draws), weight=weight)
+
+
+def _leading_dims(name: str, shape: tuple[int, ...], target: Target) -> list[str]:
+    """Names for the axes that a component has not named: the first may be the target's."""
+    dim, labels = ("class", target.classes) if target.classes else ("output", target.names)
+    dims = [f"{name}_dim_{i}" for i in range(len(shape))]
+    return [dim, *dims[1:]] if shape and shape[0] == len(labels) > 1 else dims

@@ -12,6 +12,7 @@ from torch.distributions import constraints
 
 from pyrouq.core.handlers import unwrapped
 from pyrouq.protocols import Component, FromDistribution
+from pyrouq.protocols.component import Composite
 
 # Other ways to give a parameter that the distribution also has.
 _ALIASES = {"probs": "logits", "covariance_matrix": "scale_tril", "precision_matrix": "scale_tril"}
@@ -77,38 +78,23 @@ def _transform(rule: Any) -> Any:
     return td.transforms.identity_transform
 
 
-class OneByOne(Component):
+class OneByOne(Composite):
     """One distribution for each draw: slow, but it needs to know nothing about them."""
 
     def __init__(self, distributions: list[Any]) -> None:
         self.parts = [FromDistribution(fn) for fn in distributions]
         self.discrete = self.parts[0].discrete
 
-    def _each(self, method: str, y: Tensor | None = None) -> Tensor:
-        if y is None:
+    def forward(self, method: str, *values: Tensor) -> Tensor:
+        if not values:
             return torch.stack([getattr(part, method)() for part in self.parts]).double()
         fn = self.parts[0].fn
         own = fn.batch_shape + fn.event_shape
         # Leading axes of y, if it has any, end with the draws.
-        y = y.expand(torch.broadcast_shapes(y.shape, (len(self.parts), *own)))
-        values = y.unbind(axis := -1 - len(own))
-        results = [getattr(part, method)(v) for part, v in zip(self.parts, values, strict=True)]
+        y = values[0].expand(torch.broadcast_shapes(values[0].shape, (len(self.parts), *own)))
+        each = y.unbind(axis := -1 - len(own))
+        results = [getattr(part, method)(v) for part, v in zip(self.parts, each, strict=True)]
         return torch.stack(results, y.ndim + axis).double()
 
-    def log_prob(self, y: Tensor) -> Tensor:
-        return self._each("log_prob", y)
-
-    def cdf(self, y: Tensor) -> Tensor:
-        return self._each("cdf", y)
-
-    def sample(self) -> Tensor:
-        return self._each("sample")
-
-    def mean(self) -> Tensor:
-        return self._each("mean")
-
-    def aleatoric_var(self) -> Tensor:
-        return self._each("aleatoric_var")
-
-    def probs(self) -> Tensor:
-        return self._each("probs")
+    # From the stacked float64 results, with no further loop over draws.
+    epistemic_var, aleatoric_entropy = Component.epistemic_var, Component.aleatoric_entropy

@@ -1,8 +1,9 @@
-"""Component: what each draw says about y."""
+"""Component: what each draw says about y, from a Pyro distribution or from other components."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import pyro.distributions as dist
@@ -13,6 +14,8 @@ from torch import distributions as td
 from pyrouq.core.handlers import unwrapped
 from pyrouq.data.target import Target
 from pyrouq.errors import UnsupportedError
+
+T = TypeVar("T")
 
 
 class Component:
@@ -41,11 +44,6 @@ class Component:
     discrete: bool = False
     quantile_range: tuple[float, float] = (0.0, 1.0)
     own_axes: Mapping[str, Mapping[str, Sequence[Any] | None]] = {}
-
-    def take_after(self, inner: "Component") -> None:
-        """Copy the attributes of the component that this one is made from."""
-        self.reason, self.caveat, self.discrete = inner.reason, inner.caveat, inner.discrete
-        self.quantile_range, self.own_axes = inner.quantile_range, inner.own_axes
 
     def distribution(self) -> Any:
         """The Pyro distribution of y, with batch shape ``(draw, row)``."""
@@ -98,59 +96,12 @@ class Component:
         raise UnsupportedError(f"This prediction has no {what}: {self.reason}.")
 
 
-class Rescaled(Component):
-    """loc + scale × Y: a component on the model's scale, seen in the target's units."""
-
-    def __init__(self, inner: Component, loc: Tensor, scale: Tensor) -> None:
-        self.inner, self.loc, self.scale = inner, loc, scale
-        self.take_after(inner)
-
-    def distribution(self) -> Any:
-        base = self.inner.distribution()
-        stretch = dist.transforms.AffineTransform(self.loc, self.scale, len(base.event_shape))
-        return dist.TransformedDistribution(base, [stretch])
-
-    def parameters(self) -> dict[str, Tensor]:
-        """A name that ends in "mean", "quantile" or "sd" is in the target's units."""
-        return {name: self._convert(name, v) for name, v in self.inner.parameters().items()}
-
-    def _convert(self, name: str, value: Tensor) -> Tensor:
-        after_output = (1,) * (value.ndim - 2 - self.scale.ndim)
-        loc, scale = (t.reshape(t.shape + after_output) for t in (self.loc, self.scale))
-        if name.endswith(("mean", "quantile")):
-            return loc + scale * value
-        return scale * value if name.endswith("sd") else value
-
-    def log_prob(self, y: Tensor) -> Tensor:
-        return self.inner.log_prob((y - self.loc) / self.scale) - self.scale.log().sum()
-
-    def cdf(self, y: Tensor) -> Tensor:
-        return self.inner.cdf((y - self.loc) / self.scale)
-
-    def quantile(self, q: float) -> Tensor:
-        return self.loc + self.scale * self.inner.quantile(q)
-
-    def sample(self) -> Tensor:
-        return self.loc + self.scale * self.inner.sample()
-
-    def mean(self) -> Tensor:
-        return self.loc + self.scale * self.inner.mean()
-
-    def aleatoric_var(self) -> Tensor:
-        return self.scale**2 * self.inner.aleatoric_var()
-
-    def epistemic_var(self) -> Tensor:
-        return self.scale**2 * self.inner.epistemic_var()
-
-    def total_var(self) -> Tensor:
-        return self.scale**2 * self.inner.total_var()
-
-
-def in_units(component: Component, target: Target) -> Component:
-    """A component on the model's scale, seen in the target's units."""
-    if not any(target.loc) and set(target.scale) == {1.0}:
-        return component
-    return Rescaled(component, *map(Target.column_tensor, (target.loc, target.scale)))
+def attempt(compute: Callable[[], T]) -> T | None:
+    """The result, or None where the component does not define what it needs."""
+    try:
+        return compute()
+    except UnsupportedError:
+        return None
 
 
 class FromDistribution(Component):
@@ -260,3 +211,87 @@ def marginal_cdf(fn: Any, y: Tensor) -> Tensor:
     lower = getattr(fn.support, "lower_bound", -torch.inf)
     upper = getattr(fn.support, "upper_bound", torch.inf)
     return fn.cdf(y).where(y > lower, 0.0).where(y < upper, 1.0)
+
+
+class Composite(Component, ABC):
+    """A component made from others. It writes `forward` once, in place of every method."""
+
+    @abstractmethod
+    def forward(self, method: str, *y: Tensor) -> Tensor:
+        """Call the method of this name on the inner components, and combine their results."""
+
+    def copy_attributes(self, inner: Component) -> None:
+        self.reason, self.caveat, self.discrete = inner.reason, inner.caveat, inner.discrete
+        self.quantile_range, self.own_axes = inner.quantile_range, inner.own_axes
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return self.forward("log_prob", y)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return self.forward("cdf", y)
+
+    def sample(self) -> Tensor:
+        return self.forward("sample")
+
+    def mean(self) -> Tensor:
+        return self.forward("mean")
+
+    def aleatoric_var(self) -> Tensor:
+        return self.forward("aleatoric_var")
+
+    def epistemic_var(self) -> Tensor:
+        return self.forward("epistemic_var")
+
+    def total_var(self) -> Tensor:
+        return self.forward("total_var")
+
+    def probs(self) -> Tensor:
+        return self.forward("probs")
+
+    def aleatoric_entropy(self) -> Tensor:
+        return self.forward("aleatoric_entropy")
+
+
+class Rescaled(Composite):
+    """loc + scale × Y: a component on the model's scale, seen in the target's units."""
+
+    def __init__(self, inner: Component, loc: Tensor, scale: Tensor) -> None:
+        self.inner, self.loc, self.scale = inner, loc, scale
+        self.copy_attributes(inner)
+
+    def forward(self, method: str, *y: Tensor) -> Tensor:
+        value = getattr(self.inner, method)(*((v - self.loc) / self.scale for v in y))
+        match method:
+            case "mean" | "sample":
+                return self.loc + self.scale * value
+            case "aleatoric_var" | "epistemic_var" | "total_var":
+                return self.scale**2 * value
+            case "log_prob":
+                return value - self.scale.log().sum()
+        return value
+
+    def quantile(self, q: float) -> Tensor:
+        return self.loc + self.scale * self.inner.quantile(q)
+
+    def distribution(self) -> Any:
+        base = self.inner.distribution()
+        stretch = dist.transforms.AffineTransform(self.loc, self.scale, len(base.event_shape))
+        return dist.TransformedDistribution(base, [stretch])
+
+    def parameters(self) -> dict[str, Tensor]:
+        """A name that ends in "mean", "quantile" or "sd" is in the target's units."""
+        return {name: self._convert(name, v) for name, v in self.inner.parameters().items()}
+
+    def _convert(self, name: str, value: Tensor) -> Tensor:
+        after_output = (1,) * (value.ndim - 2 - self.scale.ndim)
+        loc, scale = (t.reshape(t.shape + after_output) for t in (self.loc, self.scale))
+        if name.endswith(("mean", "quantile")):
+            return loc + scale * value
+        return scale * value if name.endswith("sd") else value
+
+
+def in_units(component: Component, target: Target) -> Component:
+    """A component on the model's scale, seen in the target's units."""
+    if not any(target.loc) and set(target.scale) == {1.0}:
+        return component
+    return Rescaled(component, *map(Target.column_tensor, (target.loc, target.scale)))

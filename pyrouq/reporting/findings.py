@@ -10,8 +10,7 @@ import pandas as pd
 
 from pyrouq import checks, plots
 from pyrouq.checks import Check
-from pyrouq.checks.comparison import training_target
-from pyrouq.checks.marginal import against_marginal
+from pyrouq.checks.comparison import against_marginal, training_target
 from pyrouq.checks.result import ALPHA
 from pyrouq.data.frames import as_frame, is_table
 from pyrouq.data.tensors import has_parts
@@ -21,7 +20,7 @@ from pyrouq.prediction import Prediction
 
 Status = Literal["good", "caution", "bad", "note"]
 
-FEW_ROWS = 30
+_FEW_ROWS = 30
 # With many rows every model fails a test. An error under this is real, but seldom matters.
 _SLIGHT = 0.03
 _MOST_COLUMNS = 50
@@ -29,7 +28,7 @@ _MOST_COLUMNS = 50
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that the report found, with its picture, its table and what to try."""
+    """One thing that the report found, with its plot, its table and what to try."""
 
     topic: str
     status: Status
@@ -42,7 +41,7 @@ class Finding:
 def convergence(fit: Fit) -> Iterator[Finding]:
     diagnosis = fit.diagnose()
     for problem in diagnosis.problems:
-        yield Finding("Convergence", "bad", problem, "Mend the fit first: see Convergence, above.")
+        yield Finding("Convergence", "bad", problem, "Fix the fit first: see Convergence, above.")
     table = pd.DataFrame({"value": diagnosis.table}, dtype=object)
     draw = None if fit.losses is None else partial(plots.losses, fit)
     if diagnosis.ok:
@@ -55,16 +54,16 @@ def convergence(fit: Fit) -> Iterator[Finding]:
 
 def calibration(pred: Prediction, y: Any, output: str | None) -> Iterator[Finding]:
     if pred.classes:
-        cure = "Mend the probabilities on held-out rows, with uq.recalibrate(pred, y)."
-        yield _from(checks.reliability(pred, y), "Calibration", cure, output)
+        cure = "Recalibrate the probabilities on held-out rows, with uq.recalibrate(pred, y)."
+        yield _from_check(checks.reliability(pred, y), "Calibration", cure, output)
         return
     cure = "For intervals with guaranteed coverage, use uq.conformalize(pred, y) on held-out rows."
     shape = "Try a head of another shape, such as uq.heads.StudentT() or uq.heads.Mixture()."
     if pred.chunks.first.component.discrete:
         shape = "Try a head with its own dispersion, such as uq.heads.NegativeBinomial()."
-    yield _from(checks.coverage(pred, y, output=output), "Calibration", cure, output)
-    yield _from(checks.pit(pred, y, output=output), "Calibration", cure, output)
-    yield _from(checks.qq(pred, y, output=output), "Calibration", shape, output, "caution")
+    yield _from_check(checks.coverage(pred, y, output=output), "Calibration", cure, output)
+    yield _from_check(checks.pit(pred, y, output=output), "Calibration", cure, output)
+    yield _from_check(checks.qq(pred, y, output=output), "Calibration", shape, output, "caution")
 
 
 def by_region(pred: Prediction, x: Any, y: Any, output: str | None) -> Iterator[Finding]:
@@ -85,7 +84,7 @@ def by_region(pred: Prediction, x: Any, y: Any, output: str | None) -> Iterator[
         "Where calibration differs between groups, try a more flexible model, with noise that "
         "depends on the inputs, or uq.conformalize(pred, y, groups=...)."
     )
-    yield _from(check, "Calibration", cure, output, "caution")
+    yield _from_check(check, "Calibration", cure, output, "caution")
 
 
 def sharpness(
@@ -96,7 +95,7 @@ def sharpness(
         known = pred.chunks.read(y)
     check = against_marginal(pred, y, terms, known.numpy(), output, ALPHA)
     cure = "To beat the baseline, look for more telling inputs, more rows or a more flexible model."
-    yield _from(check, "Sharpness", cure, output, table=check.table)
+    yield _from_check(check, "Sharpness", cure, output, table=check.table)
 
 
 def split(pred: Prediction, output: str | None) -> Iterator[Finding]:
@@ -121,7 +120,7 @@ def split(pred: Prediction, output: str | None) -> Iterator[Finding]:
         yield Finding("The split", "caution", f"The split is a heuristic: {caveat}")
 
 
-def or_why_not(topic: str, findings: Iterator[Finding]) -> Iterator[Finding]:
+def if_supported(topic: str, findings: Iterator[Finding]) -> Iterator[Finding]:
     """The findings, as far as the head supports them."""
     try:
         yield from findings
@@ -144,20 +143,20 @@ def verdict(findings: list[Finding], n_rows: int, in_sample: bool) -> tuple[Stat
     if any_is("Calibration", "bad"):
         worth = f", and is no better than {baseline}" * useless
         return "bad", f"Do not take this uncertainty at face value: it is miscalibrated{worth}."
-    if n_rows < FEW_ROWS:
+    if n_rows < _FEW_ROWS:
         return "caution", f"No verdict: {n_rows} held-out rows are too few to judge calibration."
-    doubts = any_is("Calibration", "caution")
-    if not doubts and not any_is("Calibration", "good"):
+    cautions = any_is("Calibration", "caution")
+    if not cautions and not any_is("Calibration", "good"):
         return "caution", "No verdict: this head's calibration could not be checked."
     if useless:
         return "caution", f"The model is calibrated, but no better than {baseline}."
     worth = f", and better than {baseline}" * useful
-    if doubts:
+    if cautions:
         return "caution", f"The model is roughly calibrated{worth}, but see the cautions below."
     return "good", f"On held-out rows the model is calibrated{worth}."
 
 
-def _from(
+def _from_check(
     check: Check,
     topic: str,
     cure: str,
