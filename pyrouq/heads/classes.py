@@ -23,6 +23,9 @@ from pyrouq.heads.head import Head, require_rows
 from pyrouq.heads.quadrature import normal_nodes
 from pyrouq.protocols import ROW, Component, FromDistribution
 
+_RESIZE = "Resize the last layer or, if y lacks some classes, list them all with classes=."
+_NOT_PROBS = "The head has outputs='probs', but net does not return probabilities: drop it."
+
 
 @dataclass(frozen=True, eq=False)
 class LabelHead(Head):
@@ -58,11 +61,8 @@ class LabelHead(Head):
             raise InputError(
                 f"net returns {outputs.shape[-1]} output(s) a row, and the {type(self).__name__} "
                 f"head needs {self.n_outputs} for {self.n_classes} classes. "
-                + ("Use head=uq.heads.Bernoulli()." if one else _CURE)
+                + ("Use head=uq.heads.Bernoulli()." if one else _RESIZE)
             )
-
-
-_CURE = "Resize the last layer or, if y lacks some classes, list them all with classes=."
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +109,6 @@ class Categorical(LabelHead, stored_as="heads.Categorical"):
                 "net returns probabilities, and a second softmax would flatten them. Use "
                 "head=uq.heads.Categorical(outputs='probs'), or drop the net's softmax."
             )
-
-
-_NOT_PROBS = "The head has outputs='probs', but net does not return probabilities: drop it."
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,9 @@ class _Counts(Head):
     takes = ("offset",)
 
     def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
-        log_exposure = torch.zeros_like(y) if offset is None else self.like_y(offset).expand_as(y)
+        log_exposure = (
+            torch.zeros_like(y) if offset is None else self._columns.like_y(offset).expand_as(y)
+        )
         if log_exposure.max() - log_exposure.min() > 25:
             warn(
                 f"offset runs from {log_exposure.min():.3g} to {log_exposure.max():.3g}, and is "
@@ -58,8 +60,8 @@ class Poisson(_Counts, stored_as="heads.Poisson"):
     """
 
     def distribution(self, outputs: Tensor) -> Any:
-        (raw,) = self.per_target(outputs)
-        return self.joint(dist.Poisson(self.log_rate(raw).exp()))
+        (raw,) = self._columns.split(outputs)
+        return self._columns.joint(dist.Poisson(self.log_rate(raw).exp()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,7 @@ class NegativeBinomial(_Counts, stored_as="heads.NegativeBinomial"):
         return pyro.sample("dispersion", prior).log()
 
     def distribution(self, outputs: Tensor) -> Any:
-        raw, log_dispersion = self.per_target(outputs)
+        raw, log_dispersion = self._columns.split(outputs)
         log_size = -2 * log_dispersion.double().clamp(-7, 4)
         fn = dist.NegativeBinomial(log_size.exp(), logits=self.log_rate(raw) - log_size)
-        return self.joint(fn)
+        return self._columns.joint(fn)

@@ -17,7 +17,7 @@ from torch.nn.functional import softplus
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError
 from pyrouq.heads.classes import LabelHead
-from pyrouq.heads.head import Head, noise_sd
+from pyrouq.heads.head import Head
 from pyrouq.protocols import ROW, Component, FromDistribution
 
 _CAVEAT = (
@@ -78,9 +78,9 @@ class Evidential(Head, stored_as="heads.Evidential"):
 
     def _evidence(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """γ, ν, α − 1 and β/(α − 1). α − 1 stands alone, since 1 + softplus(−17) is 1."""
-        gamma, raw_nu, raw_alpha, raw_sd = self.per_target(outputs)
+        gamma, raw_nu, raw_alpha, raw_sd = self._columns.split(outputs)
         nu, excess = softplus(raw_nu) + _LEAST_EVIDENCE, softplus(raw_alpha) + _LEAST_EVIDENCE
-        return gamma, nu, excess, noise_sd(raw_sd, self.floor) ** 2
+        return gamma, nu, excess, self._columns.noise_sd(raw_sd) ** 2
 
     def _parameters(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         gamma, nu, excess, aleatoric = self._evidence(outputs)
@@ -88,17 +88,18 @@ class Evidential(Head, stored_as="heads.Evidential"):
 
     def distribution(self, outputs: Tensor) -> Any:
         gamma, nu, alpha, beta = self._parameters(outputs)
-        return self.joint(dist.StudentT(2 * alpha, gamma, (beta * (1 + nu) / (nu * alpha)).sqrt()))
+        scale = (beta * (1 + nu) / (nu * alpha)).sqrt()
+        return self._columns.joint(dist.StudentT(2 * alpha, gamma, scale))
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
-        outputs = self.shifted(outputs, batch)
+        outputs = self._columns.add_offset(outputs, batch)
         _, nu, excess, aleatoric = self._evidence(outputs)
         return _NormalInverseGamma(self.distribution(outputs), nu, 1 + excess, aleatoric)
 
     def observe(self, outputs: Tensor, batch: Batch) -> None:
         super().observe(outputs, batch)
         if self.regularizer and batch.y is not None:
-            gamma, nu, alpha, _ = self._parameters(self.shifted(outputs, batch))
+            gamma, nu, alpha, _ = self._parameters(self._columns.add_offset(outputs, batch))
             misplaced = ((batch.y - gamma).abs() * (2 * nu + alpha)).reshape(len(batch.y), -1)
             pyro.factor("evidence_penalty", -self.regularizer * misplaced.sum(-1))
 
@@ -106,7 +107,7 @@ class Evidential(Head, stored_as="heads.Evidential"):
         """The generative program for raw outputs ``(row, k)``, on the model's scale."""
         with pyro.plate(ROW, len(outputs)):
             mean, variance = self._sample(*self._parameters(outputs))
-            return pyro.sample("y", self.joint(dist.Normal(mean, variance.sqrt())), obs=y)
+            return pyro.sample("y", self._columns.joint(dist.Normal(mean, variance.sqrt())), obs=y)
 
     def guide(self, outputs: Tensor, y: Tensor) -> None:
         """The exact posterior of `model`'s sites."""
@@ -116,8 +117,9 @@ class Evidential(Head, stored_as="heads.Evidential"):
             self._sample((nu * gamma + y) / (nu + 1), nu + 1, alpha + 0.5, beta + surprise)
 
     def _sample(self, gamma: Tensor, nu: Tensor, alpha: Tensor, beta: Tensor) -> tuple[Any, Any]:
-        variance = pyro.sample("variance", self.joint(dist.InverseGamma(alpha, beta)))
-        return pyro.sample("mean", self.joint(dist.Normal(gamma, (variance / nu).sqrt()))), variance
+        variance = pyro.sample("variance", self._columns.joint(dist.InverseGamma(alpha, beta)))
+        mean = pyro.sample("mean", self._columns.joint(dist.Normal(gamma, (variance / nu).sqrt())))
+        return mean, variance
 
 
 class _NormalInverseGamma(FromDistribution):

@@ -14,7 +14,7 @@ from pyrouq.core.settings import require_one_of, require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
-from pyrouq.heads.head import Head, noise_sd
+from pyrouq.heads.head import Head
 from pyrouq.protocols import Component, FromDistribution
 
 
@@ -30,16 +30,16 @@ class _Normal(Head):
 
     def measured(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean and sd, with the rows' offset and measurement error."""
-        mean, sd = self.mean_and_sd(self.shifted(outputs, batch))
+        mean, sd = self.mean_and_sd(self._columns.add_offset(outputs, batch))
         if batch.y_sd is not None:
-            sd = torch.sqrt(sd**2 + self.on_model_scale(batch.y_sd, sd) ** 2)
+            sd = torch.sqrt(sd**2 + self._columns.on_model_scale(batch.y_sd, sd) ** 2)
         return mean, sd
 
     def distribution(self, outputs: Tensor) -> Any:
-        return self.joint(dist.Normal(*self.mean_and_sd(outputs)))
+        return self._columns.joint(dist.Normal(*self.mean_and_sd(outputs)))
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
-        return FromDistribution(self.joint(dist.Normal(*self.measured(outputs, batch))))
+        return FromDistribution(self._columns.joint(dist.Normal(*self.measured(outputs, batch))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ class Gaussian(_Normal, stored_as="heads.Gaussian"):
             raise InputError("The prior on noise_sd allows values below 0: try HalfNormal(1.0).")
 
     def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
-        left = y if offset is None else y - self.like_y(offset)
+        left = y if offset is None else y - self._columns.like_y(offset)
         spread = (1.0,) if standardize else Target.of_numbers(left).scale
         return replace(super().centred(y, offset, standardize), spread=spread)
 
@@ -92,8 +92,8 @@ class Gaussian(_Normal, stored_as="heads.Gaussian"):
     def _constants(self) -> tuple[Tensor, ...]:
         """The width of σ's prior, the known σ, and the user's 0, all on the model's scale."""
         known = self.noise_sd if self._known else 1.0
-        zero = -Target.column_tensor(self.target.loc) / self.unit
-        return Target.column_tensor(self.spread), known / self.unit, zero
+        zero = -Target.column_tensor(self.target.loc) / self._columns.unit
+        return Target.column_tensor(self.spread), known / self._columns.unit, zero
 
     def own_outputs(self) -> Tensor | None:
         priors = {}
@@ -106,10 +106,11 @@ class Gaussian(_Normal, stored_as="heads.Gaussian"):
         return (torch.cat(own) if len(own) > 1 else own[0]).log() if own else None
 
     def mean_and_sd(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        mean, *logs = self.per_target(outputs)
+        mean, *logs = self._columns.split(outputs)
         _, known, zero = (t.to(mean.dtype) for t in self._constants)
         variances = [(2 * log.clamp(-30, 30)).exp() for log in logs]
-        variance = known**2 if self._known else variances[0] + self.floor.to(mean.dtype) ** 2
+        floor = self._columns.noise_floor
+        variance = known**2 if self._known else variances[0] + floor.to(mean.dtype) ** 2
         if self.multiplicative:
             variance = variance + variances[-1] * (mean - zero) ** 2
         return mean, variance.sqrt()
@@ -162,8 +163,8 @@ class Heteroscedastic(_Normal, stored_as="heads.Heteroscedastic"):
         return option and f"Heteroscedastic({option}) reweights the likelihood's gradients"
 
     def mean_and_sd(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        mean, raw_sd = self.per_target(outputs)
-        return mean, noise_sd(raw_sd, self.floor)
+        mean, raw_sd = self._columns.split(outputs)
+        return mean, self._columns.noise_sd(raw_sd)
 
     def observe(self, outputs: Tensor, batch: Batch) -> None:
         mean, sd = self.measured(outputs, batch)
@@ -173,7 +174,7 @@ class Heteroscedastic(_Normal, stored_as="heads.Heteroscedastic"):
             weight = weight / weight.mean(-2 if self.n_targets > 1 else -1, keepdim=True)
             mean = _with_gradient_times(weight, mean)
             sd = sd if self.faithful else _with_gradient_times(weight, sd)
-        pyro.sample("y", self.joint(dist.Normal(mean, sd)), obs=batch.y)
+        pyro.sample("y", self._columns.joint(dist.Normal(mean, sd)), obs=batch.y)
 
 
 def _with_gradient_times(weight: Tensor, value: Tensor) -> Tensor:
@@ -215,17 +216,17 @@ class MultivariateGaussian(Head, stored_as="heads.MultivariateGaussian"):
         d = self.n_targets
         mean, raw_sd, below = outputs[..., :d], outputs[..., d : 2 * d], outputs[..., 2 * d :]
         unit = (below @ self._below.to(below.dtype)).unflatten(-1, (d, d)) + torch.eye(d).to(below)
-        return mean, noise_sd(raw_sd, self.floor).unsqueeze(-1) * unit
+        return mean, self._columns.noise_sd(raw_sd).unsqueeze(-1) * unit
 
     def distribution(self, outputs: Tensor) -> Any:
         mean, factor = self._mean_and_factor(outputs)
         return dist.MultivariateNormal(mean, scale_tril=factor)
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
-        mean, factor = self._mean_and_factor(self.shifted(outputs, batch))
+        mean, factor = self._mean_and_factor(self._columns.add_offset(outputs, batch))
         if batch.y_sd is not None:
             mean, factor = mean.double(), factor.double()
-            error = torch.diag_embed(self.on_model_scale(batch.y_sd, mean) ** 2)
+            error = torch.diag_embed(self._columns.on_model_scale(batch.y_sd, mean) ** 2)
             factor = torch.linalg.cholesky(factor @ factor.mT + error)
         return _Correlated(dist.MultivariateNormal(mean, scale_tril=factor))
 

@@ -1,6 +1,5 @@
-"""What every head is."""
+"""The base class of heads, and the checks that a target suits one."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +9,6 @@ import pyro
 import torch
 from torch import Tensor
 from torch.distributions import constraints
-from torch.nn.functional import softplus
 
 from pyrouq.core.handlers import elementwise
 from pyrouq.core.isolation import validation
@@ -19,54 +17,8 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.frames import as_frame, row_at
 from pyrouq.data.target import Scaling, Target, holds_labels
 from pyrouq.errors import InputError, UnsupportedError
+from pyrouq.heads.columns import Columns
 from pyrouq.protocols import Component, FromDistribution
-
-_LEAST_SD = 1e-4
-
-
-def noise_floor(target: Target) -> Tensor:
-    """The sd of the rounding error, resolution / √12, on the model's scale.
-
-    No model can predict a rounded value more closely than that, and without the floor the
-    likelihood grows without bound as the noise collapses onto repeated values.
-    """
-    pairs = zip(target.resolution, target.scale, strict=True)
-    floors = [max(step / scale / math.sqrt(12), _LEAST_SD) for step, scale in pairs]
-    return Target.column_tensor(floors)
-
-
-def noise_sd(raw: Tensor, floor: Tensor) -> Tensor:
-    """√(softplus(raw)² + floor²)."""
-    return torch.sqrt(softplus(raw) ** 2 + floor.to(raw.dtype) ** 2)
-
-
-def scaling_for(support: Any) -> Scaling:
-    """The most that maps the support onto itself."""
-    base = elementwise(support)
-    if base is constraints.real:
-        return "affine"
-    return "scale" if base is constraints.positive or base is constraints.nonnegative else "none"
-
-
-def require_inside(support: Any, values: Tensor, y: Any, head: str) -> None:
-    """Refuse the first row of `values` outside the support, naming it as `y` does."""
-    words = {
-        constraints.positive: "numbers above 0. Shift y, or use Heteroscedastic",
-        constraints.nonnegative_integer: "counts: 0, 1, 2, ... For rates, pass the counts and "
-        "offset=log(exposure)",
-    }
-    wanted = words.get(elementwise(support), f"values in {elementwise(support)}")
-    require_rows(support.check(values), values, y, f"the {head} head needs {wanted}")
-
-
-def require_rows(valid: Tensor, values: Tensor, y: Any, needs: str) -> None:
-    """Refuse the first row that is not all `valid`."""
-    valid = valid.reshape(len(values), -1).all(-1)
-    if not valid.all():
-        at = int(valid.int().argmin())
-        where = row_at(as_frame(y, "y").index, at)
-        raise InputError(f"y is {values[at].tolist()} in {where}, and {needs}.")
-
 
 _WHO_TAKES = {
     "y_sd": "Gaussian, Heteroscedastic, MultivariateGaussian or Mixture",
@@ -78,8 +30,8 @@ _WHO_TAKES = {
 class Head(ABC, Storable):
     """Maps a model's raw outputs to a distribution of y.
 
-    A subclass gives `n_outputs` and `distribution`. Everything is on the model's scale, and must
-    stay finite for any raw values.
+    A subclass gives `n_outputs` and `distribution`, and `own_outputs` for a parameter that all rows
+    share. Everything is on the model's scale, and must stay finite for any raw values.
 
     Examples
     --------
@@ -104,6 +56,8 @@ class Head(ABC, Storable):
     has_symmetries: ClassVar[bool] = False
     """True where different outputs give one distribution, as a mixture's labels do."""
 
+    # What a new head writes.
+
     @property
     @abstractmethod
     def n_outputs(self) -> int:
@@ -113,6 +67,15 @@ class Head(ABC, Storable):
     def distribution(self, outputs: Tensor) -> Any:
         """A Pyro distribution with batch shape ``(..., row)``, from outputs ``(..., row, k)``."""
 
+    def own_outputs(self) -> Tensor | None:
+        """Samples the head's own sites, such as a noise level, and returns them unconstrained.
+
+        They are appended to each row's raw outputs.
+        """
+        return None
+
+    # The target.
+
     def bind(self, y: Any, standardize: bool = True) -> Self:
         """A copy that knows the target's columns, scale or classes. Refuses what it cannot take."""
         if holds_labels(y):
@@ -121,9 +84,9 @@ class Head(ABC, Storable):
                 "head=uq.heads.Categorical(), or convert y."
             )
         unscaled = replace(self, target=Target.of_numbers(y, "none"))
-        support = unscaled.example().support
-        require_inside(support, unscaled.target.read(y), y, type(self).__name__)
-        scaling = (self.scaling or scaling_for(support)) if standardize else "none"
+        support = example_distribution(unscaled).support
+        _require_in_support(support, unscaled.target.read(y), y, type(self).__name__)
+        scaling = (self.scaling or _scaling_for(support)) if standardize else "none"
         return replace(self, target=Target.of_numbers(y, scaling))
 
     def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
@@ -133,15 +96,24 @@ class Head(ABC, Storable):
         """
         if offset is None or not standardize or self.scaling != "affine":
             return self
-        left = Target.of_numbers(y - self.like_y(offset))
+        left = Target.of_numbers(y - self._columns.like_y(offset))
         return replace(self, target=replace(self.target, loc=left.loc, scale=left.scale))
 
-    def own_outputs(self) -> Tensor | None:
-        """Samples the head's own sites, such as a noise level, and returns them unconstrained.
+    @property
+    def n_targets(self) -> int:
+        return len(self.target.names)
 
-        They are appended to each row's raw outputs.
-        """
-        return None
+    @cached_property
+    def _columns(self) -> Columns:
+        return Columns(self.target)
+
+    def per_target(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        return self._columns.split(outputs)
+
+    def joint(self, fn: Any) -> Any:
+        return self._columns.joint(fn)
+
+    # Training and prediction.
 
     def extend(self, outputs: Tensor) -> Tensor:
         """Raw outputs followed by the head's own."""
@@ -152,7 +124,7 @@ class Head(ABC, Storable):
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         """The component for prediction. `batch` has the rows' `y_sd` and `offset`."""
-        return FromDistribution(self.distribution(self.shifted(outputs, batch)))
+        return FromDistribution(self.distribution(self._columns.add_offset(outputs, batch)))
 
     def observe(self, outputs: Tensor, batch: Batch) -> None:
         """The terms that training adds for each row, inside the plate of rows."""
@@ -170,24 +142,10 @@ class Head(ABC, Storable):
 
     # Checks.
 
-    def example(self) -> Any:
-        """The distribution of three rows whose raw outputs are 0."""
-        with pyro.poutine.block(), torch.random.fork_rng(devices=[]), validation(False):
-            fn = self.distribution(self.extend(torch.zeros(3, self.n_outputs)))
-        wanted = (3,), (self.n_targets,) * (self.n_targets > 1)
-        found = tuple(fn.batch_shape), tuple(fn.event_shape)
-        if found != wanted:
-            raise InputError(
-                f"For 3 rows of {self.n_targets} target column(s), the {type(self).__name__} head "
-                f"needs batch and event shapes {wanted}, but its distribution has {found}. Take "
-                "parameters with outputs[..., 0], and join several columns with .to_event(1)."
-            )
-        return fn
-
     def stand_in(self, n: int) -> Any:
-        """`n` values of a target that this head takes, for a look at a prior with no y."""
+        """`n` values of a target that this head takes, for a prior predictive with no y."""
         try:
-            fn = self.example()
+            fn = example_distribution(self)
         except InputError:
             raise InputError(f"The {type(self).__name__} head needs y= to size itself.") from None
         return fn.sample((n,))[:, 0]
@@ -218,47 +176,45 @@ class Head(ABC, Storable):
                     "Give one number for each row, or one for each cell of y."
                 )
 
-    # For subclasses.
 
-    @property
-    def n_targets(self) -> int:
-        return len(self.target.names)
+def example_distribution(head: Head) -> Any:
+    """The distribution of three rows whose raw outputs are 0."""
+    with pyro.poutine.block(), torch.random.fork_rng(devices=[]), validation(False):
+        fn = head.distribution(head.extend(torch.zeros(3, head.n_outputs)))
+    wanted = (3,), (head.n_targets,) * (head.n_targets > 1)
+    found = tuple(fn.batch_shape), tuple(fn.event_shape)
+    if found != wanted:
+        raise InputError(
+            f"For 3 rows of {head.n_targets} target column(s), the {type(head).__name__} head "
+            f"needs batch and event shapes {wanted}, but its distribution has {found}. Take "
+            "parameters with outputs[..., 0], and join several columns with .to_event(1)."
+        )
+    return fn
 
-    @cached_property
-    def floor(self) -> Tensor:
-        """The least noise sd, on the model's scale."""
-        return noise_floor(self.target)
 
-    @cached_property
-    def unit(self) -> Tensor:
-        """One of the model's units, in the user's."""
-        return Target.column_tensor(self.target.scale)
+def _scaling_for(support: Any) -> Scaling:
+    """The most that maps the support onto itself."""
+    base = elementwise(support)
+    if base is constraints.real:
+        return "affine"
+    return "scale" if base is constraints.positive or base is constraints.nonnegative else "none"
 
-    def per_target(self, outputs: Tensor) -> tuple[Tensor, ...]:
-        """Split outputs into parameters, each shaped like y."""
-        return tuple(part.squeeze(-1) for part in outputs.split(self.n_targets, -1))
 
-    def joint(self, fn: Any) -> Any:
-        """Make several independent targets one event."""
-        return fn.to_event(1) if self.n_targets > 1 else fn
+def _require_in_support(support: Any, values: Tensor, y: Any, head: str) -> None:
+    """Refuse the first row of `values` outside the support, naming it as `y` does."""
+    words = {
+        constraints.positive: "numbers above 0. Shift y, or use Heteroscedastic",
+        constraints.nonnegative_integer: "counts: 0, 1, 2, ... For rates, pass the counts and "
+        "offset=log(exposure)",
+    }
+    wanted = words.get(elementwise(support), f"values in {elementwise(support)}")
+    require_rows(support.check(values), values, y, f"the {head} head needs {wanted}")
 
-    def like_y(self, values: Tensor) -> Tensor:
-        """Per-row values, shaped to broadcast against y."""
-        columns = values if values.ndim > 1 else values.unsqueeze(-1)
-        return columns if self.n_targets > 1 else columns.squeeze(-1)
 
-    def on_model_scale(self, values: Tensor, like: Tensor) -> Tensor:
-        """Per-row differences in y, from the user's units, shaped to broadcast against y."""
-        return self.like_y(values).to(like.dtype) / self.unit.to(like.dtype)
-
-    def offset_in_outputs(self, offset: Tensor) -> Tensor:
-        """An offset shaped like y, in the units of the outputs that it is added to."""
-        return offset / self.unit.to(offset.dtype)
-
-    def shifted(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Outputs with the rows' offset added to the first of each target: its location."""
-        if batch.offset is None:
-            return outputs
-        offset = self.offset_in_outputs(self.like_y(batch.offset).to(outputs.dtype))
-        first, rest = outputs[..., : self.n_targets], outputs[..., self.n_targets :]
-        return torch.cat([first + offset.reshape(len(offset), -1), rest], -1)
+def require_rows(valid: Tensor, values: Tensor, y: Any, needs: str) -> None:
+    """Refuse the first row that is not all `valid`."""
+    valid = valid.reshape(len(values), -1).all(-1)
+    if not valid.all():
+        at = int(valid.int().argmin())
+        where = row_at(as_frame(y, "y").index, at)
+        raise InputError(f"y is {values[at].tolist()} in {where}, and {needs}.")

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyrouq.core.handlers import unwrapped
 from pyrouq.core.settings import require_counts
 from pyrouq.data.batch import Batch
-from pyrouq.heads.head import Head, noise_sd
+from pyrouq.heads.head import Head
 from pyrouq.protocols import Component, FromDistribution
 
 
@@ -54,16 +54,16 @@ class Mixture(Head, stored_as="heads.Mixture"):
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         k = self.components
         mean, raw_sd = outputs[..., k:].unflatten(-1, (2, k, self.n_targets)).unbind(-3)
-        mean, sd = mean + self._apart.to(mean.dtype), noise_sd(raw_sd, self.floor)
+        mean, sd = mean + self._apart.to(mean.dtype), self._columns.noise_sd(raw_sd)
         if batch.offset is not None:
             mean = mean + self._for_each_component(batch.offset, mean)
         if batch.y_sd is not None:
             sd = torch.sqrt(sd**2 + self._for_each_component(batch.y_sd, sd) ** 2)
-        parts = self.joint(dist.Normal(mean.squeeze(-1), sd.squeeze(-1)))
+        parts = self._columns.joint(dist.Normal(mean.squeeze(-1), sd.squeeze(-1)))
         return _Modes(dist.MixtureSameFamily(dist.Categorical(logits=outputs[..., :k]), parts))
 
     def _for_each_component(self, values: Tensor, like: Tensor) -> Tensor:
-        return self.on_model_scale(values, like).reshape(len(values), 1, -1)
+        return self._columns.on_model_scale(values, like).reshape(len(values), 1, -1)
 
 
 class _Modes(FromDistribution):

@@ -12,7 +12,7 @@ from pyrouq.core.handlers import unwrapped
 from pyrouq.core.settings import require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.heads.head import Head
+from pyrouq.heads.head import Head, example_distribution
 from pyrouq.protocols import Component
 
 _TERMS = 5
@@ -70,7 +70,7 @@ class Penalized(Head, stored_as="heads.Penalized"):
         bound = self._around(self.head.bind(y, standardize))
         if bound.target.classes:
             return replace(bound, strength=self.strength or 0.3)
-        fn = unwrapped(bound.head.example())
+        fn = unwrapped(example_distribution(bound.head))
         try:
             fn.cdf(torch.ones(fn.batch_shape))
         except NotImplementedError:

@@ -66,7 +66,7 @@ class Proportions(Head, stored_as="heads.Proportions"):
     @cached_property
     def _least_spread(self) -> Tensor:
         """A share's variance is at most 1 / 4c, which must not fall below the rounding error's."""
-        return 4 * self.floor.min() ** 2
+        return 4 * self._columns.noise_floor.min() ** 2
 
     def distribution(self, outputs: Tensor) -> Any:
         # In float64, since the normaliser is a small difference of large log gammas.

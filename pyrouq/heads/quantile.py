@@ -78,14 +78,14 @@ class Quantile(Head, stored_as="heads.Quantile"):
         return levels, signs * torch.special.ndtri(levels).diff().unsqueeze(-1)
 
     def distribution(self, outputs: Tensor) -> Any:
-        middle, *gaps, log_scale = self.per_target(outputs)
+        middle, *gaps, log_scale = self._columns.split(outputs)
         levels, steps = (t.to(outputs.dtype) for t in self._constants)
         quantiles = middle.unsqueeze(-1) + (softplus(torch.stack(gaps, -1)) + 1e-6) @ steps
-        scale = log_scale.clamp(-30, 30).exp() + self.floor.to(outputs.dtype) / 4
-        return self.joint(_Pinball(levels, quantiles, scale))
+        scale = log_scale.clamp(-30, 30).exp() + self._columns.noise_floor.to(outputs.dtype) / 4
+        return self._columns.joint(_Pinball(levels, quantiles, scale))
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
-        return _Quantiles(self.distribution(self.shifted(outputs, batch)), self.levels)
+        return _Quantiles(self.distribution(self._columns.add_offset(outputs, batch)), self.levels)
 
 
 class _Pinball(dist.TorchDistribution):

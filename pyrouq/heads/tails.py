@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from pyrouq.core.settings import require_positive
+from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
-from pyrouq.heads.head import Head, noise_sd
+from pyrouq.heads.head import Head
+from pyrouq.protocols import Component, FromDistribution
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +53,10 @@ class StudentT(Head, stored_as="heads.StudentT"):
         return (df - 2).clamp_min(1e-6).log()
 
     def distribution(self, outputs: Tensor) -> Any:
-        location, raw_scale, *own = self.per_target(outputs)
+        location, raw_scale, *own = self._columns.split(outputs)
         # Past e⁷ the tails are Gaussian, and the normaliser is lost to rounding.
         df = 2 + own[0].clamp(-7, 7).exp() if own else torch.full_like(location, self.df or 0)
-        return self.joint(dist.StudentT(df, location, noise_sd(raw_scale, self.floor)))
+        return self._columns.joint(dist.StudentT(df, location, self._columns.noise_sd(raw_scale)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +78,8 @@ class LogNormal(Head, stored_as="heads.LogNormal"):
     takes = ("offset",)
 
     def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
-        logs = (y / self.unit).log() - (0 if offset is None else self.like_y(offset))
+        columns = self._columns
+        logs = (y / columns.unit).log() - (0 if offset is None else columns.like_y(offset))
         return replace(self, of_log=Target.of_numbers(logs)) if standardize else self
 
     @property
@@ -89,16 +92,17 @@ class LogNormal(Head, stored_as="heads.LogNormal"):
             Target.column_tensor(values)
             for values in (self.of_log.loc, self.of_log.scale, self.target.resolution)
         )
-        return loc, scale, step / self.unit / 12**0.5
+        return loc, scale, step / self._columns.unit / 12**0.5
 
-    def offset_in_outputs(self, offset: Tensor) -> Tensor:
-        return offset / self._constants[1].to(offset.dtype)
+    def component(self, outputs: Tensor, batch: Batch) -> Component:
+        outputs = self._columns.add_offset(outputs, batch, unit=self._constants[1])
+        return FromDistribution(self.distribution(outputs))
 
     def distribution(self, outputs: Tensor) -> Any:
-        raw_mean, raw_sd = self.per_target(outputs)
+        raw_mean, raw_sd = self._columns.split(outputs)
         loc, scale, rounding = (t.to(outputs.dtype) for t in self._constants)
         mean = (loc + scale * raw_mean).clamp(-70, 70)
         # The rounding error is relative on the log scale.
         floor = (rounding * (-mean).exp()).clamp(1e-5, 0.3)
-        sd = scale * noise_sd(raw_sd, floor / scale)
-        return self.joint(dist.LogNormal(mean, sd.clamp_max(10)))
+        sd = scale * self._columns.noise_sd(raw_sd, floor / scale)
+        return self._columns.joint(dist.LogNormal(mean, sd.clamp_max(10)))

@@ -1,4 +1,4 @@
-"""Bound model: a Pyro program together with its data, as every method sees it."""
+"""A `Model` holds settings. Bound to data it is a `BoundModel`, which is all that methods see."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -27,18 +27,6 @@ from pyrouq.protocols.sites import ROW, Draw, TracedProgram
 
 Outputs = Callable[[Draw, Batch], Tensor]
 """`BoundModel.outputs`, or a method's wrapping of it."""
-
-
-class StackedOutputs(ABC):
-    """`Outputs` that may have a faster way through many draws than `vmap`."""
-
-    @abstractmethod
-    def __call__(self, draw: Draw, batch: Batch) -> Tensor:
-        """``(row, k)``."""
-
-    @abstractmethod
-    def stacked(self, draws: Draw, batch: Batch) -> Tensor | None:
-        """``(draw, row, k)``, or None to leave it to `vmap`."""
 
 
 class Model(ABC, Storable):
@@ -160,7 +148,7 @@ class BoundModel(TracedProgram, Storable):
 
     @property
     def name(self) -> str:
-        """Of the user's function, or of the packaged model's class."""
+        """Of the user's function, or of the built-in model's class."""
         return getattr(self.source, "__name__", type(self.source).__name__)
 
     @property
@@ -227,3 +215,15 @@ class BoundModel(TracedProgram, Storable):
         with isolated(0, self.dtype), torch.no_grad():
             size = largest_tensor(lambda: self.outputs(draw, self.example), draw)
         return size / max(self.example.n_rows, 1)
+
+
+class StackedOutputs(ABC):
+    """`Outputs` that may have a faster way through many draws than `vmap`."""
+
+    @abstractmethod
+    def __call__(self, draw: Draw, batch: Batch) -> Tensor:
+        """``(row, k)``."""
+
+    @abstractmethod
+    def stacked(self, draws: Draw, batch: Batch) -> Tensor | None:
+        """``(draw, row, k)``, or None to leave it to `vmap`."""

@@ -17,6 +17,7 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
 from pyrouq.inference import Method
 from pyrouq.protocols import BoundModel, Component, FromDistribution, Model, Posterior
+from pyrouq.protocols.kind import STATISTICAL
 from tests.program.test_posteriors import line, line_data
 
 NOISE = 0.2
@@ -133,3 +134,17 @@ def test_two_weighted_members_are_mixed_by_their_weights():
     assert data.posterior["slope"].mean().item() == pytest.approx(1.5)
     assert not hasattr(data, "log_likelihood")
     assert "R-hat" not in " ".join(fit.diagnose().table)
+
+
+def test_the_kind_supplies_the_method_and_its_defaults():
+    class Brief(BoundTinyGP):
+        kind = replace(STATISTICAL, preferred_method="hmc", hmc_draws=3, hmc_warmup=2)
+
+    class Settings(Model):
+        def bind(self, x, y):
+            return Brief(**vars(TinyGP().bind(x, y)))
+
+    x = np.linspace(-2, 2, 5)
+    with pytest.warns(UserWarning, match="too few to judge"):
+        fit = uq.fit(Settings(), x, np.sin(x), seed=0, compile=False)
+    assert (fit.info["method"], fit.posterior.sizes["draw"]) == ("hmc", 3)
