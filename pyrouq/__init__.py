@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from pyrouq.bnn import BNN, priors
     from pyrouq.checks import advise, compare, score
     from pyrouq.data import datasets
-    from pyrouq.errors import FitError, InputError, UnsupportedError, UQWarning
+    from pyrouq.errors import DiagnosisWarning, FitError, InputError, UnsupportedError, UQWarning
     from pyrouq.fitting import Fit, load, prior_predictive
     from pyrouq.fitting.fit import fit
     from pyrouq.gp import GP, DeepKernel, StackedGP, kernels, means
@@ -23,11 +23,13 @@ if TYPE_CHECKING:
         Dropout,
         Ensemble,
         Laplace,
+        Method,
         Metropolis,
         guides,
     )
     from pyrouq.posthoc import conformalize, recalibrate, stack
     from pyrouq.prediction import Prediction
+    from pyrouq.protocols import Posterior
     from pyrouq.reporting import report
 
 __version__ = "0.1.0"
@@ -43,13 +45,16 @@ __all__ = [
     "SVI",
     "SWAG",
     "DeepKernel",
+    "DiagnosisWarning",
     "Dropout",
     "Ensemble",
     "Fit",
     "FitError",
     "InputError",
     "Laplace",
+    "Method",
     "Metropolis",
+    "Posterior",
     "Prediction",
     "StackedGP",
     "UQWarning",
@@ -80,7 +85,7 @@ __all__ = [
 _NAMES_IN = {
     "bnn": ("BNN",),
     "checks": ("advise", "compare", "score"),
-    "errors": ("FitError", "InputError", "UQWarning", "UnsupportedError"),
+    "errors": ("DiagnosisWarning", "FitError", "InputError", "UQWarning", "UnsupportedError"),
     "fitting": ("Fit", "fit", "load", "prior_predictive"),
     "gp": ("GP", "DeepKernel", "StackedGP"),
     "inference": (
@@ -94,10 +99,12 @@ _NAMES_IN = {
         "Dropout",
         "Ensemble",
         "Laplace",
+        "Method",
         "Metropolis",
     ),
     "posthoc": ("conformalize", "recalibrate", "stack"),
     "prediction": ("Prediction",),
+    "protocols": ("Posterior",),
     "reporting": ("report",),
 }
 _MODULES = {

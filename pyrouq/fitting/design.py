@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from numbers import Real
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -18,12 +18,14 @@ import xarray as xr
 from torch import Tensor
 
 from pyrouq.core.isolation import isolated, resolve_seed
+from pyrouq.core.settings import check_count
 from pyrouq.core.torch_internals import tensors_in
 from pyrouq.data.batch import Batch
 from pyrouq.data.rows import row_index
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.export import function_value
+from pyrouq.fitting.state import FitState
 from pyrouq.prediction.decomposition import entropy_split
 from pyrouq.prediction.mixture import Mixture
 from pyrouq.protocols import ROW
@@ -32,6 +34,8 @@ from pyrouq.protocols.abilities import HasProcess
 # The share of a row's variance that choosing it leaves. It is above 0 so that a batch can go on
 # past the point where a model with few parameters would be known exactly.
 _NUGGET = 1e-4
+_DRAWS = 400
+_MOST_JOINT_ROWS = 5_000
 
 
 class Belief:
@@ -174,7 +178,7 @@ def _by_row(deviations: Tensor, mixture: Mixture) -> Tensor:
 
 def _as_matrix(batch: Batch) -> Tensor:
     n = batch.n_rows
-    given = tensors_in((batch.x, batch.groups))
+    given = tensors_in((batch.x, batch.extras, batch.groups))
     parts = [t.reshape(n, -1).double() for t in given if n and t.shape[:1] == (n,)]
     if not parts:
         raise InputError("candidates has no rows: give inputs like those of x.")
@@ -182,15 +186,8 @@ def _as_matrix(batch: Batch) -> Tensor:
     return (inputs - inputs.mean(0)) / inputs.std(0, correction=0).clamp_min(1e-100)
 
 
-if TYPE_CHECKING:
-    from pyrouq.fitting.result import Fit
-
-_DRAWS = 400
-_MOST_JOINT_ROWS = 5_000
-
-
 def suggest(
-    fit: "Fit",
+    fit: FitState,
     candidates: Any,
     n: int = 1,
     *,
@@ -245,7 +242,8 @@ def suggest(
             "with method='laplace', 'svi' or a sampler."
         )
     if criterion == "ei" and best is None:
-        trained = fit.predict(draws=_DRAWS).mean
+        fit.require_rows("criterion='ei' with no best=")
+        trained = fit.evaluator.thinned(_DRAWS).prediction(fit.bound.batch, fit.bound.index).mean
         best = float(trained.max() if maximize else trained.min())
     score = Uncertainty(belief) if best is None else Improvement(belief, maximize, best)
     chosen = np.array(choose(belief, score, n))
@@ -253,7 +251,7 @@ def suggest(
 
 
 def sample_functions(
-    fit: "Fit", x: Any, n: int = 20, *, seed: int | None = None, **per_row: Any
+    fit: FitState, x: Any, n: int = 20, *, seed: int | None = None, **per_row: Any
 ) -> xr.DataArray:
     """Draws of the noise-free function at the rows of `x`, each joint over those rows.
 
@@ -271,7 +269,7 @@ def sample_functions(
     >>> sample_functions(fit, np.linspace(0, 10, 50), 3).sizes
     Frozen({'draw': 3, 'row': 50})
     """
-    _check_count(n)
+    check_count(n, "n")
     draws = fit.evaluator.resampled(int(n)).thinned(int(n)).for_new_rows()
     draws = draws if seed is None else replace(draws, seed=resolve_seed(seed))
     batch = _encode(fit, x, per_row, draws.seed)
@@ -293,13 +291,8 @@ def sample_functions(
     return draws.prediction(batch, index).chunks.labelled(values, "f", *dims)
 
 
-def _check_count(n: Any) -> None:
-    if not isinstance(n, Integral) or isinstance(n, bool) or n < 1:
-        raise InputError(f"n={n!r}: give a whole number of at least 1.")
-
-
-def _check(fit: "Fit", n: Any, criterion: Any, maximize: Any, best: Any) -> None:
-    _check_count(n)
+def _check(fit: FitState, n: Any, criterion: Any, maximize: Any, best: Any) -> None:
+    check_count(n, "n")
     if criterion not in ("uncertainty", "ei"):
         raise InputError(f"criterion={criterion!r}: give 'uncertainty' or 'ei'.")
     if criterion != "ei" and (maximize or best is not None):
@@ -312,7 +305,7 @@ def _check(fit: "Fit", n: Any, criterion: Any, maximize: Any, best: Any) -> None
         )
 
 
-def _encode(fit: "Fit", x: Any, per_row: dict[str, Any], seed: int) -> Batch:
+def _encode(fit: FitState, x: Any, per_row: dict[str, Any], seed: int) -> Batch:
     fit.bound.check_prediction()
     with isolated(seed):
         return fit.bound.encode(x, **{k: v for k, v in per_row.items() if v is not None})

@@ -3,7 +3,6 @@
 import html
 import warnings
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
@@ -11,10 +10,8 @@ import xarray as xr
 from pyrouq.errors import UnsupportedError
 from pyrouq.fitting.arviz_compat import arviz
 from pyrouq.fitting.export import function_value
+from pyrouq.fitting.state import FitState
 from pyrouq.protocols.kind import ModelKind
-
-if TYPE_CHECKING:
-    from pyrouq.fitting.result import Fit
 
 # The limits for sites are those of Vehtari et al. (2021).
 _R_HAT, _ESS = 1.01, 400
@@ -80,7 +77,9 @@ def _figure(value: float) -> str:
     return f"{value:.3f}" if abs(value) < 1000 else f"{value:.2g}"
 
 
-def diagnose(fit: "Fit") -> Diagnosis:
+def diagnose(fit: FitState) -> Diagnosis:
+    if fit.verdict is not None:
+        return Diagnosis(**fit.verdict)
     posterior, (chains, draws) = fit.draws, fit.draws.shape
     result = Diagnosis(list(posterior.problems), table={"method": fit.info["method"]})
     if posterior.kind == "chains":
@@ -101,7 +100,7 @@ def diagnose(fit: "Fit") -> Diagnosis:
     return result
 
 
-def _judge_mixing(fit: "Fit", result: Diagnosis) -> None:
+def _judge_mixing(fit: FitState, result: Diagnosis) -> None:
     chains, draws = fit.draws.shape
     if draws < 8:
         result.problems.append(f"{draws} draws a chain are too few to judge. Take hundreds.")
@@ -146,7 +145,7 @@ def _judge_mixing(fit: "Fit", result: Diagnosis) -> None:
         )
 
 
-def _judge_function(fit: "Fit", result: Diagnosis) -> None:
+def _judge_function(fit: FitState, result: Diagnosis) -> None:
     bound, (chains, draws) = fit.bound, fit.draws.shape
     rows = slice(None, None, -(-len(bound.index) // _NET_ROWS))
     if bound.independent_rows:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import xarray as xr
@@ -18,11 +18,9 @@ from pyrouq.fitting.arviz_compat import container
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.labels import escape
 from pyrouq.fitting.prior_draws import prior_draws
+from pyrouq.fitting.state import FitState
 from pyrouq.protocols import Component
 from pyrouq.protocols.abilities import UserProgram, before_data
-
-if TYPE_CHECKING:
-    from pyrouq.fitting.result import Fit
 
 GROUPS = (
     "posterior",
@@ -42,12 +40,23 @@ _MOST_FUNCTION_VALUES = 5_000_000
 _MOST_VALUES = 250_000_000
 
 
-def export(fit: "Fit", x_new: Any, names: Collection[str] | None) -> Any:
-    return container(groups(fit, x_new, names))
+def export(fit: FitState, x_new: Any, names: Collection[str] | None) -> Any:
+    if fit.has_rows:
+        return container(groups(fit, x_new, names))
+    if x_new is not None or set(names or ()) - {"posterior", "sample_stats"}:
+        fit.require_rows("Any ArviZ group but posterior and sample_stats")
+    return container({k: v for k, v in light_groups(fit).items() if names is None or k in names})
+
+
+def light_groups(fit: FitState) -> dict[str, xr.Dataset]:
+    """The groups that cost nothing for each row."""
+    exporter = _Exporter(fit, None)
+    stats = exporter.sample_stats()
+    return {"posterior": fit.latents(exporter.draws)} | ({"sample_stats": stats} if stats else {})
 
 
 def groups(
-    fit: "Fit", x_new: Any = None, names: Collection[str] | None = None
+    fit: FitState, x_new: Any = None, names: Collection[str] | None = None
 ) -> dict[str, xr.Dataset]:
     """Those of the named groups that apply to this fit."""
     if unknown := set(names or ()) - set(GROUPS):
@@ -86,7 +95,7 @@ def function_value(component: Component) -> Tensor:
 class _Exporter:
     """One method for each group. Each returns None where its group does not apply."""
 
-    fit: "Fit"
+    fit: FitState
     x_new: Any
 
     @cached_property
@@ -209,7 +218,7 @@ def _sample(component: Component) -> Tensor:
     return values.long() if component.discrete else values
 
 
-def _counts(observed: Tensor, fit: "Fit") -> Tensor:
+def _counts(observed: Tensor, fit: FitState) -> Tensor:
     """Whole numbers as integers, so that ArviZ plots them as such."""
     site = fit.bound.example_trace.nodes.get(fit.bound.target_site)
     discrete = site is not None and not handlers.is_factor(site) and site["fn"].support.is_discrete

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,17 +14,15 @@ from pyrouq.core.settings import check_count
 from pyrouq.data.limits import MAX_DRAWN_VALUES, require_room_for_draws
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting.draws import Draws
+from pyrouq.fitting.state import FitState
 from pyrouq.prediction import Prediction
-
-if TYPE_CHECKING:
-    from pyrouq.fitting.result import Fit
 
 _SAMPLINGS = ("random", "sobol", "lhs")
 _REPLICATES, _FIRST, _MOST = 16, 8, 2**16
 
 
 def redrawn(
-    fit: "Fit",
+    fit: FitState,
     predict: Callable[[Draws], Prediction],
     source: Draws,
     draws: int | None,

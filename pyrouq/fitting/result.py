@@ -2,12 +2,11 @@
 
 import html
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
 import numpy as np
-import xarray as xr
 from torch.utils.data import DataLoader
 
 from pyrouq.core.handlers import private_store
@@ -16,19 +15,17 @@ from pyrouq.core.storable import Storable
 from pyrouq.data.rows import require_one_order, row_index
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
-from pyrouq.fitting import design
+from pyrouq.fitting import design, storage
 from pyrouq.fitting.diagnosis import Diagnosis, diagnose
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.export import export
-from pyrouq.fitting.labels import Coords, Dims, Labeller
 from pyrouq.fitting.redraw import redrawn
-from pyrouq.inference.method import Method
+from pyrouq.fitting.state import FitState
 from pyrouq.prediction import Prediction
-from pyrouq.protocols import BoundModel, Posterior
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Storable, stored_as="fitting.Fit"):
+class Fit(FitState, stored_as="fitting.Fit"):
     """A posterior, from any method. `uq.fit` and `uq.load` make one.
 
     Attributes
@@ -39,25 +36,6 @@ class Fit(Storable, stored_as="fitting.Fit"):
     method
         The method's settings.
     """
-
-    bound: BoundModel
-    method: Method
-    draws: Posterior
-    info: dict[str, Any]
-    dims: Dims = field(default_factory=dict)
-    coords: Coords = field(default_factory=dict)
-
-    @cached_property
-    def posterior(self) -> xr.Dataset:
-        """Latent and deterministic sites, constrained, with dims ``(chain, draw, ...)``.
-
-        A packaged model's sites are on its standardised scale. Where draws are not equally
-        weighted, the coordinate ``log_weight`` has their weights.
-        """
-        posterior = self.labelled(self.evaluator)
-        if (log_weights := self.draws.log_weights) is None:
-            return posterior
-        return posterior.assign_coords(log_weight=(("chain", "draw"), log_weights.numpy()))
 
     @cached_property
     def points(self) -> dict[str, np.ndarray]:
@@ -130,6 +108,8 @@ class Fit(Storable, stored_as="fitting.Fit"):
         **per_row
             ``y_sd``, ``offset`` and ``x_sd`` for the new rows.
         """
+        if x is None:
+            self.require_rows("predict() with no x")
         if "y" in per_row:
             raise InputError("predict takes no y: compare it with uq.score(fit.predict(x), y).")
         if isinstance(x, DataLoader) or (x is None and "loaded_rows" in self.info):
@@ -189,9 +169,7 @@ class Fit(Storable, stored_as="fitting.Fit"):
 
         With ``data=False``, the training rows are left out where prediction does not need them.
         """
-        from pyrouq.fitting.storage import save
-
-        save(self, path, data=data)
+        storage.save(self, path, data=data)
 
     def __repr__(self) -> str:
         chains, draws = self.draws.shape
@@ -205,29 +183,10 @@ class Fit(Storable, stored_as="fitting.Fit"):
         title = html.escape(repr(self)[1:-1])
         return f"<div><b>{title}</b><ul>{notices}</ul>{self.diagnose()._repr_html_()}</div>"
 
-    def require_rows(self, purpose: str) -> None:
-        """Refuse, if the fit has not kept its training rows."""
-
-    @cached_property
-    def evaluator(self) -> Draws:
-        """The draws, ready to run the model on."""
-        draws = Draws.of(self.bound, self._outputs, self.draws, self.info["seed"])
-        return replace(draws, compiled=self.info.get("compiled", False))
-
-    @property
-    def labeller(self) -> Labeller:
-        return Labeller(self.bound, self.dims, self.coords)
-
-    def labelled(self, draws: Draws) -> xr.Dataset:
-        """The latent and deterministic sites of some draws."""
-        latent = {k: draws.by_chain(v) for k, v in draws.values.items() if k in self.bound.sites}
-        return self.labeller.sites(latent | draws.deterministic())
-
-    @cached_property
-    def _outputs(self) -> Any:
-        with isolated(0, self.bound.dtype):
-            return self.method.outputs(self.bound, self.draws)
-
     @cached_property
     def _diagnosis(self) -> Diagnosis:
         return diagnose(self)
+
+
+# Format 1 gave a fit without its rows a class of its own.
+Storable.registry["fitting.RowlessFit"] = Fit

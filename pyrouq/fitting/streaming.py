@@ -14,7 +14,7 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.stream import Loader, Rows, Stream, Survey
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice, warn
 from pyrouq.fitting.result import Fit
-from pyrouq.fitting.storage.rowless import RowlessFit, without_rows
+from pyrouq.fitting.rowless import without_rows
 from pyrouq.inference.method import Method
 from pyrouq.inference.registry import NAMED, choose, resolve
 from pyrouq.protocols import BoundModel
@@ -146,9 +146,7 @@ def finished(fit: Fit, stream: Stream) -> Fit:
         )
     bound = replace(fit.bound, batch=fit.bound.batch._replace(weights=None), stream=None)
     fit = replace(fit, bound=bound, info=fit.info | {"streamed_rows": stream.n_rows})
-    return without_rows(fit) or RowlessFit(
-        bound, fit.method, fit.draws, fit.info, fit.dims, fit.coords, verdict=vars(fit.diagnose())
-    )
+    return without_rows(fit) or replace(fit, verdict=vars(fit.diagnose()))
 
 
 def _some_columns(batch: Batch) -> np.ndarray:

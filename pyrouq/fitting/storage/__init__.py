@@ -13,11 +13,11 @@ from pyrouq.core.isolation import isolated
 from pyrouq.errors import InputError, warn
 from pyrouq.fitting import export
 from pyrouq.fitting.labels import escape
-from pyrouq.fitting.result import Fit
+from pyrouq.fitting.rowless import without_rows
+from pyrouq.fitting.state import FitState
 from pyrouq.fitting.storage import netcdf
 from pyrouq.fitting.storage.codec import Packer, Reader, UnknownName, Writer
 from pyrouq.fitting.storage.identity import difference, fingerprint
-from pyrouq.fitting.storage.rowless import RowlessFit, light_groups, without_rows
 from pyrouq.fitting.storage.supplied import MissingCode, Supplied, walk
 from pyrouq.protocols.abilities import HasProcess
 
@@ -31,12 +31,12 @@ _MOST_VALUES, _MOST_WORK = 2_000_000, 2e10
 def save(value: Any, path: str | PathLike[str], data: bool = True) -> None:
     """Write a `Fit`, or any tree of `Storable` objects, fits, tensors and plain values."""
     packer = Packer()
-    if isinstance(value, Fit):
+    if isinstance(value, FitState):
         fit = _kept(value, data, path)
         groups = _groups(fit)
         tree = _described(fit, packer, _held_by(groups["posterior"], fit))
         return netcdf.write(path, tree, packer.packed(), groups)
-    fits = {id(part): part for _, part in walk(value) if isinstance(part, Fit)}
+    fits = {id(part): part for _, part in walk(value) if isinstance(part, FitState)}
     writer = Writer(packer=packer, apart={key: number for number, key in enumerate(fits)})
     described = [_described(_kept(fit, data, path), packer, {}) for fit in fits.values()]
     tree = {"value": writer.write(value), "fits": described}
@@ -74,14 +74,14 @@ def load(path: str | PathLike[str], model: Any = None) -> Any:
     return _read(tree, Reader(packed, apart=fits), str(path))
 
 
-def _kept(fit: Fit, data: bool, path: str | PathLike[str]) -> Fit:
+def _kept(fit: FitState, data: bool, path: str | PathLike[str]) -> FitState:
     light = None if data else without_rows(fit)
     if not data and light is None:
         warn(f"This model needs its training rows to predict, so {path} has them all the same.")
     return light or fit
 
 
-def _described(fit: Fit, packer: Packer, variables: Mapping[int, str]) -> dict[str, Any]:
+def _described(fit: FitState, packer: Packer, variables: Mapping[int, str]) -> dict[str, Any]:
     writer = Writer(fit.bound.source, variables, packer)
     tree = {"value": writer.write(fit)}
     if writer.needs_code:
@@ -107,7 +107,7 @@ def _read(tree: dict[str, Any], reader: Reader, name: str) -> Any:
     with _explaining(name), isolated(0):
         value, saved = reader.read(tree["value"]), reader.read(tree.get("fingerprint"))
     model = reader.supplied.model
-    if saved is None and model is not None and isinstance(value, Fit):
+    if saved is None and model is not None and isinstance(value, FitState):
         fitted = type(value.bound.source)
         if not isinstance(getattr(model, "source", model), fitted):
             raise InputError(
@@ -134,17 +134,17 @@ def _explaining(name: str) -> Iterator[None]:
         raise netcdf.damaged(name, error) from error
 
 
-def _groups(fit: Fit) -> dict[str, xr.Dataset]:
+def _groups(fit: FitState) -> dict[str, xr.Dataset]:
     draws, rows = len(fit.evaluator), len(fit.bound.index)
     dear = isinstance(fit.bound, HasProcess) and draws * rows**3 > _MOST_WORK
-    if isinstance(fit, RowlessFit) or dear or draws * rows > _MOST_VALUES:
-        return light_groups(fit)
+    if not fit.has_rows or dear or draws * rows > _MOST_VALUES:
+        return export.light_groups(fit)
     return export.groups(
         fit, None, ["posterior", "sample_stats", "log_likelihood", "observed_data"]
     )
 
 
-def _held_by(posterior: xr.Dataset, fit: Fit) -> dict[int, str]:
+def _held_by(posterior: xr.Dataset, fit: FitState) -> dict[int, str]:
     """The draws that need not be written twice."""
     names = {escape(name): values for name, values in fit.draws.samples.items()}
     return {

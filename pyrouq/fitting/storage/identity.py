@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from pyrouq.core import handlers
-from pyrouq.fitting.result import Fit
+from pyrouq.fitting.state import FitState
 
 _MOST = 256
 
 
-def fingerprint(fit: Fit) -> dict[str, Tensor]:
+def fingerprint(fit: FitState) -> dict[str, Tensor]:
     """Log densities of every site on some training rows, under the first and the last draw."""
     bound, draws, found = fit.bound, fit.evaluator, []
     for at in (0, -1):
@@ -21,7 +21,7 @@ def fingerprint(fit: Fit) -> dict[str, Tensor]:
     return {name: torch.cat([one[name] for one in found if name in one]) for name in found[0]}
 
 
-def difference(fit: Fit, saved: dict[str, Tensor]) -> str | None:
+def difference(fit: FitState, saved: dict[str, Tensor]) -> str | None:
     """How the loaded fit's model differs from the saved one, if it does."""
     try:
         found = fingerprint(fit)
