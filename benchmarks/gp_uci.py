@@ -70,7 +70,7 @@ def ours(data, steps, seed):
 def peer(bound, data, steps, seed):
     """The test NLL, and the CPU seconds of the training loop alone."""
     torch.manual_seed(seed)
-    settings, x, y = bound.kind.svi_settings, bound.batch.x[0], bound.batch.y
+    settings, x, y = bound.kind.svi_settings, bound.batch.x, bound.batch.y
     model = Peer(*(layer.support.locations for layer in bound.stack)).double()
     elbo = gpytorch.mlls.DeepApproximateMLL(
         gpytorch.mlls.VariationalELBO(model.likelihood, model, len(y))

@@ -1,7 +1,7 @@
 """What the packaged models share: an encoder in front and a head behind."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +18,6 @@ from pyrouq.protocols import BoundModel, Component, Draw, Outputs
 from pyrouq.protocols.abilities import HasGroups
 
 _COPIES = 32
-
-
-class _Noisy(NamedTuple):
-    """Encoded inputs, and the sd of their error."""
-
-    x: Tensor
-    sd: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +76,7 @@ class Supervised(BoundModel, HasGroups):
         if x_sd is None:
             batch = self.prepared(Batch(inputs))
         elif self.predicts_rows_apart:
-            batch = Batch(_Noisy(inputs, encoded_sd(self.encoder, inputs, x_sd)))
+            batch = Batch(inputs).with_extras(x_sd=encoded_sd(self.encoder, inputs, x_sd))
         else:
             raise UnsupportedError("x_sd= needs a model whose rows do not depend on one another.")
         if y is not None:
@@ -105,12 +98,15 @@ class Supervised(BoundModel, HasGroups):
         return batch
 
     def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
-        if not isinstance(batch.x, _Noisy):
+        if "x_sd" not in batch.extras:
             return super().predictive(outputs, draws, batch, rows)
-        x, sd = batch.x
+        extras = dict(batch.extras)
+        x, sd = batch.x, extras.pop("x_sd")
         # Every row gets the same perturbations, so a subset predicts as the whole does.
         nodes = normal_nodes(_COPIES, x[0].numel()).to(x.dtype).reshape(-1, *x.shape[1:])
-        copies = batch._replace(x=None).take(torch.arange(len(x)).repeat_interleave(_COPIES))
+        copies = batch._replace(x=None, extras=extras).take(
+            torch.arange(len(x)).repeat_interleave(_COPIES)
+        )
         moved = (x.unsqueeze(1) + sd.unsqueeze(1) * nodes).flatten(0, 1)
         copies = self.prepared(copies._replace(x=moved))
         return AverageOverInputs(self.predictive(outputs, draws, copies, rows * _COPIES), _COPIES)

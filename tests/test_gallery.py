@@ -199,7 +199,7 @@ def test_stacked_gp_has_the_log_density_of_its_twin(n_columns):
     """
     file, (x, y) = load("stacked_gp"), standardised(n_columns)
     twin = uq.StackedGP(inducing=file["INDUCING"]).bind(x, y)
-    hidden, last = twin.batch.x[1], torch.ones(len(y), 1)
+    hidden, last = twin.batch.extras["residuals"], torch.ones(len(y), 1)
     with isolated(0, torch.float64), pyro.get_param_store().scope(), torch.no_grad():
         for _ in range(3):
             # The twin leaves its inducing points in the store, where the file finds them.

@@ -106,7 +106,7 @@ def mention_copies(batch: Batch, head: Head) -> None:
         )
 
 
-_FEATURES, _ROWS_AT_ONCE = "_features", 256
+_ROWS_AT_ONCE = 256
 
 
 def with_features(batch: Batch, network: Network, anatomy: Anatomy, name: str) -> Batch:
@@ -121,15 +121,4 @@ def with_features(batch: Batch, network: Network, anatomy: Anatomy, name: str) -
     for start in range(0, batch.n_rows, _ROWS_AT_ONCE):
         with anatomy.stepping_in(keep, None):
             run(network, batch.take(slice(start, start + _ROWS_AT_ONCE)).x)
-    return batch._replace(x={"x": batch.x, _FEATURES: torch.cat(features)})
-
-
-def features_of(batch: Batch) -> Tensor | None:
-    return batch.x.get(_FEATURES) if isinstance(batch.x, dict) else None
-
-
-def inputs_of(batch: Batch) -> Any:
-    """What the net is called with."""
-    if batch.shared is not None:
-        return batch.shared
-    return batch.x if features_of(batch) is None else batch.x["x"]
+    return batch.with_extras(features=torch.cat(features))

@@ -18,8 +18,6 @@ from torch import Tensor, nn
 from pyrouq.bnn.checks import (
     TRIAL_ROWS,
     check_outputs,
-    features_of,
-    inputs_of,
     mention_copies,
     output_layer,
     rows_are_coupled,
@@ -135,11 +133,11 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
         if noisy := self.selection.activations:
             multipliers = {layer: values[weight.name] for layer, weight in noisy.items()}
             layers = with_multipliers(layers or run_layer, multipliers)
-        if (features := features_of(batch)) is not None and not (layers or dropouts):
+        if (features := batch.extras.get("features")) is not None and not (layers or dropouts):
             return self.network.call_part(self._only_layer, values, features)
         with self.anatomy.stepping_in(layers, dropouts) if layers or dropouts else nullcontext():
-            outputs = self.network(values, inputs_of(batch))
-        return outputs if batch.shared is None else outputs[batch.x]
+            outputs = self.network(values, _net_inputs(batch))
+        return outputs if batch.shared is None else outputs[batch.extras["row"]]
 
     def _point(self, weight: Weight) -> Tensor:
         value = pyro.param(weight.name, weight.value.clone)
@@ -174,7 +172,7 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
         bound = self
         if not self.widths:
             bound = replace(self, coupled=rows_are_coupled(self.network, self.batch))
-            check_outputs(bound.network, inputs_of(bound._trial), bound._trial.n_rows, self.head)
+            check_outputs(bound.network, _net_inputs(bound._trial), bound._trial.n_rows, self.head)
             bound = replace(bound, batch=bound.prepared(self.batch))
         elif isinstance(self.batch.x, Tensor):
             mention_copies(self.batch, self.head)
@@ -188,7 +186,8 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
     def prepared(self, batch: Batch) -> Batch:
         """A graph is kept whole, and a frozen body is run once and not once for each draw."""
         if self.coupled and not isinstance(batch.x, Tensor):
-            return batch._replace(x=torch.arange(len(run(self.network, batch.x))), shared=batch.x)
+            rows = torch.arange(len(run(self.network, batch.x)))
+            return batch._replace(x=None, shared=batch.x).with_extras(row=rows)
         if not self.widths:
             run(self.network, batch.x if self.coupled else batch.take(slice(TRIAL_ROWS)).x)
         if self._only_layer is None:
@@ -221,7 +220,7 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
         return self.anatomy.dropouts
 
     def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
-        parts = parts_of(inputs_of(self.batch), "x").items()
+        parts = parts_of(_net_inputs(self.batch), "x").items()
         dense = {k: t for k, t in parts if isinstance(t, Tensor) and t.layout == torch.strided}
         return {k: (t, t.shape[:1] == (self.batch.n_rows,)) for k, t in dense.items()}
 
@@ -246,16 +245,16 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
 
     @cached_property
     def selection(self) -> Selection:
-        return Selection(self.source, self.network, inputs_of(self._trial))
+        return Selection(self.source, self.network, _net_inputs(self._trial))
 
     @cached_property
     def anatomy(self) -> Anatomy:
         direct = [name for name, (weight, prior) in self.priors.items() if prior.is_direct(weight)]
-        return Anatomy(self.network, inputs_of(self._trial), {*direct, *self.selection.trained})
+        return Anatomy(self.network, _net_inputs(self._trial), {*direct, *self.selection.trained})
 
     @cached_property
     def _output_layer(self) -> Layer | None:
-        return output_layer(self.network, self.anatomy, inputs_of(self._trial))
+        return output_layer(self.network, self.anatomy, _net_inputs(self._trial))
 
     @cached_property
     def _only_layer(self) -> Any:
@@ -395,3 +394,7 @@ class BNN(Model, stored_as="bnn.BNN"):
             for name, t in own.items()
         }
         return BoundBNN(**fields, widths=widths, state=state).checked()
+
+
+def _net_inputs(batch: Batch) -> Any:
+    return batch.x if batch.shared is None else batch.shared

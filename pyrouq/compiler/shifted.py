@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -15,18 +14,11 @@ from pyrouq.data.batch import Batch
 from pyrouq.protocols import ROW, BoundModel
 
 
-class _WithOffsets(NamedTuple):
-    """Stands in for a batch's x, so that the offsets go wherever their rows do."""
-
-    x: Any
-    offsets: Tensor
-
-
 def with_offsets(model: BoundModel, offsets: Tensor) -> BoundModel:
     """The model for a `Shifted` density. `offsets` is ``(row, point × k)``, and is not copied."""
     _ = model.example, model.sites  # What is worked out from the rows must be, from plain ones.
-    model, x = copy.copy(model), _WithOffsets(model.batch.x, offsets)
-    object.__setattr__(model, "batch", model.batch._replace(x=x))
+    model = copy.copy(model)
+    object.__setattr__(model, "batch", model.batch.with_extras(output_offsets=offsets))
     return model
 
 
@@ -36,9 +28,8 @@ class Shifted(Density):
 
     def terms(self, z: Tensor, batch: Batch | None = None) -> tuple[Tensor, Tensor, Tensor]:
         batch = self.model.batch if batch is None else batch
-        if not isinstance(batch.x, _WithOffsets):
+        if (offsets := batch.extras.get("output_offsets")) is None:
             return super().terms(z, batch)
-        offsets, batch = batch.x.offsets, batch._replace(x=batch.x.x)
         few = batch.take(slice(1))
         prior, log_jacobian, _ = super().terms(z, few)
         nodes = self._run(z, few)[0].nodes

@@ -119,13 +119,14 @@ def first_copies(batch: Batch, target: Target) -> Tensor | None:
 
     They can for classes, and for coarse inputs, which show by having several values of y each.
     """
-    if target.classes or not tensors_in(batch.x):
+    inputs = (batch.x, batch.extras)
+    if target.classes or not tensors_in(inputs):
         return None
-    first = _first_equal((batch.x, batch.y))
+    first = _first_equal((inputs, batch.y))
     distinct = len(first.unique())
     if not _LEAST_DISTINCT <= distinct < len(first):
         return None
-    return first if 2 * len(_first_equal(batch.x).unique()) > distinct else None
+    return first if 2 * len(_first_equal(inputs).unique()) > distinct else None
 
 
 def _per_row(name: str, value: Any, batch: Batch) -> np.ndarray:

@@ -54,7 +54,8 @@ def claim(checkpoint: Checkpoint, density: Density, method: Method, seed: int) -
 def _digest(model: BoundModel) -> str:
     stream = model.stream and (model.stream.shards, model.stream.checksum)
     digest = hashlib.sha256(repr((model.target, stream)).encode())
-    for values in tensors_in(model.batch):
+    x, *others, extras = model.batch
+    for values in tensors_in((x, extras, others)):  # Saved checkpoints fix this order.
         values = values if values.layout == torch.strided else values.to_sparse_coo().coalesce()
         for part in (values.indices(), values.values()) if values.is_sparse else (values,):
             digest.update(repr(part.shape).encode() + part.numpy(force=True).tobytes())

@@ -16,7 +16,7 @@ from pyrouq.core.torch_internals import tensors_in
 from pyrouq.data.batch import Batch
 from pyrouq.gp import means
 from pyrouq.gp.guide import LayerGuide
-from pyrouq.gp.inducing import Remainder, Residuals
+from pyrouq.gp.inducing import Remainder
 from pyrouq.gp.kernels import Covariance
 from pyrouq.gp.layer import Gaussian
 from pyrouq.gp.likelihood import Conjugate, Quadrature, is_conjugate, likelihood_for
@@ -153,14 +153,14 @@ class BoundGP(Supervised, HasProcess, HasGuide):
 
     def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
         n_draws = len(tensors_in(draws)[0]) if draws else 1
-        residuals = replace(Residuals.of(batch.shared), samples=max(1, RESIDUAL_DRAWS // n_draws))
+        batch = batch.with_extras(residual_draws=max(1, RESIDUAL_DRAWS // n_draws))
         # However few the rows, each draw holds a square matrix of its own.
         rows = max(rows or batch.n_rows, self.n_values)
-        rows = rows**2 // self.n_values if residuals.joint else rows
-        return super().predictive(outputs, draws, batch._replace(shared=residuals), rows)
+        rows = rows**2 // self.n_values if batch.extras.get("joint") else rows
+        return super().predictive(outputs, draws, batch, rows)
 
     def jointly(self, batch: Batch) -> Batch:
-        return batch._replace(shared=Residuals(joint=True))
+        return batch.with_extras(joint=True)
 
     def own_correlation(self, draw: Draw, batch: Batch) -> Callable[[int], Tensor]:
         with poutine.block(), self.points.using(draw), self.pinned(draw):

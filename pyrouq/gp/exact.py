@@ -23,7 +23,7 @@ from pyrouq.data.groups import Groups
 from pyrouq.gp import means
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.hyperparameters import Space
-from pyrouq.gp.inducing import Remainder, Residuals
+from pyrouq.gp.inducing import Remainder
 from pyrouq.gp.kernels import Covariance
 from pyrouq.gp.likelihood import Conjugate, Noise
 from pyrouq.protocols import Component, Draw, Outputs
@@ -169,7 +169,7 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
 
     def forward(self, batch: Batch) -> Tensor:
         mean, left, noise = self._conditional(batch)
-        if Residuals.of(batch.shared).joint:
+        if batch.extras.get("joint"):
             mean = mean + torch.cat([part.draw(1) for part in left], -1)
             return Conjugate.pack(mean, torch.zeros_like(mean), noise)
         return Conjugate.pack(mean, torch.cat([part.variance() for part in left], -1), noise)

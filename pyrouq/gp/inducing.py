@@ -52,26 +52,6 @@ class Remainder:
         return root @ torch.randn(len(self.x), n_outputs, dtype=self.x.dtype)
 
 
-@dataclass(frozen=True)
-class Residuals:
-    """How a GP is to draw its remainders at prediction. It travels in `Batch.shared`.
-
-    Attributes
-    ----------
-    samples
-        How many draws of the hidden layers' remainders to average, for each posterior draw.
-    joint
-        Draw every remainder jointly over the rows, so that the outputs are one function.
-    """
-
-    samples: int = 1
-    joint: bool = False
-
-    @classmethod
-    def of(cls, shared: object) -> "Residuals":
-        return shared if isinstance(shared, cls) else cls()
-
-
 def spread(variance: Tensor) -> Tensor:
     """A variance as an output, which is squared where it is used, so any real value is valid.
 

@@ -186,7 +186,7 @@ class Quadrature:
         points = Integrated.moved(raw, sd * nodes)
         copies = points.shape[:-2].numel()
         repeated = map_tensors(
-            lambda t: t.expand(copies, *t.shape).flatten(0, 1), batch._replace(x=None, shared=None)
+            lambda t: t.expand(copies, *t.shape).flatten(0, 1), batch._replace(x=None, extras={})
         )
         with poutine.block(), poutine.trace() as seen:
             self.head.observe(points.flatten(0, -2), repeated)

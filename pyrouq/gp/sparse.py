@@ -19,7 +19,7 @@ from pyrouq.bnn.model import group_effects
 from pyrouq.core.isolation import validation
 from pyrouq.data.batch import Batch
 from pyrouq.gp.bound import RESIDUAL_DRAWS, BoundGP
-from pyrouq.gp.inducing import Remainder, Residuals
+from pyrouq.gp.inducing import Remainder
 from pyrouq.gp.kernels import Covariance
 from pyrouq.gp.layer import Gaussian, Layer, LayerDraw, Marginals
 from pyrouq.gp.likelihood import Conjugate, is_conjugate
@@ -34,7 +34,7 @@ _START_SD = 0.1
 
 @dataclass(frozen=True, eq=False)
 class SparseGP(BoundGP, stored_as="gp.SparseGP"):
-    """Layers, inputs first. With hidden ones, a training batch's `x` is (inputs, fixed draws)."""
+    """Layers, inputs first."""
 
     stack: tuple[Layer, ...]
 
@@ -51,7 +51,7 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
 
     def _sample(self, batch: Batch) -> tuple[Tensor, Tensor, list[LayerDraw]]:
         """The rows' features, the mean function and group effects at them, and the layers."""
-        x = self.sample_features()(batch.x[0] if self._has_draws(batch) else batch.x)
+        x = self.sample_features()(batch.x)
         pairs = zip(self.stack, self.sample_kernels, strict=True)
         layers = [layer.sample(kernel, batch.fresh_noise) for layer, kernel in pairs]
         trend = self.sample_mean()(x)
@@ -65,26 +65,20 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
         if not self._widths:
             return batch
         shape, generator = (batch.n_rows, sum(self._widths)), torch.Generator().manual_seed(0)
-        return batch._replace(
-            x=(batch.x, torch.randn(shape, generator=generator, dtype=self.dtype))
+        return batch.with_extras(
+            residuals=torch.randn(shape, generator=generator, dtype=self.dtype)
         )
-
-    def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
-        return {"x": (self.batch.x[0], True)} if self._widths else super().constant_data()
-
-    def _has_draws(self, batch: Batch) -> bool:
-        return bool(self._widths) and isinstance(batch.x, tuple)
 
     def _hidden_noise(self, batch: Batch) -> Tensor:
         """Standard normal values, ``(sample, row or 1, hidden unit)``."""
         width = self._sobol.shape[1]
         if batch.fresh_noise:
             return torch.randn(1, batch.n_rows, width, dtype=self.dtype)
-        if self._has_draws(batch) and batch.shared is None:
+        if "residuals" in batch.extras and "residual_draws" not in batch.extras:
             # With both signs, the model cannot use a row's fixed draw as one more input.
-            return torch.stack([batch.x[1], -batch.x[1]])
+            return torch.stack([batch.extras["residuals"], -batch.extras["residuals"]])
         # The same for all rows, so that a subset predicts as the whole does.
-        points = self._sobol[: Residuals.of(batch.shared).samples, None]
+        points = self._sobol[: batch.extras.get("residual_draws", 1), None]
         return normal_quantiles((points + torch.rand(width, dtype=self.dtype)) % 1)
 
     @cached_property
@@ -101,7 +95,7 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
 
     def _latent(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         x, trend, layers = self._sample(batch)
-        if Residuals.of(batch.shared).joint:
+        if batch.extras.get("joint"):
             for layer in layers:
                 at = layer(x)
                 x = at.mean + layer.amplitude * at.remainder.draw(layer.layer.n_outputs)

@@ -65,15 +65,16 @@ class Arguments(Storable, stored_as="handwritten.Arguments"):
         def only(rows: bool, value: Any, what: str) -> Any:
             return map_parts(lambda v, at: v if (at in self.per_row) == rows else None, value, what)
 
-        # A lone y is `batch.y`, as in any model. The parts of a structured one travel with x.
         lone = "y" in self.per_row
-        rows = only(True, x, "x"), None if lone else only(True, y, "y")
         shared = only(False, x, "x"), None if lone else only(False, y, "y")
-        return with_per_row(Batch(rows, y if lone else None, shared=shared), dtype, **per_row)
+        batch = Batch(only(True, x, "x"), y if lone else None, shared=shared)
+        if y is not None and not lone:  # `batch.y` is always one tensor.
+            batch = batch.with_extras(y=only(True, y, "y"))
+        return with_per_row(batch, dtype, **per_row)
 
     def unpack(self, batch: Batch) -> tuple[Any, ...]:
         """The model's positional arguments."""
-        x, y = (_merged(rows, shared) for rows, shared in zip(batch.x, batch.shared, strict=True))
+        x, y = map(_merged, (batch.x, batch.extras.get("y")), batch.shared)
         return (x, y if batch.y is None else batch.y)[: self.arity]
 
 

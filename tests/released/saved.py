@@ -48,6 +48,7 @@ MESSY = TABLE.assign(
     smoker=np.arange(24) % 2 == 0,
     seen=pd.date_range("2020-01-01", periods=24, freq="17D"),
 )
+CHAIN = {"nodes": X, "adjacency": np.eye(24) + np.eye(24, k=1)}
 NEW_LEVEL = pd.DataFrame({"dose": [0.5, -1.0, 0.5], "site": ["a", "c", "new"]})
 
 
@@ -86,6 +87,24 @@ def written_net(x, y=None):
     last = pyro.sample("last", dist.Normal(0.0, 1.0).expand([3]).to_event(1))
     with pyro.plate("row", len(x)):
         pyro.sample("y", dist.Normal(torch.tanh(x @ first) @ last, 0.3), obs=y)
+
+
+def two_outcomes(x, y=None):
+    slope = pyro.sample("slope", dist.Normal(0.0, 3.0))
+    with pyro.plate("row", len(x)):
+        for name, mean in (("up", slope * x[:, 0]), ("down", 10 - slope * x[:, 0])):
+            pyro.sample(name, dist.Normal(mean, 1.0), obs=None if y is None else y[name])
+
+
+class Graph(nn.Linear):
+    def forward(self, nodes, adjacency):
+        return super().forward(adjacency @ nodes)
+
+
+def graph_net():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return uq.BNN(Graph(1, 2))
 
 
 def net():
@@ -257,6 +276,7 @@ SAVED = {
         lambda: uq.BNN(net(), prior=priors.Pretrained(), pretrained=True, stochastic="last"),
         laplace(),
     ),
+    "own-graph": own(graph_net, MAP, x=CHAIN, new=CHAIN),
     "own-head-and-prior": own(lambda: bnn(SharedShape(), wide_prior), svi(), POSITIVE),
     "own-kernel": own(lambda: uq.GP(Cauchy() + kernels.Linear()), MAP),
     "own-guide": own(lambda: regression, svi(lambda model: AutoNormal(model))),
@@ -265,6 +285,9 @@ SAVED = {
     "program-no-rows": own(lambda: regression, svi(guides.Flow("spline", 2, 4)), data=False),
     "program-groups": own(lambda: multilevel, NUTS, Y, TABLE, new=NEW_LEVEL, groups="site"),
     "program-row-latents": own(lambda: overdispersed, NUTS, COUNTS),
+    "program-outcomes": own(
+        lambda: two_outcomes, MAP, {"up": REAL, "down": PAIR[:, 1]}, target="up"
+    ),
     "program-net": own(lambda: written_net, laplace()),
     # What is learnt after a fit.
     "nested-stack": Saved(nested_stack, X[:3], lambda: [regression, None, net()]),

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.core.storable import Storable
+from pyrouq.fitting.storage.migration import migrated
 from pyrouq.fitting.storage.supplied import Supplied, Unavailable, registered, walk
 from pyrouq.fitting.storage.values import FORMS
 
@@ -164,6 +165,7 @@ class Reader:
 
     def _object(self, node: dict[str, Any]) -> Any:
         values = {name: self.read(value) for name, value in node["fields"].items()}
+        values = migrated(node["class"], values)
         if node["is"] == "own":
             return self.supplied.instance(node["class"], values)
         if (kind := registered(node["class"])) is None:

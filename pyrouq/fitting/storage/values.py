@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyrouq.data.batch import Batch
+from pyrouq.fitting.storage.migration import OldBatch
 
 
 class Form(NamedTuple):
@@ -130,7 +131,8 @@ def _text(value: Any) -> list[Any]:
 
 # The names are part of the file format. A value takes the first form that accepts it.
 FORMS: dict[str, Form] = {
-    "batch": Form(Batch, lambda batch: [batch._asdict()], lambda fields: Batch(**fields)),
+    "rows": Form(Batch, lambda batch: [batch._asdict()], lambda fields: Batch(**fields)),
+    "batch": Form((), list, lambda fields: OldBatch(**fields)),  # Read, and never written.
     "record": Form(
         tuple,
         lambda v: [v._fields, list(v)] if hasattr(v, "_fields") else None,
