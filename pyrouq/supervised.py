@@ -1,14 +1,16 @@
-"""What the packaged models share: an encoder in front and a head behind."""
+"""What `BNN` and the GPs share: an encoder of the inputs, group effects, and a head."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
 from pyrouq.data.encoder import Encoder, encoded_sd
-from pyrouq.data.groups import Groups, split_groups
+from pyrouq.data.groups import Groups, keyed_uniforms, split_groups
 from pyrouq.data.rows import row_index, training_rows, with_per_row
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.heads import Head
@@ -17,7 +19,7 @@ from pyrouq.prediction.composite import AverageOverInputs
 from pyrouq.protocols import BoundModel, Component, Draw, Outputs
 from pyrouq.protocols.abilities import HasGroups
 
-_COPIES = 32
+_COPIES = 32  # Of each row, perturbed by `x_sd`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,3 +122,22 @@ class Supervised(BoundModel, HasGroups):
     @property
     def not_a_likelihood(self) -> str | None:
         return self.head.not_a_likelihood
+
+
+def group_effects(groups: Groups, rows: dict[str, dict[str, Tensor]], outputs: int) -> Any:
+    """``(row, output)``: Σ over the groups of τ z[level], with z ~ Normal(0, 1), τ ~ HalfNormal(1).
+
+    A new level has no posterior, so its z is drawn from that prior, once for each draw.
+    """
+    total = 0
+    for name, levels in groups.levels.items():
+        scale = pyro.sample(f"{name}_scale", dist.HalfNormal(1.0).expand([outputs]).to_event(1))
+        with pyro.plate(name, len(levels)):
+            raw = pyro.sample(f"{name}_raw", dist.Normal(0.0, 1.0).expand([outputs]).to_event(1))
+            effects = pyro.deterministic(f"{name}_effect", scale * raw, event_dim=1)
+        effect = effects[rows[name]["code"]]
+        if (keys := rows[name].get("key")) is not None:
+            fresh = torch.special.ndtri(keyed_uniforms(keys, (outputs,))).to(effect.dtype)
+            effect = effect.where(keys.unsqueeze(-1) < 0, scale * fresh)
+        total = total + effect
+    return total

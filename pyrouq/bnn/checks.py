@@ -1,4 +1,4 @@
-"""What a few trial runs tell about a user's net, and the features of its frozen body."""
+"""Trial runs of a user's net: whether it suits the data, and what its frozen body computes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrouq.bnn.layers import Anatomy
+from pyrouq.bnn.layers import LayerHooks
 from pyrouq.bnn.network import Network
 from pyrouq.core.isolation import isolated
 from pyrouq.core.torch_internals import tensors_in
@@ -17,7 +17,8 @@ from pyrouq.heads import Head
 from pyrouq.protocols.layers import Layer
 
 TRIAL_ROWS = 8
-_LEARNT_BY_HEART = 50_000  # Among more rows, the default net cannot single out a few.
+_ROWS_AT_ONCE = 256
+_MOST_ROWS_MEMORISED = 50_000  # Among more rows, the default net cannot single out a few.
 
 
 def run(
@@ -76,9 +77,9 @@ def check_outputs(network: Network, x: Any, n_rows: int, head: Head) -> None:
         head.check_outputs(network({name: p.detach().requires_grad_() for name, p in last}, x))
 
 
-def output_layer(network: Network, anatomy: Anatomy, x: Any) -> Layer | None:
+def output_layer(network: Network, hooks: LayerHooks, x: Any) -> Layer | None:
     """The linear layer whose output is the net's, with nothing done to it after."""
-    last = anatomy.layers[-1] if anatomy.layers else None
+    last = hooks.layers[-1] if hooks.layers else None
     if last is None or last.kind != "linear" or last.shared or len(last.input_shape) != 1:
         return None
     made = []
@@ -89,28 +90,13 @@ def output_layer(network: Network, anatomy: Anatomy, x: Any) -> Layer | None:
         made.append(1e3 * torch.randn_like(output) if layer.name == last.name else output)
         return made[-1].clone()
 
-    with anatomy.stepping_in(note, None):
+    with hooks.intercepting(note, None):
         outputs = run(network, x)
     return last if torch.equal(outputs, made[-1]) else None
 
 
-def mention_copies(batch: Batch, head: Head) -> None:
-    """Exact copies that are no chance say that there is no noise."""
-    if batch.y is None or batch.n_rows > _LEARNT_BY_HEART:
-        return
-    if (first := first_copies(batch, head.target)) is not None:
-        copies = len(first) - len(first.unique())
-        notice(
-            f"{copies:,} rows are exact copies of others, and count as new evidence, so the noise "
-            "will be too low at their inputs. Drop them unless they were measured separately."
-        )
-
-
-_ROWS_AT_ONCE = 256
-
-
-def with_features(batch: Batch, network: Network, anatomy: Anatomy, name: str) -> Batch:
-    """The batch, with what reaches the layer of this name."""
+def with_features(batch: Batch, network: Network, hooks: LayerHooks, name: str) -> Batch:
+    """The batch, with the inputs of the layer of this name as its extra "features"."""
     features: list[Tensor] = []
 
     def keep(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -118,7 +104,19 @@ def with_features(batch: Batch, network: Network, anatomy: Anatomy, name: str) -
             features.append(x)
         return layer.apply(x, weight, bias)
 
-    for start in range(0, batch.n_rows, _ROWS_AT_ONCE):
-        with anatomy.stepping_in(keep, None):
-            run(network, batch.take(slice(start, start + _ROWS_AT_ONCE)).x)
+    for rows in batch.chunks(_ROWS_AT_ONCE):
+        with hooks.intercepting(keep, None):
+            run(network, rows.x)
     return batch.with_extras(features=torch.cat(features))
+
+
+def mention_copies(batch: Batch, head: Head) -> None:
+    """Duplicate rows, unless they come by chance, tell the net that there is no noise."""
+    if batch.y is None or batch.n_rows > _MOST_ROWS_MEMORISED:
+        return
+    if (first := first_copies(batch, head.target)) is not None:
+        copies = len(first) - len(first.unique())
+        notice(
+            f"{copies:,} rows are exact copies of others, and count as new evidence, so the noise "
+            "will be too low at their inputs. Drop them unless they were measured separately."
+        )

@@ -1,4 +1,4 @@
-"""Finds a net's linear, convolutional and dropout layers, and lets methods step in at them."""
+"""Finds a net's linear, convolutional and dropout layers, and lets methods wrap their calls."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -25,8 +25,8 @@ def _stock(module: nn.Module, kinds: Collection[type[nn.Module]]) -> type[nn.Mod
     return next((kind for kind in kinds if type(module).forward is kind.forward), None)
 
 
-class Anatomy:
-    """The layers that ran on some rows `x`, in the order that they ran.
+class LayerHooks:
+    """The layers that ran on some rows `x`, in the order that they ran, and hooks into them.
 
     `sites` are the names of the parameters that are themselves latent or point sites.
     """
@@ -52,7 +52,7 @@ class Anatomy:
         self.layers, self.dropouts = tuple(layers), tuple(dropouts)
 
     @contextmanager
-    def stepping_in(
+    def intercepting(
         self, layers: LayerWrapper | None, dropouts: DropoutWrapper | None
     ) -> Iterator[None]:
         """For one pass through the net, the wrappers run in place of the modules' forward."""
@@ -88,7 +88,7 @@ def final_layers(network: Network, x: Any) -> list[str]:
         leaves[layer.name] = layer.apply(input, weight, bias).detach().requires_grad_()
         return leaves[layer.name].clone()
 
-    with Anatomy(network, x, ()).stepping_in(cut, None), torch.enable_grad():
+    with LayerHooks(network, x, ()).intercepting(cut, None), torch.enable_grad():
         network({}, x)
         fed = [input.sum() for input in inputs if input.requires_grad]
         if not fed:

@@ -1,8 +1,13 @@
-"""Bayesian neural networks: the settings, and the Pyro program that they give on data."""
+"""Bayesian neural networks.
+
+`BNN` holds the settings. `BNN.bind` sizes them for the data, which gives a `BoundBNN`, and
+`BoundBNN.pyro_model` is the Pyro program that every method fits. It has no guide of its own: SVI
+takes one of the general families in ``inference/guides``.
+"""
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
@@ -24,70 +29,22 @@ from pyrouq.bnn.checks import (
     run,
     with_features,
 )
-from pyrouq.bnn.layers import Anatomy, run_layer, with_multipliers, with_stopped_gradient
+from pyrouq.bnn.layers import LayerHooks, run_layer, with_multipliers, with_stopped_gradient
 from pyrouq.bnn.network import Network, copy_with, reinitialised, tensors_of
-from pyrouq.bnn.priors import Normal
-from pyrouq.bnn.priors.given import Given, SharedSites, assign, check_prior
-from pyrouq.bnn.priors.prior import Prior
+from pyrouq.bnn.priors import Given, Normal, Prior, SharedSites, assign, check_prior
 from pyrouq.bnn.weights import Selection, Weight
 from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import require_one_of
 from pyrouq.data.batch import Batch
-from pyrouq.data.groups import Groups, keyed_uniforms
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
 from pyrouq.heads import Head
 from pyrouq.heads.default import check_head, default_head
-from pyrouq.protocols import Model
+from pyrouq.protocols import ROW, Model
 from pyrouq.protocols.abilities import HasLayers
 from pyrouq.protocols.kind import NET, STATISTICAL, ModelKind
-from pyrouq.protocols.layers import DropoutLayer, Layer, dropout_wrapper, layer_wrapper, wrapping
-from pyrouq.supervised import Supervised
-
-
-def default_hidden(n_rows: int, n_features: int) -> tuple[int, ...]:
-    """The widths of the hidden layers. For the same cost, depth gains more than width does."""
-    if n_rows < 500:
-        return (16, 16)
-    return (16, 16, 16) if n_rows < 10_000 else (32, 32, 32)
-
-
-def default_prior(name: str, shape: tuple[int, ...]) -> Any:
-    """N(0, 1), narrowed where a unit sums so many inputs that it would always be saturated.
-
-    The first layer narrows faster, as among many columns most say little.
-    """
-    if len(shape) < 2:
-        return dist.Normal(0.0, 1.0)
-    inputs = shape[1]
-    sd = max(8 / inputs, math.sqrt(2 / inputs)) if name == "0.weight" else math.sqrt(16 / inputs)
-    return dist.Normal(0.0, min(sd, 1.0))
-
-
-def mlp(widths: Sequence[int], activation: Callable[[], nn.Module]) -> nn.Sequential:
-    """Linear layers of these widths, inputs first, with an activation between each two."""
-    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())]
-    return nn.Sequential(*layers[:-1])
-
-
-def group_effects(groups: Groups, rows: dict[str, dict[str, Tensor]], outputs: int) -> Any:
-    """``(row, output)``: Σ over the groups of τ z[level], with z ~ Normal(0, 1), τ ~ HalfNormal(1).
-
-    A new level has no posterior, so its z is drawn from that prior, once for each draw.
-    """
-    total = 0
-    for name, levels in groups.levels.items():
-        scale = pyro.sample(f"{name}_scale", dist.HalfNormal(1.0).expand([outputs]).to_event(1))
-        with pyro.plate(name, len(levels)):
-            raw = pyro.sample(f"{name}_raw", dist.Normal(0.0, 1.0).expand([outputs]).to_event(1))
-            effects = pyro.deterministic(f"{name}_effect", scale * raw, event_dim=1)
-        effect = effects[rows[name]["code"]]
-        if (keys := rows[name].get("key")) is not None:
-            fresh = torch.special.ndtri(keyed_uniforms(keys, (outputs,))).to(effect.dtype)
-            effect = effect.where(keys.unsqueeze(-1) < 0, scale * fresh)
-        total = total + effect
-    return total
-
+from pyrouq.protocols.layers import DropoutLayer, Layer, dropout_wrapper, layer_wrapper
+from pyrouq.supervised import Supervised, group_effects
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "tanh": nn.Tanh,
@@ -98,187 +55,6 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "softplus": nn.Softplus,
     "sigmoid": nn.Sigmoid,
 }
-
-
-@dataclass(frozen=True, eq=False)
-class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
-    """A `BNN` bound to its training data.
-
-    Attributes
-    ----------
-    widths
-        Of the default MLP, inputs first. Empty for a user's net.
-    state
-        The one copy of a user's parameters and buffers, as they were at binding. A fit does not
-        change when that net is trained further, and reloads with an untrained one.
-    coupled
-        Whether a row's outputs depend on other rows, as in a graph.
-    """
-
-    widths: tuple[int, ...]
-    state: dict[str, Tensor] = field(default_factory=dict)
-    coupled: bool = False
-
-    def forward(self, batch: Batch) -> Tensor:
-        with SharedSites():
-            values = {name: prior.sample(weight) for name, (weight, prior) in self.priors.items()}
-        values |= {name: self._point(weight) for name, weight in self.selection.trained.items()}
-        outputs = self._run(values, batch)
-        if self.groups:
-            outputs = outputs + group_effects(self.groups, batch.groups, outputs.shape[-1])
-        return self.head.extend(outputs)
-
-    def _run(self, values: Mapping[str, Tensor], batch: Batch) -> Tensor:
-        layers, dropouts = layer_wrapper.get(), dropout_wrapper.get()
-        if noisy := self.selection.activations:
-            multipliers = {layer: values[weight.name] for layer, weight in noisy.items()}
-            layers = with_multipliers(layers or run_layer, multipliers)
-        if (features := batch.extras.get("features")) is not None and not (layers or dropouts):
-            return self.network.call_part(self._only_layer, values, features)
-        with self.anatomy.stepping_in(layers, dropouts) if layers or dropouts else nullcontext():
-            outputs = self.network(values, _net_inputs(batch))
-        return outputs if batch.shared is None else outputs[batch.extras["row"]]
-
-    def _point(self, weight: Weight) -> Tensor:
-        value = pyro.param(weight.name, weight.value.clone)
-        if not self.pretrained:
-            # With no weight decay, point weights would fit the noise and leave no doubt behind.
-            decay = self._default_prior.distribution(weight).log_prob(value).sum()
-            pyro.factor(f"{weight.name}_decay", decay, has_rsample=True)
-        return value
-
-    def program(self, batch: Batch) -> None:
-        if self.head.n_leading is None:
-            return super().program(batch)
-        inner, last = layer_wrapper.get() or run_layer, self.layers()[-1].name
-        with wrapping(with_stopped_gradient(inner, last, self.head.n_leading)):
-            return super().program(batch)
-
-    def start(self) -> dict[str, Tensor]:
-        if self.pretrained:
-            values = self.state
-        else:
-            net = self._mlp() if self.widths else reinitialised(self.network.module)
-            values = dict(net.named_parameters())
-        starts: dict[str, Tensor] = {}
-        for name, (weight, prior) in self.priors.items():
-            value = values.get(name, weight.value).detach().to(self.dtype, copy=True)
-            starts |= prior.start(weight, value)
-        nodes = self.example_trace.nodes
-        return {n: v for n, v in starts.items() if nodes[n]["fn"].support.check(v).all()}
-
-    def checked(self) -> Self:
-        """The model once its net has been tried on the data. What does not suit is refused."""
-        bound = self
-        if not self.widths:
-            bound = replace(self, coupled=rows_are_coupled(self.network, self.batch))
-            check_outputs(bound.network, _net_inputs(bound._trial), bound._trial.n_rows, self.head)
-            bound = replace(bound, batch=bound.prepared(self.batch))
-        elif isinstance(self.batch.x, Tensor):
-            mention_copies(self.batch, self.head)
-        if not bound.priors and not bound.selection.trained:
-            raise InputError("net has no parameter to fit: all are frozen, or it has none.")
-        if self.head.n_leading is not None and bound._output_layer is None:
-            raise InputError("faithful=True needs a net that ends in one nn.Linear: try beta=0.5.")
-        _ = bound.sites
-        return bound
-
-    def prepared(self, batch: Batch) -> Batch:
-        """A graph is kept whole, and a frozen body is run once and not once for each draw."""
-        if self.coupled and not isinstance(batch.x, Tensor):
-            rows = torch.arange(len(run(self.network, batch.x)))
-            return batch._replace(x=None, shared=batch.x).with_extras(row=rows)
-        if not self.widths:
-            run(self.network, batch.x if self.coupled else batch.take(slice(TRIAL_ROWS)).x)
-        if self._only_layer is None:
-            return batch
-        return with_features(batch, self.network, self.anatomy, self._only_layer)
-
-    # For methods.
-
-    @property
-    def kind(self) -> ModelKind:
-        """With no hidden layer, it is a generalised linear model."""
-        return STATISTICAL if len(self.widths) == 2 and not self.head.has_symmetries else NET
-
-    @property
-    def pretrained(self) -> bool:
-        return self.source.pretrained
-
-    @property
-    def independent_rows(self) -> bool:
-        return not self.coupled
-
-    @property
-    def multiplications(self) -> int:
-        return 0 if self._only_layer else sum(layer.multiplications for layer in self.layers())
-
-    def layers(self) -> tuple[Layer, ...]:
-        return self.anatomy.layers
-
-    def dropouts(self) -> tuple[DropoutLayer, ...]:
-        return self.anatomy.dropouts
-
-    def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
-        parts = parts_of(_net_inputs(self.batch), "x").items()
-        dense = {k: t for k, t in parts if isinstance(t, Tensor) and t.layout == torch.strided}
-        return {k: (t, t.shape[:1] == (self.batch.n_rows,)) for k, t in dense.items()}
-
-    # The net and its parameters.
-
-    def _mlp(self) -> nn.Module:
-        activation = self.source.activation
-        if isinstance(activation, nn.Module):
-            return mlp(self.widths, lambda: copy.deepcopy(activation))
-        return mlp(self.widths, ACTIVATIONS.get(activation, activation))
-
-    @cached_property
-    def network(self) -> Network:
-        if not self.widths:
-            return Network(copy_with(self.source.net, self.state))
-        with isolated(0, self.dtype):
-            return Network(self._mlp().requires_grad_(False).eval())
-
-    @cached_property
-    def _trial(self) -> Batch:
-        return self.batch if self.coupled else self.batch.take(slice(TRIAL_ROWS))
-
-    @cached_property
-    def selection(self) -> Selection:
-        return Selection(self.source, self.network, _net_inputs(self._trial))
-
-    @cached_property
-    def anatomy(self) -> Anatomy:
-        direct = [name for name, (weight, prior) in self.priors.items() if prior.is_direct(weight)]
-        return Anatomy(self.network, _net_inputs(self._trial), {*direct, *self.selection.trained})
-
-    @cached_property
-    def _output_layer(self) -> Layer | None:
-        return output_layer(self.network, self.anatomy, _net_inputs(self._trial))
-
-    @cached_property
-    def _only_layer(self) -> Any:
-        """The name of the output layer, where a user's net is frozen but for that."""
-        fitted = {*self.priors, *self.selection.trained}
-        if self.widths or self.coupled or fitted >= set(self.selection.weights):
-            return None
-        last = self._output_layer
-        return (
-            last.name if last and fitted <= {f"{last.name}.weight", f"{last.name}.bias"} else None
-        )
-
-    @cached_property
-    def _default_prior(self) -> Any:
-        return Given(default_prior) if self.widths else Normal()
-
-    @cached_property
-    def priors(self) -> dict[str, tuple[Weight, Prior]]:
-        """Each stochastic parameter and multiplier, with its prior."""
-        weights = self.selection.stochastic
-        every = weights | {w.name: w for w in self.selection.activations.values()}
-        defaults = {name: self._default_prior if name in weights else Normal() for name in every}
-        chosen = defaults | assign(self.source.prior, every)
-        return {name: (weight, chosen[name]) for name, weight in every.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -364,7 +140,7 @@ class BNN(Model, stored_as="bnn.BNN"):
             raise InputError(f"hidden={self.hidden!r}: give whole numbers above 0, as (16, 16).")
         object.__setattr__(self, "hidden", tuple(map(int, widths)))
 
-    def bind(self, x: Any, y: Any, **per_row: Any) -> BoundBNN:
+    def bind(self, x: Any, y: Any, **per_row: Any) -> "BoundBNN":
         """A new bound model for these data, with its net sized, copied and checked."""
         own = {} if self.net is None else tensors_of(self.net)
         double = any(t.dtype == torch.float64 and isinstance(t, nn.Parameter) for t in own.values())
@@ -387,13 +163,238 @@ class BNN(Model, stored_as="bnn.BNN"):
         widths: tuple[int, ...] = ()
         if self.net is None:
             rows, features = fields["batch"].x.shape
-            hidden = default_hidden(rows, features) if self.hidden is None else self.hidden
+            hidden = _default_hidden(rows, features) if self.hidden is None else self.hidden
             widths = (features, *hidden, fields["head"].n_outputs)
         state = {
             name: t.detach().to("cpu", dtype if t.is_floating_point() else None, copy=True)
             for name, t in own.items()
         }
         return BoundBNN(**fields, widths=widths, state=state).checked()
+
+
+@dataclass(frozen=True, eq=False)
+class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
+    """A `BNN` bound to its training data.
+
+    Attributes
+    ----------
+    widths
+        Of the default MLP, inputs first. Empty for a user's net.
+    state
+        The one copy of a user's parameters and buffers, as they were at binding. A fit does not
+        change when that net is trained further, and reloads with an untrained one.
+    coupled
+        Whether a row's outputs depend on other rows, as in a graph.
+    """
+
+    widths: tuple[int, ...]
+    state: dict[str, Tensor] = field(default_factory=dict)
+    coupled: bool = False
+
+    def pyro_model(self, batch: Batch, observe: bool) -> Tensor:
+        """The Pyro program. It returns the outputs f, ``(row, output)``.
+
+        w ~ prior
+        fᵢ = net(xᵢ; w) + the effects of row i's groups
+        yᵢ ~ head(fᵢ), such as Normal(mean = fᵢ₀, sd from fᵢ₁)
+        """
+        with SharedSites():
+            weights = {name: prior.sample(weight) for name, (weight, prior) in self.priors.items()}
+        weights |= {name: self._point_estimate(w) for name, w in self.selection.trained.items()}
+        f = self._run_net(weights, batch, training=observe)
+        if self.groups:
+            f = f + group_effects(self.groups, batch.groups, f.shape[-1])
+        f = self.head.extend(f)  # Samples the head's own sites, such as a constant noise sd.
+        if observe:
+            with pyro.plate(ROW, batch.n_rows):
+                self.head.observe(f, batch)
+        return f
+
+    def program(self, batch: Batch) -> None:
+        self.pyro_model(batch, observe=True)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.pyro_model(batch, observe=False)
+
+    def _run_net(self, weights: Mapping[str, Tensor], batch: Batch, training: bool) -> Tensor:
+        """``net(x; weights)``, with whatever the method or the settings put round its layers."""
+        layers, dropouts = layer_wrapper.get(), dropout_wrapper.get()
+        if training and self.head.n_leading is not None:
+            last = self.hooks.layers[-1].name
+            layers = with_stopped_gradient(layers or run_layer, last, self.head.n_leading)
+        if noisy := self.selection.activations:
+            multipliers = {layer: weights[weight.name] for layer, weight in noisy.items()}
+            layers = with_multipliers(layers or run_layer, multipliers)
+        if "features" in batch.extras and not (layers or dropouts):
+            return self.network.call_layer(
+                self._fitted_last_layer, weights, batch.extras["features"]
+            )
+        with self.hooks.intercepting(layers, dropouts) if layers or dropouts else nullcontext():
+            outputs = self.network(weights, _net_inputs(batch))
+        return outputs if batch.shared is None else outputs[batch.extras["row"]]
+
+    def _point_estimate(self, weight: Weight) -> Tensor:
+        value = pyro.param(weight.name, weight.value.clone)
+        if not self.pretrained:
+            # With no weight decay, point weights would fit the noise and leave no uncertainty.
+            decay = self._default_prior.distribution(weight).log_prob(value).sum()
+            pyro.factor(f"{weight.name}_decay", decay, has_rsample=True)
+        return value
+
+    # Starting values, and the checks at binding.
+
+    def start(self) -> dict[str, Tensor]:
+        if self.pretrained:
+            values = self.state
+        else:
+            net = self._mlp() if self.widths else reinitialised(self.network.module)
+            values = dict(net.named_parameters())
+        starts: dict[str, Tensor] = {}
+        for name, (weight, prior) in self.priors.items():
+            value = values.get(name, weight.value).detach().to(self.dtype, copy=True)
+            starts |= prior.start(weight, value)
+        nodes = self.example_trace.nodes
+        return {n: v for n, v in starts.items() if nodes[n]["fn"].support.check(v).all()}
+
+    def checked(self) -> Self:
+        """The model once its net has been tried on the data. What does not suit is refused."""
+        bound = self
+        if not self.widths:
+            bound = replace(self, coupled=rows_are_coupled(self.network, self.batch))
+            check_outputs(bound.network, _net_inputs(bound._trial), bound._trial.n_rows, self.head)
+            bound = replace(bound, batch=bound.prepared(self.batch))
+        elif isinstance(self.batch.x, Tensor):
+            mention_copies(self.batch, self.head)
+        if not bound.priors and not bound.selection.trained:
+            raise InputError("net has no parameter to fit: all are frozen, or it has none.")
+        if self.head.n_leading is not None and bound._output_layer is None:
+            raise InputError("faithful=True needs a net that ends in one nn.Linear: try beta=0.5.")
+        _ = bound.sites
+        return bound
+
+    def prepared(self, batch: Batch) -> Batch:
+        """A graph is kept whole, and a frozen body's features are cached for all the draws."""
+        if self.coupled and not isinstance(batch.x, Tensor):
+            rows = torch.arange(len(run(self.network, batch.x)))
+            return batch._replace(x=None, shared=batch.x).with_extras(row=rows)
+        if not self.widths:
+            run(self.network, batch.x if self.coupled else batch.take(slice(TRIAL_ROWS)).x)
+        if self._fitted_last_layer is None:
+            return batch
+        return with_features(batch, self.network, self.hooks, self._fitted_last_layer)
+
+    # For methods.
+
+    @property
+    def kind(self) -> ModelKind:
+        """With no hidden layer, it is a generalised linear model."""
+        return STATISTICAL if len(self.widths) == 2 and not self.head.has_symmetries else NET
+
+    @property
+    def pretrained(self) -> bool:
+        return self.source.pretrained
+
+    @property
+    def independent_rows(self) -> bool:
+        return not self.coupled
+
+    @property
+    def multiplications(self) -> int:
+        return (
+            0 if self._fitted_last_layer else sum(layer.multiplications for layer in self.layers())
+        )
+
+    def layers(self) -> tuple[Layer, ...]:
+        return self.hooks.layers
+
+    def dropouts(self) -> tuple[DropoutLayer, ...]:
+        return self.hooks.dropouts
+
+    def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
+        parts = parts_of(_net_inputs(self.batch), "x").items()
+        dense = {k: t for k, t in parts if isinstance(t, Tensor) and t.layout == torch.strided}
+        return {k: (t, t.shape[:1] == (self.batch.n_rows,)) for k, t in dense.items()}
+
+    # The net and its parameters.
+
+    def _mlp(self) -> nn.Module:
+        """Linear layers of these widths, with an activation between each two."""
+        given = self.source.activation
+        layers: list[nn.Module] = []
+        for pair in pairwise(self.widths):
+            layers.append(nn.Linear(*pair))
+            is_module = isinstance(given, nn.Module)
+            layers.append(copy.deepcopy(given) if is_module else ACTIVATIONS.get(given, given)())
+        return nn.Sequential(*layers[:-1])
+
+    @cached_property
+    def network(self) -> Network:
+        if not self.widths:
+            return Network(copy_with(self.source.net, self.state))
+        with isolated(0, self.dtype):
+            return Network(self._mlp().requires_grad_(False).eval())
+
+    @cached_property
+    def _trial(self) -> Batch:
+        return self.batch if self.coupled else self.batch.take(slice(TRIAL_ROWS))
+
+    @cached_property
+    def selection(self) -> Selection:
+        return Selection(self.source, self.network, _net_inputs(self._trial))
+
+    @cached_property
+    def hooks(self) -> LayerHooks:
+        direct = [name for name, (weight, prior) in self.priors.items() if prior.is_direct(weight)]
+        return LayerHooks(
+            self.network, _net_inputs(self._trial), {*direct, *self.selection.trained}
+        )
+
+    @cached_property
+    def _output_layer(self) -> Layer | None:
+        return output_layer(self.network, self.hooks, _net_inputs(self._trial))
+
+    @cached_property
+    def _fitted_last_layer(self) -> Any:
+        """The name of the output layer, where a user's net is frozen but for that."""
+        fitted = {*self.priors, *self.selection.trained}
+        if self.widths or self.coupled or fitted >= set(self.selection.weights):
+            return None
+        last = self._output_layer
+        return (
+            last.name if last and fitted <= {f"{last.name}.weight", f"{last.name}.bias"} else None
+        )
+
+    @cached_property
+    def _default_prior(self) -> Any:
+        return Given(_mlp_prior) if self.widths else Normal()
+
+    @cached_property
+    def priors(self) -> dict[str, tuple[Weight, Prior]]:
+        """Each stochastic parameter and multiplier, with its prior."""
+        weights = self.selection.stochastic
+        every = weights | {w.name: w for w in self.selection.activations.values()}
+        defaults = {name: self._default_prior if name in weights else Normal() for name in every}
+        chosen = defaults | assign(self.source.prior, every)
+        return {name: (weight, chosen[name]) for name, weight in every.items()}
+
+
+def _default_hidden(n_rows: int, n_features: int) -> tuple[int, ...]:
+    """The widths of the hidden layers. For the same cost, depth gains more than width does."""
+    if n_rows < 500:
+        return (16, 16)
+    return (16, 16, 16) if n_rows < 10_000 else (32, 32, 32)
+
+
+def _mlp_prior(name: str, shape: tuple[int, ...]) -> Any:
+    """N(0, 1), narrowed where a unit sums so many inputs that it would always be saturated.
+
+    The first layer narrows faster, as among many columns most say little.
+    """
+    if len(shape) < 2:
+        return dist.Normal(0.0, 1.0)
+    inputs = shape[1]
+    sd = max(8 / inputs, math.sqrt(2 / inputs)) if name == "0.weight" else math.sqrt(16 / inputs)
+    return dist.Normal(0.0, min(sd, 1.0))
 
 
 def _net_inputs(batch: Batch) -> Any:

@@ -13,6 +13,37 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from pyrouq.errors import InputError
 
 
+class Network:
+    """Runs `module` with given weights, and leaves it as it was."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        first = {id(p): name for name, p in module.named_parameters()}
+        # One slot for each module and attribute. With two for a module that is registered twice,
+        # `functional_call` would restore the wrong tensor.
+        self.slots = {
+            f"{prefix}.{attribute}".lstrip("."): first[id(p)]
+            for prefix, child in module.named_modules()
+            for attribute, p in child.named_parameters(recurse=False, remove_duplicate=False)
+        }
+
+    def __call__(self, weights: Mapping[str, Tensor], x: Any) -> Tensor:
+        """Outputs ``(row, k)``. Parameters that `weights` does not name keep their values."""
+        values = {slot: weights[name] for slot, name in self.slots.items() if name in weights}
+        args, kwargs = _arguments(self.module.forward, x)
+        with _plain_attention():
+            outputs = torch.func.functional_call(
+                self.module, values, args, kwargs, tie_weights=False
+            )
+        return _as_matrix(outputs)
+
+    def call_layer(self, layer: str, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        """The outputs of one linear layer alone."""
+        module = self.module.get_submodule(layer)
+        weight, bias = (weights.get(f"{layer}.{a}", getattr(module, a)) for a in ("weight", "bias"))
+        return nn.functional.linear(x, weight, bias)
+
+
 def tensors_of(net: nn.Module) -> dict[str, Tensor]:
     """Each distinct parameter and dense buffer, under the first name that it has."""
     named = [*net.named_parameters(), *net.named_buffers()]
@@ -52,37 +83,6 @@ def reinitialised(net: nn.Module) -> nn.Module:
             for own in module.parameters(recurse=False):
                 own.add_(0.5 * own.std(correction=0) * torch.randn_like(own))
     return fresh
-
-
-class Network:
-    """Runs `module` with given weights, and leaves it as it was."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        first = {id(p): name for name, p in module.named_parameters()}
-        # One slot for each module and attribute. With two for a module that is registered twice,
-        # `functional_call` would restore the wrong tensor.
-        self.slots = {
-            f"{prefix}.{attribute}".lstrip("."): first[id(p)]
-            for prefix, child in module.named_modules()
-            for attribute, p in child.named_parameters(recurse=False, remove_duplicate=False)
-        }
-
-    def __call__(self, weights: Mapping[str, Tensor], x: Any) -> Tensor:
-        """Outputs ``(row, k)``. Parameters that `weights` does not name keep their values."""
-        values = {slot: weights[name] for slot, name in self.slots.items() if name in weights}
-        args, kwargs = _arguments(self.module.forward, x)
-        with _plain_attention():
-            outputs = torch.func.functional_call(
-                self.module, values, args, kwargs, tie_weights=False
-            )
-        return _as_matrix(outputs)
-
-    def call_part(self, layer: str, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """The outputs of one linear layer alone."""
-        module = self.module.get_submodule(layer)
-        weight, bias = (weights.get(f"{layer}.{a}", getattr(module, a)) for a in ("weight", "bias"))
-        return nn.functional.linear(x, weight, bias)
 
 
 def _arguments(forward: Callable[..., Any], x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

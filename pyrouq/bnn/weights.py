@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from pyrouq.bnn.layers import Anatomy, final_layers
+from pyrouq.bnn.layers import LayerHooks, final_layers
 from pyrouq.bnn.network import Network
 from pyrouq.errors import InputError
 
@@ -64,56 +64,13 @@ class Weight:
         return any(fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*") for n in self.names)
 
 
-def weights_of(net: nn.Module, first_layer: str | None = None) -> dict[str, Weight]:
-    """The net's distinct parameters, by their first names."""
-    names: dict[int, list[str]] = {}
-    for name, parameter in net.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(name)
-    weights = {}
-    for name, parameter in net.named_parameters():
-        owner, _, attribute = name.rpartition(".")
-        module = net.get_submodule(owner)
-        role = _role(module, attribute, parameter)
-        inputs = len(parameter) if parameter.ndim == 1 else math.prod(parameter.shape[1:])
-        if isinstance(module, _TRANSPOSED) and role == "weight":
-            inputs = parameter.numel() // parameter.shape[1]
-        first = owner == first_layer and role == "weight"
-        weights[name] = Weight(tuple(names[id(parameter)]), parameter.detach(), role, inputs, first)
-    return weights
-
-
-def _role(module: nn.Module, attribute: str, value: Tensor) -> Role:
-    if "bias" in attribute:
-        return "bias"
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return "embedding"
-    if isinstance(module, (*_NORMS, *BATCH_NORMS, nn.PReLU)) or value.ndim < 2:
-        return "gain"
-    return "weight"
-
-
-def matching(weights: Mapping[str, Weight], patterns: Iterable[str], argument: str) -> list[str]:
-    """The names of the weights that any pattern matches. A pattern that matches none is refused."""
-    chosen = set()
-    for pattern in patterns:
-        found = {n for n, w in weights.items() if isinstance(pattern, str) and w.matches(pattern)}
-        if not found:
-            shown = ", ".join(list(weights)[:12]) + ", ..." * (len(weights) > 12)
-            raise InputError(
-                f"{argument} has the pattern {pattern!r}, which matches none of: {shown}. Give a "
-                "parameter's name, a module's name, or a pattern such as '*.bias'."
-            )
-        chosen |= found
-    return [name for name in weights if name in chosen]
-
-
 class Selection:
     """Reads a `BNN`'s `stochastic` and `frozen` against a net, which it tries on some rows `x`."""
 
     def __init__(self, settings: Any, network: Network, x: Any) -> None:
         self.settings, self.network, self.x = settings, network, x
-        self.layers = Anatomy(network, x, ()).layers
-        self.weights = weights_of(network.module, self.layers[0].name if self.layers else None)
+        self.layers = LayerHooks(network, x, ()).layers
+        self.weights = _weights_of(network.module, self.layers[0].name if self.layers else None)
 
     @cached_property
     def stochastic(self) -> dict[str, Weight]:
@@ -165,6 +122,49 @@ class Selection:
             last = final_layers(self.network, self.x) or list(owners.values())[-1:]
             chosen |= {self.network.slots[slot] for slot, owner in owners.items() if owner in last}
         return [name for name in self.weights if name in chosen]
+
+
+def matching(weights: Mapping[str, Weight], patterns: Iterable[str], argument: str) -> list[str]:
+    """The names of the weights that any pattern matches. A pattern that matches none is refused."""
+    chosen = set()
+    for pattern in patterns:
+        found = {n for n, w in weights.items() if isinstance(pattern, str) and w.matches(pattern)}
+        if not found:
+            shown = ", ".join(list(weights)[:12]) + ", ..." * (len(weights) > 12)
+            raise InputError(
+                f"{argument} has the pattern {pattern!r}, which matches none of: {shown}. Give a "
+                "parameter's name, a module's name, or a pattern such as '*.bias'."
+            )
+        chosen |= found
+    return [name for name in weights if name in chosen]
+
+
+def _weights_of(net: nn.Module, first_layer: str | None = None) -> dict[str, Weight]:
+    """The net's distinct parameters, by their first names."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in net.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    weights = {}
+    for name, parameter in net.named_parameters():
+        owner, _, attribute = name.rpartition(".")
+        module = net.get_submodule(owner)
+        role = _role(module, attribute, parameter)
+        inputs = len(parameter) if parameter.ndim == 1 else math.prod(parameter.shape[1:])
+        if isinstance(module, _TRANSPOSED) and role == "weight":
+            inputs = parameter.numel() // parameter.shape[1]
+        first = owner == first_layer and role == "weight"
+        weights[name] = Weight(tuple(names[id(parameter)]), parameter.detach(), role, inputs, first)
+    return weights
+
+
+def _role(module: nn.Module, attribute: str, value: Tensor) -> Role:
+    if "bias" in attribute:
+        return "bias"
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return "embedding"
+    if isinstance(module, (*_NORMS, *BATCH_NORMS, nn.PReLU)) or value.ndim < 2:
+        return "gain"
+    return "weight"
 
 
 def _listed(patterns: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What every bound GP shares."""
+"""What exact and sparse GPs share once they are bound to their data."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from pyrouq.core.torch_internals import tensors_in
 from pyrouq.data.batch import Batch
 from pyrouq.gp import means
 from pyrouq.gp.guide import LayerGuide
-from pyrouq.gp.inducing import Remainder
+from pyrouq.gp.inducing import Residual
 from pyrouq.gp.kernels import Covariance
 from pyrouq.gp.layer import Gaussian
 from pyrouq.gp.likelihood import Conjugate, Quadrature, is_conjugate, likelihood_for
@@ -28,7 +28,7 @@ from pyrouq.protocols.sites import central_value
 from pyrouq.supervised import Supervised
 
 RESIDUAL_DRAWS = 256
-"""Hidden remainders are drawn at least this many times at prediction, over all posterior draws."""
+"""A prediction draws the hidden layers' residuals at least this often, over all its draws."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ class BoundGP(Supervised, HasProcess, HasGuide):
         """For each layer, the Pyro program that samples its kernel."""
 
     @abstractmethod
-    def remainder(self, batch: Batch) -> Remainder:
+    def residual(self, batch: Batch) -> Residual:
         """The Pyro program up to what one draw leaves unknown about the function."""
 
     # The parts of the program.
@@ -110,8 +110,8 @@ class BoundGP(Supervised, HasProcess, HasGuide):
     @property
     def kind(self) -> ModelKind:
         """Many modes, as in a net. But its own guide does not overfit, so no row is held out."""
-        net, rows = self.source.net, self.batch.n_rows
-        doubts = overfitting(net, rows, "Use method='svi'") if self.stochastic_net else []
+        rows, cure = self.batch.n_rows, "Use method='svi'"
+        doubts = overfitting(self.source.net, rows, cure) if self.stochastic_net else []
         return replace(
             NET,
             preferred_method="svi",
@@ -164,4 +164,4 @@ class BoundGP(Supervised, HasProcess, HasGuide):
 
     def own_correlation(self, draw: Draw, batch: Batch) -> Callable[[int], Tensor]:
         with poutine.block(), self.points.using(draw), self.pinned(draw):
-            return self.remainder(batch).correlation
+            return self.residual(batch).correlation

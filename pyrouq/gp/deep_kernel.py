@@ -17,14 +17,14 @@ from pyrouq.gp.kernels import Radial
 from pyrouq.gp.layer import Layer
 from pyrouq.gp.models import (
     MOST_VALUES,
+    bind_exact,
+    bind_sparse,
     check_common,
     check_inducing,
     checked_kernel,
+    column_sds,
     common_fields,
-    exact,
     probe,
-    sparse,
-    spread_of,
 )
 from pyrouq.gp.modules import UserModule, overfitting, state_of, trainable_weights
 from pyrouq.heads import Head
@@ -119,13 +119,13 @@ class DeepKernel(Model, stored_as="gp.DeepKernel"):
         h = torch.cat([probe(module, batch.take(rows).x) for rows in some.split(250)])
         fields["n_features"] = h.shape[1]
         # An untrained net's features are small and will grow, so they set no scale below 1.
-        space = replace(Space.plain(h.shape[1]), spread=spread_of(h).clamp_min(1))
+        space = replace(Space.plain(h.shape[1]), spread=column_sds(h).clamp_min(1))
         support = self._support(h) if self.grid or self.inducing else None
         for doubt in self._doubts(batch.n_rows):
             warn(doubt, DiagnosisWarning)
         if support is None:
-            return exact(fields, space)
-        return sparse(fields, [Layer("", space, support, fields["head"].n_outputs)])
+            return bind_exact(fields, space)
+        return bind_sparse(fields, [Layer("", space, support, fields["head"].n_outputs)])
 
     def _is_one_column(self, x: Any) -> bool:
         """One number for each row reaches the net as ``(row, 1)``, unless the net looks it up."""

@@ -1,8 +1,5 @@
 """The exact GP: the function is integrated out, and only hyperparameters are sampled.
 
-Effects of sd τ add τ² to the covariance of any two rows of one level. So a level that was not in
-training has that variance left, and all its rows share it.
-
 See Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, sections 2.2 and 5.4.
 """
 
@@ -23,38 +20,12 @@ from pyrouq.data.groups import Groups
 from pyrouq.gp import means
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.hyperparameters import Space
-from pyrouq.gp.inducing import Remainder
+from pyrouq.gp.inducing import Residual
 from pyrouq.gp.kernels import Covariance
 from pyrouq.gp.likelihood import Conjugate, Noise
 from pyrouq.protocols import Component, Draw, Outputs
 from pyrouq.protocols.abilities import Conditioned
 from pyrouq.protocols.kind import STATISTICAL, ModelKind
-
-
-def with_levels(x: Tensor, groups: Groups, batch: Batch) -> Tensor:
-    """`x` and one more column for each group: its code for a known level, below 0 for a new one."""
-    columns = [x]
-    for rows in (batch.groups[name] for name in groups.levels):
-        code, key = rows["code"], rows.get("key")
-        columns.append((code if key is None else code.where(key < 0, -1 - key))[:, None].to(x))
-    return torch.cat(columns, -1)
-
-
-def with_effects(covariance: Covariance, groups: Groups, n_inputs: int) -> Covariance:
-    """The covariance of f plus the effects, on inputs from `with_levels`. τ ~ HalfNormal(1)."""
-    prior = dist.HalfNormal(torch.ones(1, dtype=torch.float64)).to_event(1)
-    variances = [pyro.sample(f"{name}_scale", prior).square() for name in groups.levels]
-
-    def between(a: Tensor, b: Tensor) -> Tensor:
-        shared = (v * (a[:, i, None] == b[:, i]) for i, v in enumerate(variances, n_inputs))
-        return sum(shared, covariance.between(a[:, :n_inputs], b[:, :n_inputs]))
-
-    return Covariance(
-        between,
-        lambda x: sum(variances, covariance.diagonal(x[:, :n_inputs])),
-        lambda x: covariance.nugget(x[:, :n_inputs]),
-    )
-
 
 _JITTER = 1e-11
 _LEAST_WEIGHT = 1e-8
@@ -62,7 +33,7 @@ _FLOATS_IN_A_CHUNK = 2**22
 _MOST_ROWS = {"nuts": 250, "laplace": 500}
 
 
-class Prior(NamedTuple):
+class _PriorDraw(NamedTuple):
     """One draw of the hyperparameters."""
 
     features: Callable[[Batch], Tensor]
@@ -77,10 +48,10 @@ class Prior(NamedTuple):
         return x, self.mean(x) + offset, noise + self.covariance.nugget(x)[:, None]
 
 
-class Evidence:
+class _Evidence:
     """The training rows under one draw: y ~ Normal(mean, K + noise / weight), for each target."""
 
-    def __init__(self, prior: Prior, batch: Batch) -> None:
+    def __init__(self, prior: _PriorDraw, batch: Batch) -> None:
         assert batch.y is not None
         self.x, self.mean, self.noise = prior.at(batch)
         self.y = batch.y.reshape(batch.n_rows, -1)
@@ -127,22 +98,23 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
     def sample_kernels(self) -> list[Callable[[], Covariance]]:
         return [self.source.kernel.bind("kernel", self.space)]
 
-    def _sample_prior(self) -> Prior:
+    def _sample_prior(self) -> _PriorDraw:
         with poutine.mask(mask=self.objective == "posterior"):
             noise = Conjugate(self.head).sample_noise()
             net, covariance = self.sample_features(), self.sample_kernels[0]()
             mean = self.sample_mean()
             if not self.groups:
-                return Prior(lambda batch: net(batch.x), covariance, mean, noise)
-            return Prior(
-                lambda batch: with_levels(net(batch.x), self.groups, batch),
-                with_effects(covariance, self.groups, self.n_features),
+                return _PriorDraw(lambda batch: net(batch.x), covariance, mean, noise)
+            return _PriorDraw(
+                lambda batch: _with_levels(net(batch.x), self.groups, batch),
+                _with_effects(covariance, self.groups, self.n_features),
                 lambda x: mean(x[:, : self.n_features]),
                 noise,
             )
 
     def program(self, batch: Batch) -> None:
-        evidence = Evidence(self._sample_prior(), batch)
+        """θ ~ its priors, and y ~ Normal(m(x), k(x, x) + σ² I)."""
+        evidence = _Evidence(self._sample_prior(), batch)
         if self.objective == "loo":
             left_out = self.component(evidence.leave_one_out(), batch).distribution()
             pyro.factor("y", (evidence.weights[:, 0] * left_out.log_prob(batch.y)).sum())
@@ -153,17 +125,17 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
         if batch.weights is not None:
             pyro.factor("y_weights", evidence.repeats())
 
-    def _conditional(self, batch: Batch) -> tuple[Tensor, list[Remainder], Tensor]:
-        """The mean of f, what is left of it for each target, and the noise variance."""
+    def _conditional(self, batch: Batch) -> tuple[Tensor, list[Residual], Tensor]:
+        """The mean of f, its residual for each target, and the noise variance."""
         prior = self._sample_prior()
         x, mean, noise = prior.at(batch)
         targets = range(mean.shape[1])
         if not self.conditioned:
-            unexplained = Remainder(prior.covariance, x, x.new_zeros(len(x), 1))
+            unexplained = Residual(prior.covariance, x, x.new_zeros(len(x), 1))
             return mean, [unexplained for _ in targets], noise
-        evidence = Evidence(prior, self.batch)
+        evidence = _Evidence(prior, self.batch)
         cross = prior.covariance.between(evidence.x, x)
-        left = [Remainder(prior.covariance, x, evidence.whiten(t, cross).T) for t in targets]
+        left = [Residual(prior.covariance, x, evidence.whiten(t, cross).T) for t in targets]
         shifts = [left[t].explained @ evidence.whitened_errors(t) for t in targets]
         return mean + torch.cat(shifts, -1), left, noise
 
@@ -174,7 +146,7 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
             return Conjugate.pack(mean, torch.zeros_like(mean), noise)
         return Conjugate.pack(mean, torch.cat([part.variance() for part in left], -1), noise)
 
-    def remainder(self, batch: Batch) -> Remainder:
+    def residual(self, batch: Batch) -> Residual:
         return self._conditional(batch)[1][0]
 
     def left_out(self, draws: Draw) -> Component:
@@ -182,7 +154,7 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
 
         def outputs(draw: Draw, batch: Batch) -> Tensor:
             with poutine.block(), self.points.using(draw), self.pinned(draw):
-                return Evidence(self._sample_prior(), batch).leave_one_out()
+                return _Evidence(self._sample_prior(), batch).leave_one_out()
 
         return self.predictive(outputs, draws, self.batch)
 
@@ -228,3 +200,32 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
     def guide(self) -> Callable[[Batch], Any] | None:
         """General guides serve where all the sites are hyperparameters."""
         return super().guide() if self.stochastic_net else None
+
+
+def _with_levels(x: Tensor, groups: Groups, batch: Batch) -> Tensor:
+    """`x` and one more column for each group: its code for a known level, below 0 for a new one."""
+    columns = [x]
+    for rows in (batch.groups[name] for name in groups.levels):
+        code, key = rows["code"], rows.get("key")
+        columns.append((code if key is None else code.where(key < 0, -1 - key))[:, None].to(x))
+    return torch.cat(columns, -1)
+
+
+def _with_effects(covariance: Covariance, groups: Groups, n_inputs: int) -> Covariance:
+    """The covariance of f plus the effects, on inputs from `_with_levels`.
+
+    Effects of sd τ ~ HalfNormal(1) add τ² to the covariance of any two rows of one level. So a
+    level that was not in training has that variance left, and all its rows share it.
+    """
+    prior = dist.HalfNormal(torch.ones(1, dtype=torch.float64)).to_event(1)
+    variances = [pyro.sample(f"{name}_scale", prior).square() for name in groups.levels]
+
+    def between(a: Tensor, b: Tensor) -> Tensor:
+        shared = (v * (a[:, i, None] == b[:, i]) for i, v in enumerate(variances, n_inputs))
+        return sum(shared, covariance.between(a[:, :n_inputs], b[:, :n_inputs]))
+
+    return Covariance(
+        between,
+        lambda x: sum(variances, covariance.diagonal(x[:, :n_inputs])),
+        lambda x: covariance.nugget(x[:, :n_inputs]),
+    )

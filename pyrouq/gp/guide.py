@@ -1,7 +1,8 @@
-"""The default guide of sparse, stacked and deep-kernel GPs."""
+"""The guide of `StackedGP`, and of sparse and deep-kernel GPs."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pyro
@@ -39,6 +40,7 @@ class LayerGuide:
             if name not in gaussians
         }
         self.locs = {name: to.inv(centre[name]) for name, to in self.transforms.items()}
+        self.log_scales = {k: torch.full_like(v, math.log(_START_SD)) for k, v in self.locs.items()}
         sizes = {name: gaussian.loc.shape[1] for name, gaussian in gaussians.items()}
         self.masks = {
             name: torch.ones(size, size, dtype=torch.float64).tril(-1)
@@ -47,37 +49,42 @@ class LayerGuide:
         }
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        return {
-            **{name: self._normal(name) for name in self.transforms},
-            **{name: self._layer(name) for name in self.gaussians},
-        }
+        """q(θ, v) = Π q(θⱼ) × Π q(v), over the hyperparameters and over the layers' outputs.
 
-    def _normal(self, name: str) -> Tensor:
-        start = self.locs[name]
-        loc = pyro.param(f"guide.{name}.loc", start.clone)
-        log_scale = pyro.param(
-            f"guide.{name}.log_scale", lambda: torch.full_like(start, math.log(_START_SD))
-        )
-        to = self.transforms[name].with_cache()
-        normal = dist.Normal(loc, log_scale.exp()).to_event(loc.ndim - len(self.plates[name]))
+        θⱼ = T(u), with u ~ Normal(loc, scale) and T the map onto the support of θⱼ
+        v ~ Normal(loc, R Rᵀ), with R = diag(scale) (I + lower)
+        """
+        values = {}
+        for name, to_support in self.transforms.items():
+            loc = pyro.param(f"guide.{name}.loc", self.locs[name].clone)
+            log_scale = pyro.param(f"guide.{name}.log_scale", self.log_scales[name].clone)
+            u = dist.Normal(loc, log_scale.exp()).to_event(loc.ndim - len(self.plates[name]))
+            with self._in_plates(name):
+                theta = dist.TransformedDistribution(u, [to_support.with_cache()])
+                values[name] = pyro.sample(name, theta)
+        for name, start in self.gaussians.items():
+            lower = self._lower(name) if name in self.masks else None
+            loc = pyro.param(f"guide.{name}.loc", start.loc.clone)
+            log_scale = pyro.param(f"guide.{name}.log_scale", start.log_scale.clone)
+            q = Gaussian(loc, log_scale, lower)
+            v, log_density = q.sample()
+            # The model finds q in `infer`, and so can integrate v out of the ELBO.
+            values[name] = pyro.sample(name, dist.Delta(v, log_density, 2), infer={GUIDE: q})
+        return values
+
+    def _lower(self, name: str) -> Tensor:
+        """The strictly lower triangle of a layer's Cholesky factor."""
+        start, mask = self.gaussians[name], self.masks[name]
+
+        def first() -> Tensor:
+            zeros = mask.new_zeros(len(start.loc), *mask.shape)
+            return zeros if start.lower is None else zeros + start.lower
+
+        return pyro.param(f"guide.{name}.lower", first) * mask
+
+    @contextmanager
+    def _in_plates(self, name: str) -> Iterator[None]:
         with ExitStack() as inside:
             for plate in self.plates[name]:
                 inside.enter_context(pyro.plate(plate.name, plate.size, dim=plate.dim))
-            return pyro.sample(name, dist.TransformedDistribution(normal, [to]))
-
-    def _layer(self, name: str) -> Tensor:
-        start, lower = self.gaussians[name], None
-        if name in self.masks:
-            mask = self.masks[name]
-
-            def first() -> Tensor:
-                zeros = mask.new_zeros(len(start.loc), *mask.shape)
-                return zeros if start.lower is None else zeros + start.lower
-
-            lower = pyro.param(f"guide.{name}.lower", first) * mask
-        loc = pyro.param(f"guide.{name}.loc", start.loc.clone)
-        gaussian = Gaussian(
-            loc, pyro.param(f"guide.{name}.log_scale", start.log_scale.clone), lower
-        )
-        value, log_density = gaussian.sample()
-        return pyro.sample(name, dist.Delta(value, log_density, 2), infer={GUIDE: gaussian})
+            yield

@@ -1,4 +1,4 @@
-"""Where a sparse GP keeps its values, and what stays unknown once they are given."""
+"""Inducing points and grids, and the residual that their values leave unknown."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +12,14 @@ from torch import Tensor
 from pyrouq.core.storable import Storable
 from pyrouq.gp.kernels import Covariance
 
-_LEAST_VARIANCE = 1e-14
+_JITTER = 1e-6
+LEAST_VARIANCE = 1e-14
+_MOST_ROWS_TO_CLUSTER = 10_000
+_GRID_HALF_WIDTH = 3.0
 
 
 @dataclass(frozen=True, eq=False)
-class Remainder:
+class Residual:
     """A zero-mean Gaussian at the rows of `x`, with covariance k(x, x) − A Aᵀ.
 
     Attributes
@@ -33,7 +36,7 @@ class Remainder:
     def variance(self) -> Tensor:
         """``(row, 1)``, and positive whatever the rounding."""
         variance = self.covariance.diagonal(self.x) - self.explained.square().sum(-1)
-        return variance.clamp_min(_LEAST_VARIANCE)[:, None]
+        return variance.clamp_min(LEAST_VARIANCE)[:, None]
 
     def columns(self, rows: slice) -> Tensor:
         """The covariance of every row with these."""
@@ -47,26 +50,13 @@ class Remainder:
 
     def draw(self, n_outputs: int) -> Tensor:
         """``(row, output)``: a draw that is joint over the rows."""
-        jitter = 1e-9 * self.covariance.diagonal(self.x) + _LEAST_VARIANCE
+        jitter = 1e-9 * self.covariance.diagonal(self.x) + LEAST_VARIANCE
         root = torch.linalg.cholesky(self.columns(slice(None)) + jitter.diag_embed())
         return root @ torch.randn(len(self.x), n_outputs, dtype=self.x.dtype)
 
 
-def spread(variance: Tensor) -> Tensor:
-    """A variance as an output, which is squared where it is used, so any real value is valid.
-
-    A log would serve too, but its tangent, which Laplace predicts with, turns a tiny variance that
-    changes fast into a huge one.
-    """
-    return variance.clamp_min(_LEAST_VARIANCE).sqrt()
-
-
-Basis = Callable[[Tensor], tuple[Tensor, Remainder]]
-"""From inputs to A, ``(row, value)``, and a remainder r: f(x) = A v + r, with v ~ Normal(0, I)."""
-
-_JITTER = 1e-6
-_MOST_ROWS_TO_CLUSTER = 10_000
-_REACH = 3.0
+Basis = Callable[[Tensor], tuple[Tensor, Residual]]
+"""From inputs to A, ``(row, value)``, and a residual r: f(x) = A v + r, with v ~ Normal(0, I)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,13 +84,13 @@ class InducingPoints(Storable, stored_as="gp.InducingPoints"):
 
     def basis(self, name: str, covariance: Covariance) -> Basis:
         z = pyro.param(f"{name}_points", self.locations.clone) if self.learnt else self.locations
-        root = _root(covariance.between(z, z), covariance.diagonal(z).mean())
+        root = _cholesky(covariance.between(z, z), covariance.diagonal(z).mean())
         # One small inverse and then products: a solve for every row takes twice as long.
         inverse = torch.linalg.solve_triangular(root, _eye(root), upper=False)
 
-        def at(x: Tensor) -> tuple[Tensor, Remainder]:
+        def at(x: Tensor) -> tuple[Tensor, Residual]:
             explained = covariance.between(x, z) @ inverse.T
-            return explained, Remainder(covariance, x, explained)
+            return explained, Residual(covariance, x, explained)
 
         return at
 
@@ -124,8 +114,10 @@ class Grid(Storable, stored_as="gp.Grid"):
     @cached_property
     def _ticks(self) -> Tensor:
         """One tick lies beyond each end, because the interpolation reads four."""
-        step = 2 * _REACH / (self.points - 3)
-        return torch.linspace(-_REACH - step, _REACH + step, self.points, dtype=torch.float64)
+        step = 2 * _GRID_HALF_WIDTH / (self.points - 3)
+        return torch.linspace(
+            -_GRID_HALF_WIDTH - step, _GRID_HALF_WIDTH + step, self.points, dtype=torch.float64
+        )
 
     @cached_property
     def _axes(self) -> list[Tensor]:
@@ -134,20 +126,20 @@ class Grid(Storable, stored_as="gp.Grid"):
     def basis(self, name: str, covariance: Covariance) -> Basis:
         ticks = self._ticks
         variance = covariance.diagonal(self._axes[0])
-        roots = [_root(covariance.between(z, z) / variance, 1.0) for z in self._axes]
+        roots = [_cholesky(covariance.between(z, z) / variance, 1.0) for z in self._axes]
         nothing = Covariance(
             lambda a, b: a.new_zeros(len(a), len(b)), *[lambda x: x.new_zeros(len(x))] * 2
         )
 
-        def at(x: Tensor) -> tuple[Tensor, Remainder]:
-            inside = _REACH * torch.tanh(x / _REACH)
+        def at(x: Tensor) -> tuple[Tensor, Residual]:
+            inside = _GRID_HALF_WIDTH * torch.tanh(x / _GRID_HALF_WIDTH)
             factors = [
                 _cubic((inside[:, i, None] - ticks) / (ticks[1] - ticks[0])) @ root
                 for i, root in enumerate(roots)
             ]
             factors[0] = factors[0] * variance[0].sqrt()
             product = reduce(lambda a, b: (a[:, :, None] * b[:, None, :]).flatten(1), factors)
-            return product, Remainder(nothing, x, x.new_zeros(len(x), 1))
+            return product, Residual(nothing, x, x.new_zeros(len(x), 1))
 
         return at
 
@@ -158,7 +150,7 @@ def _cubic(steps: Tensor) -> Tensor:
     return torch.where(s <= 1, (1.5 * s - 2.5) * s * s + 1, ((2.5 - 0.5 * s) * s - 4) * s + 2)
 
 
-def _root(matrix: Tensor, variance: Tensor | float) -> Tensor:
+def _cholesky(matrix: Tensor, variance: Tensor | float) -> Tensor:
     """A Cholesky factor that exists even where points coincide."""
     return torch.linalg.cholesky(matrix + (_JITTER * variance + 1e-14) * _eye(matrix))
 

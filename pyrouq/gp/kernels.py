@@ -45,6 +45,8 @@ __all__ = [
     "White",
 ]
 
+_FEW_INPUTS = 2
+
 
 class Covariance(NamedTuple):
     """A kernel with values for its hyperparameters.
@@ -212,10 +214,6 @@ class Product(Combination, stored_as="gp.Product"):
 AnyKernel = Kernel | Combination
 
 
-def _joined(op: Any, first: Any, second: Any) -> Any:
-    return lambda *x: op(first(*x), second(*x))
-
-
 @dataclass(frozen=True, eq=False)
 class Constant(Kernel, stored_as="gp.Constant"):
     """k = variance: an unknown level, common to all rows.
@@ -266,9 +264,6 @@ class White(Kernel, stored_as="gp.White"):
 
     def nugget(self, x: Tensor) -> Tensor:
         return x.new_ones(len(x))
-
-
-_FEW_INPUTS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -420,6 +415,10 @@ class Periodic(Kernel, stored_as="gp.Periodic"):
 
         # A chord is 2 sin(angle / 2) long, so this takes a sine for each row, not for each pair.
         return torch.exp(-0.5 * _squared_distances(on_circle(a), on_circle(b)))
+
+
+def _joined(op: Any, first: Any, second: Any) -> Any:
+    return lambda *x: op(first(*x), second(*x))
 
 
 def _squared_distances(a: Tensor, b: Tensor) -> Tensor:

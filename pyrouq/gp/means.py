@@ -24,7 +24,7 @@ from pyrouq.core.settings import require_counts
 from pyrouq.core.storable import Storable
 from pyrouq.gp.hyperparameters import Hyperparameter, Setting, check_settings
 
-__all__ = ["Constant", "Linear", "Polynomial", "Zero"]
+__all__ = ["Constant", "Linear", "Mean", "Polynomial", "Zero"]
 
 Function = Callable[[Tensor], Tensor]
 """From inputs ``(row, input)`` to values ``(row, output)``."""
@@ -32,11 +32,32 @@ Function = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Mean(ABC, Storable):
-    """Settings for a mean function."""
+    """The base of all mean functions. Subclass it, and write `bind`.
+
+    A mean function takes the standardised inputs, ``(row, input)``, and gives the head's outputs on
+    the standardised scale, ``(row, output)``. Both are float64. A fit with a mean of your own is
+    loaded with ``uq.load(path, model=...)``.
+
+    Examples
+    --------
+    >>> import pyro, pyrouq as uq
+    >>> class Wave(uq.means.Mean):
+    ...     def bind(self, name, n_inputs, n_outputs):
+    ...         def sample():
+    ...             height = pyro.sample(f"{name}.height", dist.Normal(0.0, 1.0))
+    ...             return lambda x: height * x[:, :1].sin().expand(-1, n_outputs)
+    ...         return sample
+    >>> "mean.height" in uq.GP(mean=Wave()).bind([0.1, 0.5, 0.7], [0.3, 0.8, 0.2]).sites
+    True
+    """
 
     @abstractmethod
     def bind(self, name: str, n_inputs: int, n_outputs: int) -> Callable[[], Function]:
-        """A Pyro program that samples the coefficients, at sites whose names start `name`."""
+        """A Pyro program with no arguments that samples the coefficients, and returns m(x).
+
+        `bind` runs once, and the program runs for every draw. Its sites' names must start with
+        `name`, and each must be one event: call ``to_event()`` on a prior with a shape.
+        """
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,7 +38,7 @@ SIMULATED = {
 
 
 def test_every_prior_is_tested():
-    assert set(priors.__all__) == {*SIMULATED, "Pretrained"}
+    assert set(priors.__all__) == {*SIMULATED, "Pretrained", "Prior"}
 
 
 @pytest.mark.parametrize("name", SIMULATED)
@@ -51,7 +51,7 @@ def test_a_weight_has_the_stated_distribution(name):
 
 
 @pytest.mark.parametrize("kind", ["conv", "transformer", "lstm"])
-@pytest.mark.parametrize("name", priors.__all__)
+@pytest.mark.parametrize("name", [*SIMULATED, "Pretrained"])
 def test_a_pretrained_net_starts_at_its_weights_under_any_prior(name, kind):
     net, x, y = nets.make(kind)
     bound = uq.BNN(net, prior=getattr(priors, name)(), pretrained=True).bind(x, y)
