@@ -27,8 +27,8 @@ from pyrouq.compiler import Density, compile_gradient
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.fitting import bind, fit_bound
 from pyrouq.fitting.arviz_compat import arviz
+from pyrouq.inference.optimize import Adam
 from pyrouq.inference.vi.elbo import Elbo, Guided
-from pyrouq.inference.vi.training import Ascent
 
 CORES = os.sched_getaffinity(0)
 
@@ -64,8 +64,9 @@ def svi_step(x, y):
     bound = bind(net(), x, y)
     with isolated(0, bound.dtype), validation(False):
         elbo = Elbo(bound, guided=Guided(AutoNormal(bound.program)))
-        ascent = Ascent(elbo.compiled(calls=10**4, batch_size=128), elbo.initial())
-        return timed(lambda: ascent.advance(10_000, rate=0.01)) / 10_000
+        gradient = elbo.compiled(calls=10**4, batch_size=128)
+        with Adam(gradient, elbo.initial()[None], [0], steps=10**4) as optimizer:
+            return timed(lambda: optimizer.advance(10_000, rate=0.01)) / 10_000
 
 
 def show(what, ours, theirs, peer, unit=1e6):

@@ -99,7 +99,7 @@ MODELS = {
 @pytest.fixture
 def short_starts(monkeypatch):
     """The search for a starting point has no setting, and uncompiled it would take minutes."""
-    monkeypatch.setattr("pyrouq.inference.mcmc.sampler._STEPS_PER_LOOK", 3)
+    monkeypatch.setattr("pyrouq.inference.optimize._STEPS_PER_CHECK", 3)
     for name, value in {"_NET_STEPS": 3, "_TRIES": 1, "_MOST_MEASURED": 0}.items():
         monkeypatch.setattr(f"pyrouq.inference.vi.guide.{name}", value)
 

@@ -1,17 +1,16 @@
-"""Tuning on held-out rows, with no need to compile again.
+"""Choosing a setting on held-out rows: the one tuner of every method.
 
-A net learns its noise from its own residuals, which are smaller than its errors on new rows. Heads
-differ, so the outputs that set the noise are found by what they do: they move the variance of y,
-and leave its mean alone.
+`Holdout.search` trains once for each setting, and scores it on rows that training did not see. A
+rule then picks one of the trials. Rows are hidden by a weight of zero, so that one compiled
+gradient serves the trials and the final fit.
 """
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,11 +23,11 @@ from pyrouq.core.torch_internals import tensors_in
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.data.rows import first_copies
-from pyrouq.errors import UnsupportedError, notice
-from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
+from pyrouq.protocols import BoundModel, Draw
 from pyrouq.protocols.abilities import is_pretrained
 
 Setting = TypeVar("Setting")
+Result = TypeVar("Result")
 
 LEAST_ROWS = 25
 """With fewer, a fifth of them says too little to choose a setting by."""
@@ -38,8 +37,90 @@ _PAST_THE_BEST = 0.1  # Nats a row.
 _FAR_TOO_FEW, _FEW = 3, 5  # Rows a weight.
 
 
-def reweighable(density: Density) -> Density:
-    """The same density with row weights of its own, which `reweighed` may change."""
+class Trial(NamedTuple, Generic[Result]):
+    """What one setting gave, and its log scores on the held-out rows."""
+
+    result: Result
+    scores: Tensor
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """The `rows` to score on, and a `mask` that hides them, unless the model is not trained."""
+
+    model: BoundModel
+    rows: Batch
+    mask: Tensor | None = None
+
+    @classmethod
+    def split(cls, model: BoundModel) -> "Holdout":
+        """A random fifth of the rows of a `reweightable` density's model.
+
+        Their exact copies are held out too, as those would reward a net for memorising rows.
+        """
+        n = model.batch.n_rows
+        rows = torch.randperm(n)[: min(n // 5, _MOST_HELD_OUT)]
+        if (first := first_copies(model.batch, model.target)) is not None:
+            distinct = first.unique()
+            count = max(len(rows) * len(distinct) // n, 5)
+            rows = torch.isin(first, distinct[torch.randperm(len(distinct))[:count]]).nonzero()[
+                :, 0
+            ]
+        return cls(model, model.batch.take(rows), torch.ones(n).index_fill(0, rows, 0.0))
+
+    def hidden(self) -> AbstractContextManager[None]:
+        """Gradients that are bound inside the block do not see the held-out rows."""
+        return nullcontext() if self.mask is None else reweighted(self.model, self.mask)
+
+    def search(
+        self,
+        settings: Iterable[Setting],
+        trial: Callable[[Setting], Trial[Result]],
+        stop: Callable[[Sequence[Trial[Result]]], bool] | None = None,
+    ) -> list[Trial[Result]]:
+        """Try each setting in turn, with the rows hidden, until `stop` holds for those tried."""
+        trials = []
+        with self.hidden():
+            for setting in settings:
+                trials.append(trial(setting))
+                if stop and stop(trials):
+                    break
+        return trials
+
+
+def best(trials: Sequence[Trial[Result]]) -> Trial[Result]:
+    """The trial with the highest mean score."""
+    return max(trials, key=lambda trial: float(trial.scores.mean()))
+
+
+def first_good(trials: Sequence[Trial[Result]], margin: float = 0.0) -> Trial[Result]:
+    """The one-standard-error rule: the first trial that the best does not clearly beat.
+
+    The safest should come first. A gain of under `margin` nats a row does not count.
+    """
+    bar = best(trials).scores - margin
+    return next(trial for trial in trials if not clearly_better(bar, trial.scores))
+
+
+def past_the_best(trials: Sequence[Trial[Result]]) -> bool:
+    """Whether a search may stop. Fits that all ignore the data can still differ a little."""
+    return clearly_better(best(trials).scores - _PAST_THE_BEST, trials[-1].scores)
+
+
+def clearly_better(first: Tensor, second: Tensor) -> bool:
+    """Whether one set of row scores beats another by a standard error."""
+    gain = first - second
+    return bool(gain.mean() > gain.std() / len(gain) ** 0.5)
+
+
+def can_hold_out(model: BoundModel) -> bool:
+    """A pretrained net has seen every row, so none of them is a fair test."""
+    whole = model.stream is None and not is_pretrained(model)
+    return whole and model.independent_rows and _counted_rows(model) >= LEAST_ROWS
+
+
+def reweightable(density: Density) -> Density:
+    """The same density with row weights of its own, which `reweighted` may change."""
     model, batch = copy.copy(density.model), density.model.batch
     weights = torch.ones(batch.n_rows) if batch.weights is None else batch.weights
     weights = weights.to(tensors_in(batch)[0].device, model.dtype, copy=True)
@@ -48,7 +129,7 @@ def reweighable(density: Density) -> Density:
 
 
 @contextmanager
-def reweighed(model: BoundModel, factor: Tensor | float) -> Iterator[None]:
+def reweighted(model: BoundModel, factor: Tensor | float) -> Iterator[None]:
     """Gradients that are bound inside the block see each row's weight times `factor`."""
     weights = model.batch.weights
     assert weights is not None
@@ -60,10 +141,38 @@ def reweighed(model: BoundModel, factor: Tensor | float) -> Iterator[None]:
         weights.copy_(before)
 
 
-def can_hold_out(model: BoundModel) -> bool:
-    """A pretrained net has seen every row, so none of them is a fair test."""
-    whole = model.stream is None and not is_pretrained(model)
-    return whole and model.independent_rows and _counted_rows(model) >= LEAST_ROWS
+def row_scores(model: BoundModel, draws: Draw, rows: Batch) -> Tensor:
+    """``(row,)``: the log of the mean likelihood over ``(draw, ...)``, times the row's weight."""
+    return _log_mean_exp(row_terms(model, draws, rows), rows)
+
+
+def output_scores(model: BoundModel, outputs: Tensor, rows: Batch) -> Tensor:
+    """As `row_scores`, from outputs ``(draw, row, k)``."""
+    with torch.no_grad():
+        return _log_mean_exp(map_draws(lambda one: terms_at(model, one, rows), outputs), rows)
+
+
+def row_terms(model: BoundModel, draws: Draw, rows: Batch) -> Tensor:
+    """``(draw, row)``: what training adds up for each row, which for most heads is a likelihood."""
+
+    def one(draw: Draw) -> Tensor:
+        sites = model.trace(model.pinned(draw), draw, rows).nodes.values()
+        terms = [s for s in sites if handlers.is_observed(s) and model.is_row_term(s)]
+        return torch.stack([row_log_prob(site) for site in terms]).sum(0)
+
+    with torch.no_grad():
+        return map_draws(one, draws)
+
+
+def _log_mean_exp(terms: Tensor, rows: Batch) -> Tensor:
+    scores = terms.double().nan_to_num(-1e10, neginf=-1e10)
+    scores = scores.logsumexp(0) - math.log(len(scores))
+    return scores if rows.weights is None else scores * rows.weights / rows.weights.mean()
+
+
+def as_draws(density: Density, z: Tensor) -> dict[str, Tensor]:
+    """``(draw, dim)`` as values for both latent and point sites."""
+    return density.constrain(z) | density.points(z)
 
 
 def overfitting(density: Density) -> tuple[str, ...]:
@@ -85,150 +194,6 @@ def overfitting(density: Density) -> tuple[str, ...]:
     )
 
 
-def untestable(density: Density) -> tuple[str, ...]:
-    """As `overfitting`, for a method that would have held rows out if it could."""
-    return overfitting(density) if not can_hold_out(density.model) else ()
-
-
-def hold_out(model: BoundModel) -> tuple[Tensor, Batch]:
-    """A factor for `reweighed` that hides a random fifth of the rows, and those rows.
-
-    Their exact copies are hidden too, as those would reward a net for learning rows by heart.
-    """
-    n = model.batch.n_rows
-    rows = torch.randperm(n)[: min(n // 5, _MOST_HELD_OUT)]
-    if (first := first_copies(model.batch, model.target)) is not None:
-        distinct = first.unique()
-        chosen = distinct[torch.randperm(len(distinct))[: max(len(rows) * len(distinct) // n, 5)]]
-        rows = torch.isin(first, chosen).nonzero()[:, 0]
-    return torch.ones(n).index_fill(0, rows, 0.0), model.batch.take(rows)
-
-
 def _counted_rows(model: BoundModel) -> int:
     weights = model.batch.weights
     return model.batch.n_rows if weights is None else int(weights.count_nonzero())
-
-
-def row_scores(model: BoundModel, draws: Draw, rows: Batch) -> Tensor:
-    """``(row,)``: the log of the mean likelihood over ``(draw, ...)``, times the row's weight."""
-    return mixed(row_terms(model, draws, rows), rows)
-
-
-def output_scores(model: BoundModel, outputs: Tensor, rows: Batch) -> Tensor:
-    """As `row_scores`, from outputs ``(draw, row, k)``."""
-    with torch.no_grad():
-        return mixed(map_draws(lambda one: terms_at(model, one, rows), outputs), rows)
-
-
-def mixed(terms: Tensor, rows: Batch) -> Tensor:
-    scores = terms.double().nan_to_num(-1e10, neginf=-1e10)
-    scores = scores.logsumexp(0) - math.log(len(scores))
-    return scores if rows.weights is None else scores * rows.weights / rows.weights.mean()
-
-
-def row_terms(model: BoundModel, draws: Draw, rows: Batch) -> Tensor:
-    """``(draw, row)``: what training adds up for each row, which for most heads is a likelihood."""
-
-    def one(draw: Draw) -> Tensor:
-        sites = model.trace(model.pinned(draw), draw, rows).nodes.values()
-        terms = [s for s in sites if handlers.is_observed(s) and model.is_row_term(s)]
-        return torch.stack([row_log_prob(site) for site in terms]).sum(0)
-
-    with torch.no_grad():
-        return map_draws(one, draws)
-
-
-def as_draws(density: Density, z: Tensor) -> dict[str, Tensor]:
-    """``(draw, dim)`` as values for both latent and point sites."""
-    return density.constrain(z) | density.points(z)
-
-
-def clearly_better(first: Tensor, second: Tensor, errors: float = 1.0) -> bool:
-    """Whether one set of row scores beats another by this many standard errors."""
-    gain = first - second
-    return bool(gain.mean() > errors * gain.std() / len(gain) ** 0.5)
-
-
-def first_good(scores: Mapping[Setting, Tensor]) -> Setting:
-    """The first setting whose row scores no other's clearly beat. The safest should come first."""
-    best = max(scores.values(), key=Tensor.mean)
-    return next(setting for setting, own in scores.items() if not clearly_better(best, own))
-
-
-def past_the_best(best: Tensor, latest: Tensor) -> bool:
-    """Whether a search may stop. Fits that all ignore the data can still differ a little."""
-    return clearly_better(best - _PAST_THE_BEST, latest)
-
-
-_WIDER = tuple(tenths / 10 for tenths in range(31))  # A small sd grows by e to this power.
-
-
-def noise_direction(model: BoundModel) -> Tensor | None:
-    """``(k,)``: ±1 for each output that only adds noise, and 0 for the rest. None without any."""
-    if model.target.classes:
-        return None
-    try:
-        like = model.outputs(model.central_draw, model.example)
-        outputs = torch.arange(like.numel()).to(like).cos().reshape(like.shape).requires_grad_()
-        component = model.component(outputs.double(), model.example)
-        mean, noise = (_slope(v, outputs) for v in (component.mean(), component.aleatoric_var()))
-    except UnsupportedError:
-        return None
-    still = mean.abs().amax(0) <= 1e-9 * mean.abs().max()
-    direction = ((noise > 0).all(0).to(like) - (noise < 0).all(0).to(like)) * still
-    return direction if direction.any() else None
-
-
-def best_shift(
-    model: BoundModel,
-    outputs: Tensor,
-    rows: Batch,
-    direction: Tensor | None,
-    shifts: Iterable[float],
-) -> tuple[float, Tensor]:
-    """The step along `direction` under which ``(draw, row, k)`` score best, and those scores."""
-    if direction is None:
-        return 0.0, output_scores(model, outputs, rows)
-    scores = {shift: output_scores(model, outputs + shift * direction, rows) for shift in shifts}
-    return max(scores.items(), key=lambda item: float(item[1].mean()))
-
-
-def best_noise(
-    model: BoundModel,
-    draws: Draw,
-    rows: Batch,
-    direction: Tensor | None,
-    outputs: Outputs | None = None,
-) -> tuple[float, Tensor]:
-    """As `best_shift`, from ``(draw, ...)``, and with no less noise than training found."""
-    if direction is None and outputs is None:  # Some programs have a density and no outputs.
-        return 0.0, row_scores(model, draws, rows)
-    with torch.no_grad():
-        values = map_draws(lambda draw: (outputs or model.outputs)(draw, rows), draws)
-    return best_shift(model, values, rows, direction, _WIDER)
-
-
-def with_shift(posterior: Posterior, direction: Tensor | None, shift: float) -> Posterior:
-    """Record a shift for `shifted` to apply. The draws stay as they were trained."""
-    if direction is None or not shift:
-        return posterior
-    notice(f"Held-out rows correct the noise that training found: it is shifted by {shift:.2g}.")
-    arrays, info = {"shift": shift * direction}, {"noise_shift": shift}
-    return replace(posterior, arrays=posterior.arrays | arrays, info=posterior.info | info)
-
-
-def shifted(model: BoundModel, posterior: Posterior, outputs: Outputs | None) -> Outputs | None:
-    """For `Method.outputs`: these, or the model's, with the posterior's shift if it has one."""
-    if (shift := posterior.arrays.get("shift")) is None:
-        return outputs
-    return partial(_plus, outputs or model.outputs, shift)
-
-
-def _plus(outputs: Outputs, shift: Tensor, draw: Draw, batch: Batch) -> Tensor:
-    return outputs(draw, batch) + shift
-
-
-def _slope(values: Tensor, outputs: Tensor) -> Tensor:
-    """Of a sum of squares, as a plain sum of shares would be constant."""
-    total = values.square().sum() + 0 * outputs.sum()
-    return torch.autograd.grad(total, outputs, retain_graph=True)[0]

@@ -69,13 +69,13 @@ class MAP(Method, stored_as="inference.MAP"):
         best = int(modes.losses[-1].argmin())
         z = modes.z[best]
         if not z.isfinite().all():
-            raise FitError("The optimiser left the finite numbers. Lower MAP(learning_rate=...).")
+            raise FitError("The estimate is not finite. Lower MAP(learning_rate=...).")
         problems = []
         if not modes.converged:
             problems.append(
                 "The optimiser had not converged when it stopped. Raise MAP(steps=...)."
             )
-        if density.model.kind.judged_by == "parameters" and (site := _ran_away(density, z)):
+        if density.model.kind.judged_by == "parameters" and (site := _site_at_bound(density, z)):
             problems.append(
                 f"The density has no mode: it keeps rising as {site!r} nears the edge of its "
                 "support, as it does for a centred hierarchical scale. Use method='nuts'."
@@ -105,7 +105,7 @@ class MAP(Method, stored_as="inference.MAP"):
         return guide
 
 
-def _ran_away(density: Density, z: Tensor) -> str | None:
+def _site_at_bound(density: Density, z: Tensor) -> str | None:
     """A bounded site that ended e⁻¹² or less from its bound, with the density still rising."""
     if not (z < -12).any():
         return None

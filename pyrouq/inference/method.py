@@ -1,8 +1,8 @@
-"""What every method is."""
+"""What every method is, and how an approximation makes its draws."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.errors import UnsupportedError
 from pyrouq.inference.checkpoint import Checkpoint
-from pyrouq.protocols import BoundModel, Outputs, Posterior
+from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
 
 _VALUES_KEPT = 20_000_000
 
@@ -27,25 +27,9 @@ class Pushforward(NamedTuple):
     size: int
     draw: Callable[[Tensor], dict[str, Tensor]]
 
-
-def draw_count(asked: int | None, values: int) -> int:
-    """By default 1,000, or as few as 32 where each draw has very many values."""
-    count = asked or min(1000, max(32, _VALUES_KEPT // max(values, 1) // 2 * 2))
-    require_room_for_draws(count, max(values, 1))
-    return count
-
-
-def balanced_normal(draws: int, size: int) -> Tensor:
-    """``(draw, size)`` in pairs ±ε, so that the mean of anything linear in them has no error.
-
-    Where there are enough pairs, their covariance is made exactly I, so nor has its variance.
-    """
-    half = torch.randn(-(-draws // 2), size)
-    if len(half) >= size:
-        basis, triangle = torch.linalg.qr(half)
-        half = basis * triangle.diagonal().sign() * len(half) ** 0.5
-    # In this order, an even thinning keeps both of a pair.
-    return torch.cat([half, -half])[:draws]
+    def sample(self, count: int) -> dict[str, Tensor]:
+        """This many draws, in antithetic pairs."""
+        return self.draw(balanced_normal(count, self.size))
 
 
 @dataclass(frozen=True)
@@ -114,3 +98,28 @@ class Method(ABC, Storable):
     ) -> Callable[[Batch], Any] | None:
         """The fitted guide for ``model.program``, rebuilt from the posterior's arrays."""
         return None
+
+
+def draw_count(asked: int | None, values: int) -> int:
+    """By default 1,000, or as few as 32 where each draw has very many values."""
+    count = asked or min(1000, max(32, _VALUES_KEPT // max(values, 1) // 2 * 2))
+    require_room_for_draws(count, max(values, 1))
+    return count
+
+
+def balanced_normal(draws: int, size: int) -> Tensor:
+    """``(draw, size)`` in pairs ±ε, so that the mean of anything linear in them has no error.
+
+    Where there are enough pairs, their covariance is made exactly I, so nor has its variance.
+    """
+    half = torch.randn(-(-draws // 2), size)
+    if len(half) >= size:
+        basis, triangle = torch.linalg.qr(half)
+        half = basis * triangle.diagonal().sign() * len(half) ** 0.5
+    # In this order, an even thinning keeps both of a pair.
+    return torch.cat([half, -half])[:draws]
+
+
+def with_draws(posterior: Posterior, draws: Draw) -> Posterior:
+    """The posterior with ``(draw, ...)`` as its one chain."""
+    return replace(posterior, samples={name: value[None] for name, value in draws.items()})

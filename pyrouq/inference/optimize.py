@@ -1,6 +1,9 @@
-"""Finding modes: Adam from many starts at once, and L-BFGS to finish."""
+"""Finding modes: Adam from many starts at once, L-BFGS to finish, and early stopping.
 
-from collections.abc import Callable, Collection
+`Adam` is the optimiser of every method: MAP, SVI, Laplace, the ensembles and the samplers' starts.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,13 +12,14 @@ import torch
 from torch import Tensor
 
 from pyrouq.compiler import Density, GradientKernel, compile_gradient
-from pyrouq.compiler.shifted import terms_at
-from pyrouq.inference.mcmc.chains import Chains, Stretch
+from pyrouq.inference.chains import Chains, Segment
+from pyrouq.inference.holdout import Holdout, Trial, as_draws, can_hold_out, reweightable, row_terms
 from pyrouq.inference.method import Run
-from pyrouq.protocols import BoundModel
 from pyrouq.protocols.abilities import is_pretrained
 
 _REPORT_EVERY = 50
+_STEPS_PER_CHECK, _PATIENCE = 50, 6  # Of early stopping.
+_ROWS_PER_WEIGHT = 5
 
 
 @dataclass(frozen=True)
@@ -29,36 +33,58 @@ class Modes:
 
 
 class AdamState(NamedTuple):
+    """Each field is ``(start, ...)``. The totals are over the steps whose density was finite."""
+
     z: Tensor
-    previous: Tensor
+    previous: Tensor  # The last z with a finite density, and `log_prob` is that density.
+    log_prob: Tensor
     mean: Tensor  # Running moments of the gradient.
     square: Tensor
     count: Tensor  # type: ignore[assignment]
     rate: Tensor
-    log_prob: Tensor
+    total_steps: Tensor
+    total_log_prob: Tensor
+    total_z: Tensor
 
     @classmethod
-    def at(cls, z: Tensor, rate: float = 0.0) -> "AdamState":
-        """At rest on a copy of ``(start, dim)``."""
-        each, zeros = z.new_zeros(len(z)), torch.zeros_like(z)
-        unseen = each.double() - torch.inf
-        return cls(z.clone(), z.clone(), zeros, zeros.clone(), each, each + rate, unseen)
+    def at(cls, z: Tensor) -> "AdamState":
+        """At rest on a copy of ``(start, dim)``, with a rate of zero."""
+        mean, square, total_z = (torch.zeros_like(z) for _ in range(3))
+        count, rate, steps = (z.new_zeros(len(z)) for _ in range(3))
+        total = z.new_zeros(len(z), dtype=torch.float64)
+        moments = mean, square, count
+        return cls(z.clone(), z.clone(), total - torch.inf, *moments, rate, steps, total, total_z)
 
 
 def adam_step(state: AdamState, log_prob: Tensor, grad: Tensor, _: Tensor) -> AdamState:
     """One step uphill (Kingma and Ba, 2015). Where the density is not finite, half a step back."""
-    sound = (log_prob + grad.sum()).isfinite()
-    grad, count = grad.where(sound, 0.0), state.count + 1
-    mean = 0.9 * state.mean.where(sound, 0.0) + 0.1 * grad
+    finite = (log_prob + grad.sum()).isfinite()
+    grad, count = grad.where(finite, 0.0), state.count + 1
+    mean = 0.9 * state.mean.where(finite, 0.0) + 0.1 * grad
     square = 0.99 * state.square + 0.01 * grad**2
     rate = state.rate * (1 - 0.99**count).sqrt() / (1 - 0.9**count)
-    z = torch.where(
-        sound, state.z + rate * mean / (square.sqrt() + 1e-8), (state.z + state.previous) / 2
-    )
-    previous = state.z.where(sound, state.previous)
+    uphill = state.z + rate * mean / (square.sqrt() + 1e-8)
     return AdamState(
-        z, previous, mean, square, count, state.rate, log_prob.where(sound, state.log_prob)
+        z=uphill.where(finite, (state.z + state.previous) / 2),
+        previous=state.z.where(finite, state.previous),
+        log_prob=log_prob.where(finite, state.log_prob),
+        mean=mean,
+        square=square,
+        count=count,
+        rate=state.rate,
+        total_steps=state.total_steps + finite,
+        total_log_prob=state.total_log_prob + log_prob.where(finite, 0.0),
+        total_z=state.total_z + state.z * finite,
     )
+
+
+class Adam(Chains[AdamState]):
+    """Ascent from each row of `z`, as in ``advance(steps, rate=0.01)``. `options` are `Chains`'."""
+
+    def __init__(
+        self, gradient: GradientKernel, z: Tensor, seeds: Sequence[int], **options: Any
+    ) -> None:
+        super().__init__(gradient, adam_step, AdamState.at(z), seeds, **options)
 
 
 def adam(
@@ -68,20 +94,18 @@ def adam(
     steps: int,
     rate: float = 0.01,
     jacobian: bool = True,
-    settle: bool = True,
+    anneal: bool = True,
 ) -> Modes:
-    """Climb from each row of `z`. To `settle`, the rate falls to zero over the last third."""
-    state, plan = AdamState.at(z), []
+    """Maximise from each row of `z`. To `anneal`, the rate falls to zero over the last third."""
+    plan = []
     for done in range(0, steps, _REPORT_EVERY):
-        share = min(1, 3 * (1 - done / steps)) if settle else 1
-        plan.append(Stretch(min(_REPORT_EVERY, steps - done), {"rate": rate * share}))
-    seeds = run.seeds(len(z), purpose=1)
-    chains = Chains(gradient, adam_step, state, seeds, steps=steps, jacobian=jacobian)
-    with chains, run.progress.bar("MAP", steps) as bar:
-        losses = [
-            -value.numpy(force=True) for (value,) in chains.follow(plan, ["log_prob"], run, bar)
-        ]
-    return Modes(state.previous, np.array(losses).reshape(-1, len(z)), chains.evaluations)
+        share = min(1, 3 * (1 - done / steps)) if anneal else 1
+        plan.append(Segment(min(_REPORT_EVERY, steps - done), {"rate": rate * share}))
+    optimizer = Adam(gradient, z, run.seeds(len(z), purpose=1), steps=steps, jacobian=jacobian)
+    with optimizer, run.progress.bar("MAP", steps) as bar:
+        path = optimizer.follow(plan, ["log_prob"], run, bar)
+        losses = np.array([-log_prob.numpy(force=True) for (log_prob,) in path])
+    return Modes(optimizer.state.previous, losses.reshape(-1, len(z)), optimizer.evaluations)
 
 
 def minimise(
@@ -105,7 +129,7 @@ def minimise(
 
 
 def lbfgs(gradient: GradientKernel, z: Tensor, steps: int = 1000, jacobian: bool = True) -> Modes:
-    """Climb from each row of `z` until the gradient vanishes. `losses` has the final ones only."""
+    """Maximise from each row of `z` until the gradient vanishes. `losses` has the final ones."""
     at = gradient.bind(z[:1].clone(), jacobian)
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
@@ -129,27 +153,80 @@ def find_modes(
     rate: float | None = None,
     batch_size: int | None = None,
     jacobian: bool = True,
-    settle: bool = True,
+    anneal: bool = True,
 ) -> Modes:
     """A mode from each of several random starts, by the optimiser that suits the model.
 
     Nets and minibatches get a fixed run of Adam. Other models get a short one, and then L-BFGS.
     """
     model = density.model
-    rough = model.kind.optimizer == "adam" or batch_size is not None
-    if rough and batch_size is None:
+    adam_only = model.kind.optimizer == "adam" or batch_size is not None
+    if adam_only and batch_size is None:
         batch_size = default_batch_size(model.batch.n_rows)
     if steps is None:
-        steps = _default_steps(model.batch.n_rows, batch_size) if rough else 1000
-    adam_steps = steps if rough else min(steps, 50)
-    gradient = compile_gradient(density, starts * (steps if rough else min(steps, 150)), batch_size)
-    rate = rate or (0.01 if rough else 0.1)
-    first = adam(gradient, density.start(starts), run, adam_steps, rate, jacobian, settle)
-    if rough:
+        steps = _default_steps(model.batch.n_rows, batch_size) if adam_only else 1000
+    adam_steps = steps if adam_only else min(steps, 50)
+    gradient = compile_gradient(
+        density, starts * (steps if adam_only else min(steps, 150)), batch_size
+    )
+    rate = rate or (0.01 if adam_only else 0.1)
+    first = adam(gradient, density.start(starts), run, adam_steps, rate, jacobian, anneal)
+    if adam_only:
         return first
     last = lbfgs(gradient, first.z, steps, jacobian)
     losses = np.concatenate([first.losses, last.losses])
     return Modes(last.z, losses, first.evaluations + last.evaluations, last.converged)
+
+
+def net_starts(
+    density: Density, chains: int, run: Run, steps: int = 1500, batch_size: int | None = None
+) -> tuple[Tensor, int]:
+    """Starts ``(chain, dim)`` for a sampler: MAP fits, stopped early. And the gradients taken.
+
+    Trained to the end, a net with more weights than rows interpolates its data, and its noise falls
+    to nothing. That spike has a great density and next to no mass, and a chain that starts in it
+    takes steps too small ever to leave: its predictions are then overconfident.
+    """
+    model = density.model
+    if is_pretrained(model):
+        return density.start(chains), 0
+    can_overfit = model.stream is None and model.batch.n_rows < _ROWS_PER_WEIGHT * density.dim
+    if can_overfit and can_hold_out(model):
+        return _stopped_early(density, chains, run, steps, batch_size)
+    steps = min(steps, _STEPS_PER_CHECK) if can_overfit else steps
+    modes = find_modes(density, chains, run, steps=steps, batch_size=batch_size)
+    return modes.z, modes.evaluations
+
+
+def _stopped_early(
+    density: Density, starts: int, run: Run, steps: int, batch_size: int | None
+) -> tuple[Tensor, int]:
+    """Each start, from the time when it best predicted held-out rows."""
+    weighted = reweightable(density)
+    holdout = Holdout.split(weighted.model)
+    rows, stride = holdout.rows, min(steps, _STEPS_PER_CHECK)
+    batch_size = batch_size or default_batch_size(density.model.batch.n_rows)
+    gradient = compile_gradient(weighted, starts * steps, batch_size)
+    first, seeds = density.start(starts), run.seeds(starts, purpose=1)
+    fixed = {name: value.expand(starts, *value.shape) for name, value in density.fixed.items()}
+
+    def trial(_: int) -> Trial[Tensor]:
+        optimizer.advance(stride, rate=0.01)
+        z = optimizer.state.previous.clone()
+        terms = row_terms(density.model, fixed | as_draws(density, z), rows).double()
+        totals = (terms if rows.weights is None else terms * rows.weights).sum(1)
+        return Trial(z, totals.nan_to_num(-torch.inf, neginf=-torch.inf))
+
+    def best_times(trials: Sequence[Trial[Tensor]]) -> list[int]:
+        return torch.stack([one.scores for one in trials]).argmax(0).tolist()
+
+    def stalled(trials: Sequence[Trial[Tensor]]) -> bool:
+        return len(trials) - max(best_times(trials)) > _PATIENCE
+
+    with holdout.hidden(), Adam(gradient, first, seeds, steps=steps) as optimizer:
+        trials = holdout.search(range(0, steps, stride), trial, stalled)
+    z = torch.stack([trials[time].result[i] for i, time in enumerate(best_times(trials))])
+    return z, optimizer.evaluations
 
 
 def default_batch_size(n_rows: int) -> int | None:
@@ -159,73 +236,3 @@ def default_batch_size(n_rows: int) -> int | None:
 
 def _default_steps(n_rows: int, batch_size: int | None) -> int:
     return 1500 if batch_size is None else int(np.clip(100 * n_rows // batch_size, 1500, 20_000))
-
-
-NOISE = "noise_sd"
-"""The site of a noise level that all rows share."""
-
-_ROWS_AT_ONCE = 256
-
-
-def net_modes(
-    density: Density, count: int, run: Run, steps: int | None = None
-) -> tuple[Tensor, int]:
-    """``(count, dim)``, and the gradients that it took. A pretrained net is not trained again."""
-    if is_pretrained(density.model):
-        return given_mode(density).repeat(count, 1), 0
-    modes = find_modes(density, count, run, steps=steps)
-    return modes.z, modes.evaluations
-
-
-def given_mode(density: Density) -> Tensor:
-    """The net's own weights, with the sites that it lacks, such as a noise level, at their mode.
-
-    Those sites shift every row's outputs alike, so the net runs on the data only once.
-    """
-    model, given = density.model, density.model.start()
-    z = density.unconstrain(given)
-    missing = entries(density, model.sites.keys() - given.keys())
-    if not len(missing):
-        return z
-    outputs, one = all_outputs(model, density.draw(z)), model.batch
-    one = one.take(slice(1)) if model.independent_rows else one
-    free = z[missing].clone().requires_grad_()
-    optimizer = torch.optim.LBFGS([free], max_iter=50, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        moved = z.index_put((missing,), free)
-        shift = model.outputs(density.draw(moved), one)[0] - outputs[0]
-        prior, jacobian, _ = density.terms(moved, one)
-        value = -(prior + jacobian + log_likelihood(model, outputs + shift)) / len(outputs)
-        (free.grad,) = torch.autograd.grad(value, free)
-        return value.detach()
-
-    optimizer.step(loss)
-    return z.index_put((missing,), free.detach())
-
-
-def entries(density: Density, names: Collection[str | None]) -> Tensor:
-    """The positions in z of the sites whose names are in `names`."""
-    sizes = zip(density.layout.shapes, density.layout.sizes, strict=True)
-    chosen = [torch.full((size,), name in names) for name, size in sizes]
-    return torch.cat(chosen).nonzero()[:, 0]
-
-
-def chunks(model: BoundModel, rows: int = _ROWS_AT_ONCE) -> list[slice]:
-    """Slices of the training rows, or one for all of them where they are coupled."""
-    if not model.independent_rows:
-        return [slice(None)]
-    return [slice(first, first + rows) for first in range(0, model.batch.n_rows, rows)]
-
-
-def all_outputs(model: BoundModel, draw: dict[str, Tensor]) -> Tensor:
-    """``(row, k)`` on the training rows."""
-    with torch.no_grad():
-        return torch.cat([model.outputs(draw, model.batch.take(rows)) for rows in chunks(model)])
-
-
-def log_likelihood(model: BoundModel, outputs: Tensor) -> Tensor:
-    """Of the training rows, weighted, on the model's scale."""
-    batch = model.batch
-    terms = terms_at(model, outputs.double(), batch)
-    return (terms if batch.weights is None else terms * batch.weights).sum()

@@ -14,7 +14,7 @@ import pyrouq as uq
 from benchmarks.uci_data import load_split
 from pyrouq.compiler import Density
 from pyrouq.compiler.compile import WORK
-from pyrouq.inference import loop as lockstep
+from pyrouq.inference import chains
 from pyrouq.inference.registry import choose
 from tests.program.test_posteriors import line, line_data
 
@@ -87,7 +87,7 @@ def test_the_draws_do_not_depend_on_the_number_of_cores(monkeypatch):
     x = np.tile(X, 5)
     results = []
     for cores in (1, 2):
-        monkeypatch.setattr(lockstep, "available_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(chains, "available_cores", lambda cores=cores: cores)
         fit = uq.fit(uq.BNN(), x, np.tile(Y, 5), method=uq.MCLMC(4, 5, 100, 5), seed=0)
         results.append(fit.posterior["0.weight"].values)
     np.testing.assert_array_equal(*results)

@@ -5,12 +5,13 @@ import re
 import numpy as np
 import pytest
 import torch
+from scipy.stats import norm
 from torch import nn
 
 import pyrouq as uq
 from pyrouq.core.isolation import isolated
-from pyrouq.inference import holdout as heldout
-from pyrouq.inference.holdout import noise_direction
+from pyrouq.inference.ensembles.tuning import noise_direction
+from pyrouq.inference.holdout import Holdout
 
 
 def table(rows, columns, seed=0):
@@ -25,17 +26,27 @@ def coverage(fit, x, y):
     return uq.score(fit.predict(x), y, metrics=["coverage_90"])["coverage_90"]
 
 
-# 70 held-out rows give a noise sd to 8.5%, and two such errors a coverage from 0.83 to 0.95. A net
-# whose noise varies at random has heavy-tailed errors, for which the best density is wider still.
-CALIBRATED = pytest.approx(0.905, abs=0.075)
+def calibrated(held_out_rows):
+    """The coverages of a 90% interval whose sd is two standard errors too small or too large.
+
+    An sd that is estimated on n rows has a relative error of 1 / √(2n).
+    """
+    errors = np.array([-2, 2]) / np.sqrt(2 * held_out_rows)
+    low, high = 2 * norm.cdf(norm.ppf(0.95) * (1 + errors)) - 1
+    return pytest.approx((low + high) / 2, abs=(high - low) / 2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_the_default_ensemble_is_calibrated_on_a_wide_table(seed):
-    x, y, *new = table(350, 40, seed)
-    fit = uq.fit(uq.BNN(), x, y, method="ensemble", seed=seed)
-    assert coverage(fit, *new) == CALIBRATED and fit.diagnose().ok
+def test_the_default_ensemble_is_calibrated_and_accurate_on_wide_tables():
+    coverages = []
+    for seed in range(3):
+        x, y, x_new, y_new = table(350, 40, seed)
+        fit = uq.fit(uq.BNN(), x, y, method="ensemble", seed=seed)
+        assert fit.diagnose().ok
+        # A fit that ignored x could be calibrated too. The truth leaves 7% of the variance.
+        assert np.mean((fit.predict(x_new).mean - y_new) ** 2) < 0.25 * y_new.var()
+        coverages.append(coverage(fit, x_new, y_new))
+    assert np.mean(coverages) == calibrated(3 * 70)  # From 0.86 to 0.93.
 
 
 @pytest.mark.parametrize(
@@ -54,7 +65,7 @@ def test_held_out_rows_restore_the_noise_that_training_lost(method, tmp_path):
         for on in (False, True)
     )
     assert coverage(plain, *new) < 0.8 and "noise_shift" not in plain.info
-    assert coverage(tuned, *new) == CALIBRATED
+    assert coverage(tuned, *new) == calibrated(70)  # From 0.83 to 0.95.
     tuned.save(tmp_path / "fit.nc")
     assert uq.load(tmp_path / "fit.nc").predict(x).sd.equals(tuned.predict(x).sd)
 
@@ -84,9 +95,9 @@ def test_copies_of_a_row_are_held_out_with_it():
     x, y, *_ = table(40, 5)
     model = uq.BNN().bind(np.tile(x, (5, 1)), np.tile(y, 5))
     with isolated(0):
-        hidden, rows = heldout.hold_out(model)
-    assert rows.n_rows == (hidden == 0).sum() == 40
-    assert not torch.isin(rows.y, model.batch.y[hidden > 0]).any()
+        held = Holdout.split(model)
+    assert held.rows.n_rows == (held.mask == 0).sum() == 40
+    assert not torch.isin(held.rows.y, model.batch.y[held.mask > 0]).any()
 
 
 def test_rows_that_recur_by_chance_are_held_out_one_by_one():
@@ -95,8 +106,8 @@ def test_rows_that_recur_by_chance_are_held_out_one_by_one():
         rng.integers(2, size=(500, 3)) * 1.0, rng.poisson(3, 500)
     )
     with isolated(0):
-        hidden, rows = heldout.hold_out(model)
-    assert rows.n_rows == (hidden == 0).sum() == 100
+        held = Holdout.split(model)
+    assert held.rows.n_rows == (held.mask == 0).sum() == 100
 
 
 @pytest.mark.parametrize(

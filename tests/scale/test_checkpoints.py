@@ -13,8 +13,8 @@ import torch
 
 import pyrouq as uq
 from pyrouq.compiler import Gradient, GradientKernel
+from pyrouq.inference import chains
 from pyrouq.inference.checkpoint import Checkpoint
-from pyrouq.inference.mcmc import chains
 from tests.scale.cases import METHODS, assert_same_draws, linear_model, table
 
 X, Y = table(100)

@@ -1,9 +1,9 @@
-"""Monte Carlo dropout."""
+"""Monte Carlo dropout: its settings, its masks, and training under them."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
@@ -14,22 +14,17 @@ from torch import Tensor
 
 from pyrouq.compiler import Density, GradientKernel, Layout, compile_noisy
 from pyrouq.core.settings import require_counts, require_one_of, require_positive
-from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice
+from pyrouq.inference.ensembles.tuning import Tuner, noise_direction, with_noise_shift
 from pyrouq.inference.holdout import (
-    best_shift,
+    best,
     can_hold_out,
-    hold_out,
-    noise_direction,
-    reweighable,
-    reweighed,
-    shifted,
-    untestable,
-    with_shift,
+    reweightable,
 )
 from pyrouq.inference.method import Method, Pushforward, Run, draw_count
-from pyrouq.inference.optimize import NOISE, adam, entries, given_mode
+from pyrouq.inference.nets import NOISE, entries, given_mode
+from pyrouq.inference.optimize import adam
 from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
 from pyrouq.protocols.abilities import dropouts_of, is_pretrained, layers_of, own_guide
 from pyrouq.protocols.layers import DropoutLayer, Layer, wrapping
@@ -41,6 +36,134 @@ KINDS = {
     "dropconnect": (None, "bernoulli"),
     "spike_and_slab": ("bernoulli", "gaussian"),
 }
+_RATES = (0.005, 0.02, 0.06, 0.15, 0.35)
+_UNTUNED_RATE = 0.05
+_TRIAL_DRAWS = 200
+# Training counts the masks' spread as noise, so the best noise can be less than it found.
+_SHIFTS = np.arange(-2, 2.5, 0.15).round(2).tolist()
+
+
+@dataclass(frozen=True)
+class Dropout(Method, stored_as="inference.Dropout"):
+    """Monte Carlo dropout (Gal and Ghahramani 2016): a draw is one net under random masks.
+
+    The prior is the weight decay. The model precision τ is the `Gaussian` head's: give it
+    ``noise_sd`` = 1/√τ, or let held-out rows choose it. A net with ``pretrained=True`` is not
+    trained and stays in eval mode, BatchNorm included; the rows given should then be new to it.
+
+    Parameters
+    ----------
+    rate
+        The probability of dropping, or several to choose among by held-out NLL. By default that of
+        the net's own dropout layers, or else a choice from 0.005 to 0.35.
+    kind
+        "bernoulli" or "gaussian" noise on units, "dropconnect" on connections, or "spike_and_slab":
+        Bernoulli on units and Gaussian on connections (McClure and Kriegeskorte 2016).
+    steps, learning_rate, batch_size
+        Of Adam. By default 4,000 steps, or 30 passes over the rows if that is more.
+    draws
+        How many sets of masks to keep: 1,000, or fewer for very many weights.
+    tune_noise
+        Let held-out rows set τ, or shift any other head's noise. False keeps what training found.
+
+    Examples
+    --------
+    >>> import pyrouq as uq, torch
+    >>> x = torch.linspace(-1, 1, 20)
+    >>> uq.fit(uq.BNN(), x, x**2, method=uq.Dropout(0.1, steps=50), seed=0).info["rate"]
+    0.1
+    """
+
+    rate: float | Sequence[float] | None = None
+    kind: str = "bernoulli"
+    steps: int | None = None
+    learning_rate: float = 0.01
+    batch_size: int | None = None
+    draws: int | None = None
+    tune_noise: bool = True
+
+    name = "dropout"
+    resumes = True
+    least_streamed_steps = 4000
+
+    def __post_init__(self) -> None:
+        if np.ndim(self.rate) == 1:  # type: ignore[arg-type]
+            object.__setattr__(self, "rate", tuple(np.asarray(self.rate).tolist()))
+        rates = self.rate if isinstance(self.rate, tuple) else (self.rate,)
+        valid = rates and all(isinstance(r, Real) and 0 < float(r) < 1 for r in rates)
+        if self.rate is not None and not valid:
+            raise InputError(
+                f"Dropout(rate={self.rate!r}): give a probability above 0 and below 1, or several."
+            )
+        require_one_of(self, "kind", KINDS)
+        require_one_of(self, "tune_noise", [True, False])
+        require_counts(self, "steps", "batch_size", "draws")
+        require_positive(self, "learning_rate")
+
+    @property
+    def oracle(self) -> str:
+        return "dropout"
+
+    def check(self, model: BoundModel) -> None:
+        super().check(model)
+        if not Masks(model, self.kind).places or own_guide(model) is not None:
+            raise UnsupportedError(
+                "Dropout needs a uq.BNN with linear, convolutional or dropout layers. For other "
+                "models use method='svi', 'laplace' or 'ensemble'."
+            )
+
+    def run(self, density: Density, run: Run) -> Posterior:
+        split = can_hold_out(density.model)
+        density = reweightable(density) if split else density
+        model, masks = density.model, Masks(density.model, self.kind)
+        trainer, noise = _Trainer(self, density, masks, run), entries(density, [NOISE])
+        rates, size = self._rates(masks), masks.layout.size
+        direction = _noise_direction(density, trainer.first) if self.tune_noise else None
+        active = (split or is_pretrained(model)) and (len(rates) > 1 or direction is not None)
+        tuner, log_noise = Tuner(density, active, direction), {}
+
+        def trial(rate: float | None) -> tuple[Draw, Outputs]:
+            z, each = trainer(rate), masks.rates(rate)
+            log_noise[rate], weights, masked = z[noise], density.draw(z), masks.outputs(each)
+            with torch.random.fork_rng(devices=[]):  # The same numbers for each rate.
+                drawn = masks.from_normal(torch.randn(_TRIAL_DRAWS, size), each)
+            return drawn, lambda own, rows: masked({**weights, **own}, rows)
+
+        rate = min(rates, key=lambda r: abs((r or 0) - _UNTUNED_RATE))
+        rate = tuner.choose(rates, trial, _SHIFTS, pick=best) if active else rate
+        if len(rates) > 1:
+            why = "by held-out NLL" if active else "untuned, as no rows can be held out"
+            notice(f"Dropout takes a rate of {rate:g}, {why}.")
+        z = trainer(rate)
+        if active and direction is not None and len(noise):  # The site itself takes the shift.
+            z, tuner.shift = z.index_put((noise,), log_noise[rate] + tuner.shift), 0.0
+        info: dict[str, Any] = {"gradient_evaluations": trainer.evaluations, "rate": rate}
+        if len(noise) == 1:
+            info["model_precision"] = (math.exp(z[noise]) * model.target.scale[0]) ** -2
+        points, arrays = density.points(z), {"z": z, "rates": masks.rates(rate)}
+        posterior = Posterior(
+            "approximation", {}, points=points, arrays=arrays, losses=trainer.losses, info=info
+        )
+        normal = torch.randn(draw_count(self.draws, density.n_latent + size), size).to(z)
+        return tuner.finish(posterior, self.pushforward(model, posterior).draw(normal))
+
+    def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
+        masked = Masks(model, self.kind).outputs(posterior.arrays["rates"])
+        return with_noise_shift(model, posterior, masked)
+
+    def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward:
+        masks, values = Masks(model, self.kind), Density(model).constrain(posterior.arrays["z"])
+
+        def draw(noise: Tensor) -> dict[str, Tensor]:
+            same = {name: value.expand(len(noise), *value.shape) for name, value in values.items()}
+            return same | masks.from_normal(noise, posterior.arrays["rates"])
+
+        return Pushforward(masks.layout.size, draw)
+
+    def _rates(self, masks: "Masks") -> Sequence[float | None]:
+        if self.rate is None:
+            return (None,) if masks.own_rates else _RATES
+        return self.rate if isinstance(self.rate, Sequence) else (self.rate,)
 
 
 class Place(NamedTuple):
@@ -156,163 +279,6 @@ class Masked(Density):
             return compile_noisy(self, self.start(1)[0], calls, batch_size, self.compile)
 
 
-def _kept(uniform: Tensor, rate: Tensor) -> Tensor:
-    return (uniform >= rate).to(uniform.dtype) / (1 - rate)
-
-
-def _slab(normal: Tensor, rate: Tensor) -> Tensor:
-    return 1 + normal * (rate / (1 - rate)).sqrt()
-
-
-def _unit_shape(layer: Layer) -> tuple[int, ...]:
-    """A convolution loses whole channels, and a sequence the same units at every position."""
-    ones = (1,) * (len(layer.input_shape) - 1)
-    if layer.kind == "conv":
-        return (layer.input_shape[0], *ones)
-    return (*ones, *layer.input_shape[-1:])
-
-
-_RATES = (0.005, 0.02, 0.06, 0.15, 0.35)
-_UNTUNED_RATE = 0.05
-_TRIAL_DRAWS, _TRIAL_ROWS = 200, 1000
-# Training counts the masks' spread as noise, so the best noise can be less than it found.
-_SHIFTS = np.arange(-2, 2.5, 0.15).round(2).tolist()
-
-
-class _Trial(NamedTuple):
-    score: float
-    rate: float | None
-    shift: float
-    log_noise: Tensor
-
-
-@dataclass(frozen=True)
-class Dropout(Method, stored_as="inference.Dropout"):
-    """Monte Carlo dropout (Gal and Ghahramani 2016): a draw is one net under random masks.
-
-    The prior is the weight decay. The model precision τ is the `Gaussian` head's: give it
-    ``noise_sd`` = 1/√τ, or let held-out rows choose it. A net with ``pretrained=True`` is not
-    trained and stays in eval mode, BatchNorm included; the rows given should then be new to it.
-
-    Parameters
-    ----------
-    rate
-        The probability of dropping, or several to choose among by held-out NLL. By default that of
-        the net's own dropout layers, or else a choice from 0.005 to 0.35.
-    kind
-        "bernoulli" or "gaussian" noise on units, "dropconnect" on connections, or "spike_and_slab":
-        Bernoulli on units and Gaussian on connections (McClure and Kriegeskorte 2016).
-    steps, learning_rate, batch_size
-        Of Adam. By default 4,000 steps, or 30 passes over the rows if that is more.
-    draws
-        How many sets of masks to keep: 1,000, or fewer for very many weights.
-    tune_noise
-        Let held-out rows set τ, or shift any other head's noise. False keeps what training found.
-
-    Examples
-    --------
-    >>> import pyrouq as uq, torch
-    >>> x = torch.linspace(-1, 1, 20)
-    >>> uq.fit(uq.BNN(), x, x**2, method=uq.Dropout(0.1, steps=50), seed=0).info["rate"]
-    0.1
-    """
-
-    rate: float | Sequence[float] | None = None
-    kind: str = "bernoulli"
-    steps: int | None = None
-    learning_rate: float = 0.01
-    batch_size: int | None = None
-    draws: int | None = None
-    tune_noise: bool = True
-
-    name = "dropout"
-    resumes = True
-    least_streamed_steps = 4000
-
-    def __post_init__(self) -> None:
-        if np.ndim(self.rate) == 1:  # type: ignore[arg-type]
-            object.__setattr__(self, "rate", tuple(np.asarray(self.rate).tolist()))
-        rates = self.rate if isinstance(self.rate, tuple) else (self.rate,)
-        sound = rates and all(isinstance(r, Real) and 0 < float(r) < 1 for r in rates)
-        if self.rate is not None and not sound:
-            raise InputError(
-                f"Dropout(rate={self.rate!r}): give a probability above 0 and below 1, or several."
-            )
-        require_one_of(self, "kind", KINDS)
-        require_one_of(self, "tune_noise", [True, False])
-        require_counts(self, "steps", "batch_size", "draws")
-        require_positive(self, "learning_rate")
-
-    @property
-    def oracle(self) -> str:
-        return "dropout"
-
-    def check(self, model: BoundModel) -> None:
-        super().check(model)
-        if not Masks(model, self.kind).places or own_guide(model) is not None:
-            raise UnsupportedError(
-                "Dropout needs a uq.BNN with linear, convolutional or dropout layers. For other "
-                "models use method='svi', 'laplace' or 'ensemble'."
-            )
-
-    def run(self, density: Density, run: Run) -> Posterior:
-        split = can_hold_out(density.model)
-        density = reweighable(density) if split else density
-        model, masks = density.model, Masks(density.model, self.kind)
-        trainer, noise = _Trainer(self, density, masks, run), entries(density, [NOISE])
-        rates, best = self._rates(masks), None
-        direction = _direction(density, trainer.first) if self.tune_noise else None
-        if (split or is_pretrained(model)) and (len(rates) > 1 or direction is not None):
-            hidden, rows = hold_out(model) if split else (1.0, _some_rows(model))
-            with reweighed(model, hidden) if split else nullcontext():
-                trials = [_trial(density, masks, trainer(r), r, rows, direction) for r in rates]
-            best = max(trials, key=lambda trial: trial.score)
-        rate = best.rate if best else min(rates, key=lambda r: abs((r or 0) - _UNTUNED_RATE))
-        if len(rates) > 1:
-            why = "by held-out NLL" if best else "untuned, as no rows can be held out"
-            notice(f"Dropout takes a rate of {rate:g}, {why}.")
-        z = trainer(rate)
-        if best and direction is not None:
-            z = z.index_put((noise,), best.log_noise)
-        arrays = {"z": z, "rates": masks.rates(rate)}
-        info: dict[str, Any] = {"gradient_evaluations": trainer.evaluations, "rate": rate}
-        if len(noise) == 1:
-            info["model_precision"] = (math.exp(z[noise]) * model.target.scale[0]) ** -2
-        posterior = Posterior(
-            "approximation",
-            {},
-            None,
-            density.points(z),
-            {},
-            arrays,
-            trainer.losses,
-            info,
-            untestable(density),
-        )
-        size = masks.layout.size
-        count = draw_count(self.draws, density.n_latent + size)
-        draws = self.pushforward(model, posterior).draw(torch.randn(count, size).to(z))
-        posterior = replace(posterior, samples={name: value[None] for name, value in draws.items()})
-        return with_shift(posterior, direction, best.shift if best and not len(noise) else 0.0)
-
-    def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
-        return shifted(model, posterior, Masks(model, self.kind).outputs(posterior.arrays["rates"]))
-
-    def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward:
-        masks, values = Masks(model, self.kind), Density(model).constrain(posterior.arrays["z"])
-
-        def draw(noise: Tensor) -> dict[str, Tensor]:
-            same = {name: value.expand(len(noise), *value.shape) for name, value in values.items()}
-            return same | masks.from_normal(noise, posterior.arrays["rates"])
-
-        return Pushforward(masks.layout.size, draw)
-
-    def _rates(self, masks: Masks) -> Sequence[float | None]:
-        if self.rate is None:
-            return (None,) if masks.own_rates else _RATES
-        return self.rate if isinstance(self.rate, Sequence) else (self.rate,)
-
-
 class _Trainer:
     """Gives the weights for a rate: a pretrained net's own, or trained from one random start."""
 
@@ -342,35 +308,29 @@ class _Trainer:
         return modes.z[0]
 
 
-def _some_rows(model: BoundModel) -> Batch:
-    if not model.independent_rows:
-        return model.batch
-    return model.batch.take(torch.randperm(model.batch.n_rows)[:_TRIAL_ROWS])
-
-
-def _direction(density: Density, z: Tensor) -> Tensor | None:
+def _noise_direction(density: Density, z: Tensor) -> Tensor | None:
     """How the outputs move with the log of the model precision's sd, or else with any noise."""
     model, noise = density.model, entries(density, [NOISE])
     if not len(noise):
         return noise_direction(model)
-    louder, rows = z.index_put((noise,), z[noise] + 1), model.example
+    noisier, rows = z.index_put((noise,), z[noise] + 1), model.example
     with torch.no_grad():
-        return (model.outputs(density.draw(louder), rows) - model.outputs(density.draw(z), rows))[0]
+        return (model.outputs(density.draw(noisier), rows) - model.outputs(density.draw(z), rows))[
+            0
+        ]
 
 
-def _trial(
-    density: Density,
-    masks: Masks,
-    z: Tensor,
-    rate: float | None,
-    rows: Batch,
-    direction: Tensor | None,
-) -> _Trial:
-    """The held-out log density at the best noise level."""
-    draw = density.draw(z)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):  # The same numbers for each rate.
-        drawn = masks.from_normal(torch.randn(_TRIAL_DRAWS, masks.layout.size), masks.rates(rate))
-        masked = masks.outputs(masks.rates(rate))
-        outputs = map_draws(lambda own: masked(draw | own, rows), drawn)
-    shift, scores = best_shift(density.model, outputs, rows, direction, _SHIFTS)
-    return _Trial(float(scores.mean()), rate, shift, z[entries(density, [NOISE])] + shift)
+def _kept(uniform: Tensor, rate: Tensor) -> Tensor:
+    return (uniform >= rate).to(uniform.dtype) / (1 - rate)
+
+
+def _slab(normal: Tensor, rate: Tensor) -> Tensor:
+    return 1 + normal * (rate / (1 - rate)).sqrt()
+
+
+def _unit_shape(layer: Layer) -> tuple[int, ...]:
+    """A convolution loses whole channels, and a sequence the same units at every position."""
+    ones = (1,) * (len(layer.input_shape) - 1)
+    if layer.kind == "conv":
+        return (layer.input_shape[0], *ones)
+    return (*ones, *layer.input_shape[-1:])

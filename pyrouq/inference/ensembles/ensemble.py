@@ -1,6 +1,5 @@
-"""Ensembles of separate fits."""
+"""Deep ensembles: separate fits from random starts, with bagging, boosting or adversarial rows."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -21,208 +20,25 @@ from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice
+from pyrouq.inference.ensembles.tuning import Tuner, with_noise_shift
 from pyrouq.inference.holdout import (
     as_draws,
-    best_noise,
-    can_hold_out,
-    first_good,
-    hold_out,
-    noise_direction,
     past_the_best,
-    reweighable,
-    reweighed,
+    reweightable,
+    reweighted,
     row_terms,
-    shifted,
-    untestable,
-    with_shift,
 )
 from pyrouq.inference.method import Method, Run
-from pyrouq.inference.optimize import all_outputs, default_batch_size, find_modes
+from pyrouq.inference.nets import all_outputs
+from pyrouq.inference.optimize import default_batch_size, find_modes
 from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
 from pyrouq.protocols.abilities import is_pretrained, layers_of
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Adversarial(Density):
-    """Each row counts half as it is, and half moved by ±`reach` the way that hurts it most."""
-
-    reach: Tensor = field(repr=False)
-
-    def terms(self, z: Tensor, batch: Batch | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        batch = self.model.batch if batch is None else batch
-        with torch.enable_grad():
-            x = batch.x.detach().requires_grad_()
-            prior, log_jacobian, clean = super().terms(z, batch._replace(x=x))
-            (slope,) = torch.autograd.grad(clean, x, retain_graph=True)
-        moved = batch.x - self.reach * ((slope > 0).to(x.dtype) - (slope < 0).to(x.dtype))
-        return prior, log_jacobian, (clean + super().terms(z, batch._replace(x=moved))[2]) / 2
-
-
 _STAGE = "_stage{}."
-
-
-@dataclass
-class Members:
-    """Makes members, and counts the work.
-
-    Attributes
-    ----------
-    density, objective
-        The plain density, and the one that is climbed.
-    stages
-        How many fits are summed in a member.
-    """
-
-    density: Density
-    objective: Density
-    run: Run
-    bootstrap: bool
-    stages: int
-    rate: float | None
-    batch_size: int | None
-    evaluations: int = 0
-    converged: bool = True
-    losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
-
-    def train(self, count: int, steps: int | None) -> dict[str, Tensor]:
-        """``(member, ...)`` for each site of each stage."""
-        if not self.bootstrap and self.stages == 1:
-            return as_draws(self.density, self._modes(self.objective, count, steps, count))
-        members = self._apart(count, steps)
-        self.evaluations += sum(int(member.pop("_evaluations")) for member in members)
-        self.converged &= all([bool(member.pop("_converged")) for member in members])  # noqa: C419
-        self.losses = [member.pop("_losses") for member in members][-1].numpy()
-        device = tensors_in(self.density.model.batch)[0].device  # A checkpoint's are on the CPU.
-        return {name: torch.cat([one[name].to(device) for one in members]) for name in members[0]}
-
-    def prepare(self, calls: int, density: Density | None = None) -> None:
-        """Compile for all the work to come, where no one part of it would repay that."""
-        compile_gradient(density or self.objective, calls, self._rows_in_a_step)
-
-    @property
-    def _rows_in_a_step(self) -> int | None:
-        model = self.density.model
-        usual = default_batch_size(model.batch.n_rows) if model.kind.optimizer == "adam" else None
-        return self.batch_size or usual
-
-    def _apart(self, count: int, steps: int | None) -> list[dict[str, Tensor]]:
-        """Each member is a job with its own seed. The checkpoint keeps those that are finished."""
-        run, seeds = self.run, torch.randint(2**31, (count,)).tolist()
-        slots = [run.checkpoint.slot(seed, steps) for seed in seeds]
-        members = [{k: torch.tensor(v) for k, v in slot.saved.items()} for slot in slots]
-        left = [i for i, member in enumerate(members) if not member]
-        maker = replace(self, run=Run(run.seed, run.progress))
-        if run.executor is not None:
-            plain, climbed = (replace(d, kernels={}) for d in (self.density, self.objective))
-            maker = replace(maker, density=plain, objective=climbed, run=Run(run.seed))
-
-        def keep(number: int, member: dict[str, Tensor]) -> None:
-            members[left[number]] = member
-            slots[left[number]].save(member)
-
-        map_jobs(partial(maker._job, steps, count), [seeds[i] for i in left], run.executor, keep)
-        return members
-
-    def _job(self, steps: int | None, count: int, seed: int) -> dict[str, Tensor]:
-        self.evaluations, self.converged = 0, True
-        with isolated(seed, self.density.model.dtype), poutine.block(), validation(False):
-            member = self._one(steps, count)
-        done = {"_evaluations": self.evaluations, "_converged": self.converged}
-        return member | {k: torch.tensor(v) for k, v in (done | {"_losses": self.losses}).items()}
-
-    def _one(self, steps: int | None, count: int) -> dict[str, Tensor]:
-        model, n = self.density.model, self.density.model.batch.n_rows
-        times = torch.randint(n, (n,)).bincount(minlength=n) if self.bootstrap else None
-        with nullcontext() if times is None else reweighed(model, times):
-            z = self._modes(self.objective, 1, steps, count)
-            member = as_draws(self.density, z)
-            for stage in range(1, self.stages):
-                later, offsets = self._later_stages
-                latest = all_outputs(model, self.density.draw(z[0]))
-                offsets.copy_(latest if stage == 1 else offsets + latest)
-                z = self._modes(later, 1, steps, count)
-                prefix = _STAGE.format(stage)
-                member |= {prefix + k: v for k, v in as_draws(self.density, z).items()}
-        return member
-
-    @cached_property
-    def _later_stages(self) -> tuple[Density, Tensor]:
-        density = self.density
-        offsets = 0 * all_outputs(density.model, density.draw(density.start(1)[0]))
-        model = with_offsets(density.model, offsets)
-        return Shifted(model, density.compile, kernels=density.kernels), offsets
-
-    def _modes(self, density: Density, starts: int, steps: int | None, count: int) -> Tensor:
-        self.prepare(count * (steps or 150), density)
-        modes = find_modes(
-            density,
-            starts,
-            replace(self.run, seed=int(torch.randint(2**31, ()))),
-            steps=steps,
-            rate=self.rate,
-            batch_size=self._rows_in_a_step,
-            jacobian=False,
-            # Nets that settle shrink their noise around the rows that they pass through, all
-            # alike. At a constant rate they keep apart, and keep the noise of their own jitter.
-            settle=not density.model.kind.overfits,
-        )
-        if not (modes.z.isfinite().all() and np.isfinite(modes.losses[-1]).all()):
-            raise FitError("A member left the finite numbers. Lower Ensemble(learning_rate=...).")
-        self.evaluations += modes.evaluations
-        self.losses, self.converged = modes.losses.mean(1), self.converged and modes.converged
-        return modes.z
-
-
-def summed(model: BoundModel, stages: int) -> Outputs | None:
-    """The outputs of a boosted member: the sum of its stages'. None for a member of one stage."""
-    if stages == 1:
-        return None
-
-    def outputs(draw: Draw, batch: Batch) -> Tensor:
-        total = model.outputs(draw, batch)
-        for prefix in map(_STAGE.format, range(1, stages)):
-            own = {k.removeprefix(prefix): v for k, v in draw.items() if k.startswith(prefix)}
-            if not own:
-                raise UnsupportedError(
-                    "A boosted member is a sum of nets, and this draw holds only the first. Use "
-                    "fit.predict."
-                )
-            total = total + model.outputs(own, batch)
-        return total
-
-    return outputs
-
-
-# With many inputs for its rows, a net passes from too vague to too sure within 50 steps.
+# With many inputs for its rows, a net goes from underfitting to overfitting within 50 steps.
 _LENGTHS = (15, 30, 60, 150, 400, 1200, 4000)
 _TRIAL_MEMBERS = 5
-
-
-def usual_lengths(n_rows: int, batch_size: int | None) -> list[int]:
-    """The numbers of steps to choose among. They grow where a pass takes many minibatches."""
-    epoch = n_rows / (batch_size or default_batch_size(n_rows) or n_rows)
-    return [int(length * min(max(1, epoch / 4), 8)) for length in _LENGTHS]
-
-
-def choose(
-    maker: Members, count: int, lengths: Sequence[int], direction: Tensor | None
-) -> tuple[int, float]:
-    """Steps and the noise's shift. Trials lengthen, each at its best noise, until scores fall."""
-    model, count = maker.density.model, min(count, _TRIAL_MEMBERS)
-    hidden, rows = hold_out(model)
-    maker.prepare(count * sum(lengths))
-    outputs, scores = summed(model, maker.stages), {}
-    with reweighed(model, hidden):
-        for steps in lengths:
-            draws = maker.train(count, steps)
-            shift, latest = best_noise(model, draws, rows, direction, outputs)
-            scores[steps, shift] = latest
-            if past_the_best(max(scores.values(), key=Tensor.mean), latest):
-                break
-    return first_good(scores)
-
-
-_MOST_MEMBERS, _WATCHED_ROWS = 200, 500
+_MOST_MEMBERS, _SCORED_ROWS = 200, 500
 
 
 @dataclass(frozen=True)
@@ -298,15 +114,15 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
                 "The model has one mode, so its members would need bootstrap samples, which "
                 "streamed rows cannot give. Use method='svi' or 'sghmc'."
             )
-        apart, x = _rows_apart(model), model.batch.x
-        held = apart and model.stream is None
+        independent, x = _has_independent_rows(model), model.batch.x
+        held = independent and model.stream is None
         needs = {
             "bootstrap": (self.bootstrap, held, "independent rows, all in memory"),
-            "tolerance": (self.tolerance, apart, "independent rows"),
+            "tolerance": (self.tolerance, independent, "independent rows"),
             "stages": (self.stages > 1, held and layers_of(model), "a uq.BNN on rows in memory"),
             "adversarial": (
                 self.adversarial,
-                apart and isinstance(x, Tensor) and x.is_floating_point(),
+                independent and isinstance(x, Tensor) and x.is_floating_point(),
                 "independent rows, and one floating-point array for x",
             ),
         }
@@ -316,20 +132,25 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
 
     def run(self, density: Density, run: Run) -> Posterior:
         model, bootstrap = density.model, bool(self.bootstrap)
-        if self.bootstrap is None and model.kind.ensemble_bootstrap and _rows_apart(model):
+        if (
+            self.bootstrap is None
+            and model.kind.ensemble_bootstrap
+            and _has_independent_rows(model)
+        ):
             bootstrap = True
             notice("The model has one mode, so each member is fitted to a bootstrap sample.")
-        testable = model.kind.overfits and can_hold_out(model)
-        direction = noise_direction(model) if testable and self.tune_noise else None
-        tuned = testable and (self.steps is None or direction is not None)
-        density = reweighable(density) if bootstrap or tuned else density
+        lengths = (
+            [self.steps] if self.steps else _trial_lengths(model.batch.n_rows, self.batch_size)
+        )
+        density = reweightable(density) if bootstrap else density
+        tuner = Tuner.of(density, len(lengths), self.tune_noise)
         settings = bootstrap, self.stages, self.learning_rate, self.batch_size
-        maker = Members(density, self._objective(density), run, *settings)
+        trainer = _Trainer(tuner.density, self._objective(tuner.density), run, *settings)
         count = self.members or (model.kind.bootstrap_members if bootstrap else 10)
         require_room_for_draws(count, density.dim * self.stages)
-        steps, shift = self._tune(maker, count, direction) if tuned else (self.steps, 0.0)
-        draws, problems = self._grow(maker, count, steps)
-        if not maker.converged:
+        steps = self._tune(tuner, trainer, count, lengths) if tuner.active else self.steps
+        draws, problems = self._grow(trainer, count, steps)
+        if not trainer.converged:
             problems.append("A member had not converged. Raise Ensemble(steps=...).")
         if _all_alike(draws):
             problems.append(
@@ -337,17 +158,15 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
                 "members, Ensemble(bootstrap=True), or method='nuts'."
             )
         info: dict[str, Any] = {"members": _size(draws), "bootstrap": bootstrap, "steps": steps}
+        info["gradient_evaluations"] = trainer.evaluations
+        problems += model.kind.doubts_at_mode
         posterior = Posterior(
-            "members",
-            {name: value[None] for name, value in draws.items()},
-            losses=maker.losses,
-            info=info | {"gradient_evaluations": maker.evaluations},
-            problems=(*problems, *untestable(density), *model.kind.doubts_at_mode),
+            "members", {}, losses=trainer.losses, info=info, problems=(*problems,)
         )
-        return with_shift(posterior, direction, shift)
+        return tuner.finish(posterior, draws)
 
     def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
-        return shifted(model, posterior, summed(model, self.stages))
+        return with_noise_shift(model, posterior, _boosted_outputs(model, self.stages))
 
     def _objective(self, density: Density) -> Density:
         if not self.adversarial:
@@ -356,38 +175,194 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
         reach = self.adversarial * (x.amax(0) - x.amin(0))
         return Adversarial(density.model, density.compile, kernels=density.kernels, reach=reach)
 
-    def _tune(self, maker: Members, count: int, direction: Tensor | None) -> tuple[int, float]:
-        if self.steps:
-            return choose(maker, count, [self.steps], direction)
-        lengths = usual_lengths(maker.density.model.batch.n_rows, self.batch_size)
-        steps, shift = choose(maker, count, lengths, direction)
-        notice(f"Each member trains for {steps:,} steps, chosen on held-out rows.")
-        return steps, shift
+    def _tune(self, tuner: Tuner, trainer: "_Trainer", count: int, lengths: list[int]) -> int:
+        """The number of steps. Trials of a few members lengthen until their scores fall."""
+        few, outputs = (
+            min(count, _TRIAL_MEMBERS),
+            _boosted_outputs(tuner.density.model, self.stages),
+        )
+        trainer.prepare(few * sum(lengths))
+        steps = tuner.choose(
+            lengths, lambda n: (trainer.train(few, n), outputs), stop=past_the_best
+        )
+        if len(lengths) > 1:
+            notice(f"Each member trains for {steps:,} steps, chosen on held-out rows.")
+        return steps
 
     def _grow(
-        self, maker: Members, count: int, steps: int | None
+        self, trainer: "_Trainer", count: int, steps: int | None
     ) -> tuple[dict[str, Tensor], list[str]]:
         """The members, `count` more at a time until they meet the tolerance, and any problem."""
-        draws = maker.train(count, steps)
-        while self.tolerance and (error := _error(maker, draws)) > self.tolerance:
+        draws = trainer.train(count, steps)
+        while self.tolerance and (error := _monte_carlo_error(trainer, draws)) > self.tolerance:
             if _size(draws) + count > _MOST_MEMBERS:
                 return draws, [
                     f"With {_size(draws)} members the predictive's Monte Carlo error is still "
                     f"{error:.2g}. Raise Ensemble(tolerance=...), or train for fewer steps."
                 ]
-            more = maker.train(count, steps)
+            more = trainer.train(count, steps)
             draws = {name: torch.cat([value, more[name]]) for name, value in draws.items()}
         return draws, []
 
 
-def _rows_apart(model: BoundModel) -> bool:
-    return model.independent_rows and model.batch.n_rows > 0
+@dataclass
+class _Trainer:
+    """Trains members, together on the same rows or each on rows of its own, and counts the work.
+
+    Attributes
+    ----------
+    density, objective
+        The plain density, and the one that is maximised.
+    stages
+        How many fits are _boosted_outputs in a member.
+    """
+
+    density: Density
+    objective: Density
+    run: Run
+    bootstrap: bool
+    stages: int
+    rate: float | None
+    batch_size: int | None
+    evaluations: int = 0
+    converged: bool = True
+    losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
+
+    def train(self, count: int, steps: int | None) -> dict[str, Tensor]:
+        """``(member, ...)`` for each site of each stage."""
+        if not self.bootstrap and self.stages == 1:
+            return as_draws(self.density, self._modes(self.objective, count, steps, count))
+        members = self._as_jobs(count, steps)
+        self.evaluations += sum(int(member.pop("_evaluations")) for member in members)
+        self.converged &= all([bool(member.pop("_converged")) for member in members])  # noqa: C419
+        self.losses = [member.pop("_losses") for member in members][-1].numpy()
+        device = tensors_in(self.density.model.batch)[0].device  # A checkpoint's are on the CPU.
+        return {name: torch.cat([one[name].to(device) for one in members]) for name in members[0]}
+
+    def prepare(self, calls: int, density: Density | None = None) -> None:
+        """Compile for all the work to come, where no one part of it would repay that."""
+        compile_gradient(density or self.objective, calls, self._rows_in_a_step)
+
+    @property
+    def _rows_in_a_step(self) -> int | None:
+        model = self.density.model
+        usual = default_batch_size(model.batch.n_rows) if model.kind.optimizer == "adam" else None
+        return self.batch_size or usual
+
+    def _as_jobs(self, count: int, steps: int | None) -> list[dict[str, Tensor]]:
+        """Each member is a job with its own seed. The checkpoint keeps those that are finished."""
+        run, seeds = self.run, torch.randint(2**31, (count,)).tolist()
+        slots = [run.checkpoint.slot(seed, steps) for seed in seeds]
+        members = [{k: torch.tensor(v) for k, v in slot.saved.items()} for slot in slots]
+        left = [i for i, member in enumerate(members) if not member]
+        trainer = replace(self, run=Run(run.seed, run.progress))
+        if run.executor is not None:
+            plain, objective = (replace(d, kernels={}) for d in (self.density, self.objective))
+            trainer = replace(trainer, density=plain, objective=objective, run=Run(run.seed))
+
+        def keep(number: int, member: dict[str, Tensor]) -> None:
+            members[left[number]] = member
+            slots[left[number]].save(member)
+
+        map_jobs(partial(trainer._job, steps, count), [seeds[i] for i in left], run.executor, keep)
+        return members
+
+    def _job(self, steps: int | None, count: int, seed: int) -> dict[str, Tensor]:
+        self.evaluations, self.converged = 0, True
+        with isolated(seed, self.density.model.dtype), poutine.block(), validation(False):
+            member = self._one(steps, count)
+        done = {"_evaluations": self.evaluations, "_converged": self.converged}
+        return member | {k: torch.tensor(v) for k, v in (done | {"_losses": self.losses}).items()}
+
+    def _one(self, steps: int | None, count: int) -> dict[str, Tensor]:
+        model, n = self.density.model, self.density.model.batch.n_rows
+        times = torch.randint(n, (n,)).bincount(minlength=n) if self.bootstrap else None
+        with nullcontext() if times is None else reweighted(model, times):
+            z = self._modes(self.objective, 1, steps, count)
+            member = as_draws(self.density, z)
+            for stage in range(1, self.stages):
+                later, offsets = self._later_stages
+                latest = all_outputs(model, self.density.draw(z[0]))
+                offsets.copy_(latest if stage == 1 else offsets + latest)
+                z = self._modes(later, 1, steps, count)
+                prefix = _STAGE.format(stage)
+                member |= {prefix + k: v for k, v in as_draws(self.density, z).items()}
+        return member
+
+    @cached_property
+    def _later_stages(self) -> tuple[Density, Tensor]:
+        density = self.density
+        offsets = 0 * all_outputs(density.model, density.draw(density.start(1)[0]))
+        model = with_offsets(density.model, offsets)
+        return Shifted(model, density.compile, kernels=density.kernels), offsets
+
+    def _modes(self, density: Density, starts: int, steps: int | None, count: int) -> Tensor:
+        self.prepare(count * (steps or 150), density)
+        modes = find_modes(
+            density,
+            starts,
+            replace(self.run, seed=int(torch.randint(2**31, ()))),
+            steps=steps,
+            rate=self.rate,
+            batch_size=self._rows_in_a_step,
+            jacobian=False,
+            # Annealed nets all shrink their noise around the rows that they interpolate, and end
+            # alike. At a constant rate they keep apart, and keep the noise of their own jitter.
+            anneal=not density.model.kind.overfits,
+        )
+        if not (modes.z.isfinite().all() and np.isfinite(modes.losses[-1]).all()):
+            raise FitError("A member's loss is not finite. Lower Ensemble(learning_rate=...).")
+        self.evaluations += modes.evaluations
+        self.losses, self.converged = modes.losses.mean(1), self.converged and modes.converged
+        return modes.z
 
 
-def _error(maker: Members, draws: dict[str, Tensor]) -> float:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Adversarial(Density):
+    """Each row counts half as it is, and half moved by ±`reach` the way that hurts it most."""
+
+    reach: Tensor = field(repr=False)
+
+    def terms(self, z: Tensor, batch: Batch | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        batch = self.model.batch if batch is None else batch
+        with torch.enable_grad():
+            x = batch.x.detach().requires_grad_()
+            prior, log_jacobian, clean = super().terms(z, batch._replace(x=x))
+            (slope,) = torch.autograd.grad(clean, x, retain_graph=True)
+        moved = batch.x - self.reach * ((slope > 0).to(x.dtype) - (slope < 0).to(x.dtype))
+        return prior, log_jacobian, (clean + super().terms(z, batch._replace(x=moved))[2]) / 2
+
+
+def _boosted_outputs(model: BoundModel, stages: int) -> Outputs | None:
+    """The outputs of a boosted member: the sum of its stages'. None for a member of one stage."""
+    if stages == 1:
+        return None
+
+    def outputs(draw: Draw, batch: Batch) -> Tensor:
+        total = model.outputs(draw, batch)
+        for prefix in map(_STAGE.format, range(1, stages)):
+            own = {k.removeprefix(prefix): v for k, v in draw.items() if k.startswith(prefix)}
+            if not own:
+                raise UnsupportedError(
+                    "A boosted member is a sum of nets, and this draw holds only the first. Use "
+                    "fit.predict."
+                )
+            total = total + model.outputs(own, batch)
+        return total
+
+    return outputs
+
+
+def _trial_lengths(n_rows: int, batch_size: int | None) -> list[int]:
+    """The numbers of steps to choose among. They grow where a pass takes many minibatches."""
+    epoch = n_rows / (batch_size or default_batch_size(n_rows) or n_rows)
+    return [int(length * min(max(1, epoch / 4), 8)) for length in _LENGTHS]
+
+
+def _monte_carlo_error(trainer: _Trainer, draws: dict[str, Tensor]) -> float:
     """The standard error of the members' mean density over that mean, averaged over rows."""
-    model, outputs = maker.density.model, summed(maker.density.model, maker.stages)
-    rows = model.batch.take(slice(None, None, -(-model.batch.n_rows // _WATCHED_ROWS)))
+    model, outputs = trainer.density.model, _boosted_outputs(trainer.density.model, trainer.stages)
+    rows = model.batch.take(slice(None, None, -(-model.batch.n_rows // _SCORED_ROWS)))
     if outputs is None:
         terms = row_terms(model, draws, rows)
     else:
@@ -395,6 +370,10 @@ def _error(maker: Members, draws: dict[str, Tensor]) -> float:
             terms = map_draws(lambda draw: terms_at(model, outputs(draw, rows), rows), draws)
     shares = terms.double().softmax(0)
     return float(shares.std(0).mean().nan_to_num(1.0) * len(shares) ** 0.5)
+
+
+def _has_independent_rows(model: BoundModel) -> bool:
+    return model.independent_rows and model.batch.n_rows > 0
 
 
 def _size(draws: dict[str, Tensor]) -> int:

@@ -1,7 +1,6 @@
 """Stochastic weight averaging with a Gaussian."""
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -12,26 +11,16 @@ from torch import Tensor
 from pyrouq.compiler import Density, GradientKernel, compile_gradient
 from pyrouq.core.settings import require_counts, require_one_of, require_positive
 from pyrouq.errors import FitError, UnsupportedError, notice
-from pyrouq.inference.holdout import (
-    best_noise,
-    can_hold_out,
-    first_good,
-    hold_out,
-    noise_direction,
-    reweighable,
-    reweighed,
-    shifted,
-    untestable,
-    with_shift,
-)
-from pyrouq.inference.mcmc.chains import Chains, Stretch
-from pyrouq.inference.method import Method, Pushforward, Run, balanced_normal, draw_count
-from pyrouq.inference.optimize import AdamState, adam_step, given_mode
-from pyrouq.protocols import BoundModel, Outputs, Posterior
+from pyrouq.inference.chains import Segment
+from pyrouq.inference.ensembles.tuning import Tuner, with_noise_shift
+from pyrouq.inference.method import Method, Pushforward, Run, draw_count
+from pyrouq.inference.nets import given_mode
+from pyrouq.inference.optimize import Adam
+from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
 from pyrouq.protocols.abilities import is_pretrained
 
 _RATES, _LENGTHS = (0.1, 0.03, 0.01), (400, 1200, 4000)
-_PRETRAINED_RATE, _LOOKS, _TRIAL_DRAWS = 1e-4, 100, 100
+_PRETRAINED_RATE, _SNAPSHOTS, _TRIAL_DRAWS = 1e-4, 100, 100
 
 
 @dataclass(frozen=True)
@@ -98,36 +87,34 @@ class SWAG(Method, stored_as="inference.SWAG"):
     def run(self, density: Density, run: Run) -> Posterior:
         model, n = density.model, density.model.batch.n_rows
         size = self.batch_size or max(1, min(64, n // 4))
-        stretch = min(max(1, n // (20 * size)), 8)
-        lengths = [self.steps] if self.steps else [steps * stretch for steps in _LENGTHS]
-        rates = [self.learning_rate] if self.learning_rate else _RATES
-        rate = self.learning_rate or (_PRETRAINED_RATE if is_pretrained(model) else _RATES[-1])
-        steps = lengths[0 if is_pretrained(model) else -1]
-        choices, testable = (
-            list(product(lengths, rates)),
-            model.kind.overfits and can_hold_out(model),
-        )
-        direction, shift = noise_direction(model) if testable and self.tune_noise else None, 0.0
-        tuned = testable and (len(choices) > 1 or direction is not None)
-        density = reweighable(density) if tuned else density
-        gradient, evaluations = compile_gradient(density, lengths[-1], size), 0
+        longer = min(max(1, n // (20 * size)), 8)
+        lengths = [self.steps] if self.steps else [steps * longer for steps in _LENGTHS]
+        settings = list(product(lengths, [self.learning_rate] if self.learning_rate else _RATES))
+        tuner = Tuner.of(density, len(settings), self.tune_noise)
+        density = tuner.density
+        gradient = compile_gradient(density, lengths[-1], size)
         first = given_mode(density) if is_pretrained(model) else density.start(1)[0]
-        if tuned:
-            steps, rate, shift = self._choose(gradient, first, run, choices, direction)
-            evaluations = len(rates) * sum(lengths)
-        if tuned and len(choices) > 1:
+
+        def trial(setting: tuple[int, float]) -> tuple[Draw, None]:
+            fitted = self._fit_path(gradient, first, run, *setting)
+            points = {k: v.expand(_TRIAL_DRAWS, *v.shape) for k, v in fitted.points.items()}
+            return self.pushforward(model, fitted).sample(_TRIAL_DRAWS) | points, None
+
+        steps, rate = tuner.choose(settings, trial) if tuner.active else settings[-1]
+        if is_pretrained(model):
+            steps, rate = lengths[0], self.learning_rate or _PRETRAINED_RATE
+        if tuner.active and len(settings) > 1:
             notice(f"SWAG takes {steps:,} steps at a rate of {rate:g}, chosen on held-out rows.")
         else:
             notice(f"SWAG's spread follows its learning rate, {rate:g}: check it on held-out rows.")
-        posterior = self._follow(gradient, first, run, steps, rate)
-        draws = self._draws(model, posterior, draw_count(self.draws, density.n_latent))
-        info = {"gradient_evaluations": evaluations + steps, "steps": steps, "learning_rate": rate}
-        draws, problems = {k: v[None] for k, v in draws.items()}, untestable(density)
-        posterior = replace(posterior, samples=draws, info=info, problems=problems)
-        return with_shift(posterior, direction, shift)
+        posterior = self._fit_path(gradient, first, run, steps, rate)
+        draws = self.pushforward(model, posterior).sample(draw_count(self.draws, density.n_latent))
+        tried = sum(length for length, _ in settings) if tuner.active else 0
+        info = {"gradient_evaluations": tried + steps, "steps": steps, "learning_rate": rate}
+        return tuner.finish(replace(posterior, info=info), draws)
 
     def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
-        return shifted(model, posterior, None)
+        return with_noise_shift(model, posterior, None)
 
     def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward:
         mean, sd, deviations = (posterior.arrays[name] for name in ("mean", "sd", "deviations"))
@@ -140,57 +127,32 @@ class SWAG(Method, stored_as="inference.SWAG"):
 
         return Pushforward(len(mean) + len(deviations), draw)
 
-    def _choose(
-        self,
-        gradient: GradientKernel,
-        z: Tensor,
-        run: Run,
-        choices: Sequence[tuple[int, float]],
-        direction: Tensor | None,
-    ) -> tuple[int, float, float]:
-        """Steps, rate and the noise's shift, by trials on held-out rows."""
-        model, scores = gradient.density.model, {}
-        hidden, rows = hold_out(model)
-        with reweighed(model, hidden):
-            for steps, rate in choices:
-                trial = self._follow(gradient, z, run, steps, rate)
-                draws = self._draws(model, trial, _TRIAL_DRAWS)
-                draws |= {k: v.expand(_TRIAL_DRAWS, *v.shape) for k, v in trial.points.items()}
-                shift, own = best_noise(model, draws, rows, direction)
-                scores[steps, rate, shift] = own
-        return first_good(scores)
-
-    def _draws(self, model: BoundModel, posterior: Posterior, count: int) -> dict[str, Tensor]:
-        push = self.pushforward(model, posterior)
-        return push.draw(balanced_normal(count, push.size))
-
-    def _follow(
+    def _fit_path(
         self, gradient: GradientKernel, z: Tensor, run: Run, steps: int, rate: float
     ) -> Posterior:
         """The Gaussian's arrays, with no draws yet."""
-        density, state = gradient.density, AdamState.at(z[None])
-        watched = steps if is_pretrained(density.model) else steps // 2
-        looks = min(watched, max(_LOOKS, self.rank))
-        plan = [Stretch(watched // looks, {"rate": rate})] * looks
-        plan.insert(0, Stretch(steps - watched // looks * looks, {"rate": rate}, keep=False))
+        density = gradient.density
+        averaged = steps if is_pretrained(density.model) else steps // 2
+        count = min(averaged, max(_SNAPSHOTS, self.rank))
+        burn_in = Segment(steps - averaged // count * count, {"rate": rate}, keep=False)
+        plan = [burn_in, *[Segment(averaged // count, {"rate": rate})] * count]
         mean, squares, losses = 0 * z.double(), 0 * z.double(), []
         last: deque[Tensor] = deque(maxlen=self.rank)
-        chains = Chains(gradient, adam_step, state, run.seeds(1), steps=gradient.calls)
-        with chains, run.progress.bar("SWAG", steps) as bar:
-            for seen, look in enumerate(chains.follow(plan, ["previous", "log_prob"], run, bar), 1):
-                change = look[0][0] - mean  # Welford's update: the mean can dwarf the spread.
-                mean = mean + change / seen
-                squares += change * (look[0][0] - mean)
-                last.append(look[0][0])
-                losses.append(-float(look[1]))
+        optimizer = Adam(gradient, z[None], run.seeds(1), steps=gradient.calls)
+        with optimizer, run.progress.bar("SWAG", steps) as bar:
+            for (point,), log_prob in optimizer.follow(plan, ["previous", "log_prob"], run, bar):
+                last.append(point)
+                losses.append(-float(log_prob))
+                change = point - mean  # Welford's update: the mean can dwarf the spread.
+                mean = mean + change / len(losses)
+                squares += change * (point - mean)
         if not (mean.isfinite().all() and squares.any()):
-            raise FitError("SWAG's path is not finite, or stands still. Lower its learning_rate.")
+            raise FitError("SWAG's path is not finite, or does not move. Lower its learning_rate.")
         n, mean = density.n_latent, mean.to(z.dtype)
         arrays = {
             "mean": mean[:n],
-            "sd": (squares[:n] / (looks - 1)).sqrt().to(z.dtype),
+            "sd": (squares[:n] / (count - 1)).sqrt().to(z.dtype),
             "deviations": (torch.stack(list(last)) - mean)[:, :n],
         }
-        return Posterior(
-            "approximation", {}, None, density.points(mean), {}, arrays, np.array(losses)
-        )
+        points = density.points(mean)
+        return Posterior("approximation", {}, points=points, arrays=arrays, losses=np.array(losses))

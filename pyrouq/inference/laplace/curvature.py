@@ -22,23 +22,15 @@ from pyrouq.inference.laplace.gaussian import (
     factor_precision,
 )
 from pyrouq.inference.laplace.linearized import Linearized
-from pyrouq.inference.optimize import chunks, entries
+from pyrouq.inference.nets import chunks, entries
 from pyrouq.protocols import BoundModel
 from pyrouq.protocols.abilities import layers_of
 from pyrouq.protocols.layers import Layer, wrapping
 
 _CHECKED_DRAWS = 100
-
-
-def hessian_of(slope: Tensor, z: Tensor) -> Tensor:
-    """From a gradient that was made with ``create_graph``, in float64."""
-    every = torch.arange(len(z), device=z.device)
-
-    def row(which: Tensor) -> Tensor:
-        return torch.autograd.grad(slope, z, (every == which).to(z), retain_graph=True)[0]
-
-    matrix = map_draws(row, every).double()
-    return (matrix + matrix.T) / 2
+_SAMPLES = 256
+_SMOOTH_KL = (td.ExponentialFamily, td.Categorical, td.MultivariateNormal)
+_STRIPE = 256
 
 
 def at_mode(density: Density, mode: Tensor) -> tuple[Gaussian, float]:
@@ -60,6 +52,17 @@ def at_mode(density: Density, mode: Tensor) -> tuple[Gaussian, float]:
     return gaussian, float(value.detach())
 
 
+def hessian_of(slope: Tensor, z: Tensor) -> Tensor:
+    """From a gradient that was made with ``create_graph``, in float64."""
+    every = torch.arange(len(z), device=z.device)
+
+    def row(which: Tensor) -> Tensor:
+        return torch.autograd.grad(slope, z, (every == which).to(z), retain_graph=True)[0]
+
+    matrix = map_draws(row, every).double()
+    return (matrix + matrix.T) / 2
+
+
 def divergence(density: Density, gaussian: Gaussian) -> float:
     """About KL(q ‖ posterior), from importance weights. It errs low."""
     noise = torch.randn_like(gaussian.mode.new_empty(_CHECKED_DRAWS, len(gaussian.mode)))
@@ -78,85 +81,6 @@ def _no_mode(reason: str) -> FitError:
     )
 
 
-_SAMPLES = 256
-_SMOOTH_KL = (td.ExponentialFamily, td.Categorical, td.MultivariateNormal)
-
-
-def fisher_root(
-    model: BoundModel, outputs: Tensor, batch: Batch, among: Tensor | slice = slice(None)
-) -> Tensor:
-    """``(row, k, k)`` R with RᵀR the row's information about these outputs."""
-    information = fisher(model, outputs, batch)[:, among][:, :, among]
-    if not information.isfinite().all():
-        raise FitError("The model's outputs are not finite at the mode. Check its scales.")
-    values, vectors = torch.linalg.eigh(information)
-    return values.clamp_min(0).sqrt()[..., None] * vectors.mT
-
-
-def fisher(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
-    """``(row, k, k)`` in float64: E ∇log p(y | outputs) ∇log p(y | outputs)ᵀ, times the weight."""
-    outputs = outputs.detach().double()
-    with torch.enable_grad():
-        try:
-            try:
-                information = _from_kl(model, outputs, batch)
-            except NotImplementedError:
-                information = _from_samples(model, outputs, batch)
-        except UnsupportedError:
-            information = _from_loss(model, outputs, batch)
-    return information if batch.weights is None else information * batch.weights[:, None, None]
-
-
-def _from_kl(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
-    """It is the Hessian of the KL divergence from where the outputs are, and so exact."""
-    moved = outputs.clone().requires_grad_()
-    here, there = (model.component(o, batch).distribution() for o in (outputs, moved))
-    if not isinstance(handlers.unwrapped(here), _SMOOTH_KL):
-        raise NotImplementedError
-    (slope,) = torch.autograd.grad(td.kl_divergence(here, there).sum(), moved, create_graph=True)
-    columns = [torch.autograd.grad(s.sum(), moved, retain_graph=True)[0] for s in slope.unbind(-1)]
-    return torch.stack(columns, -1)
-
-
-def _from_samples(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
-    many = outputs.expand(_SAMPLES, *outputs.shape).clone().requires_grad_()
-    component = model.component(many, batch)
-    (scores,) = torch.autograd.grad(component.log_prob(component.sample().detach()).sum(), many)
-    scores = scores.nan_to_num(0.0, 0.0, 0.0)
-    return torch.einsum("sri,srj->rij", scores, scores) / _SAMPLES
-
-
-def _from_loss(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
-    """A head with no density has only the gradient of its loss at the observed y."""
-    outputs = outputs.clone().requires_grad_()
-    (scores,) = torch.autograd.grad(terms_at(model, outputs, batch).sum(), outputs)
-    return torch.diag_embed(scores**2)
-
-
-_STRIPE = 256
-
-
-def _roots(net: Linearized, index: Tensor) -> Iterator[Tensor]:
-    """Blocks of rows of B, where the curvature in z[index] is BᵀB."""
-    model = net.model
-    for rows in chunks(model, net.rows_at_once(len(index))):
-        batch = model.batch.take(rows)
-        outputs, slopes = net.jacobian(batch, None if len(index) == len(net.mode) else index)
-        moved = slopes.any(-1).any(0)  # A head's own outputs, say, do not depend on the weights.
-        if not moved.any():
-            continue
-        root = fisher_root(model, outputs, batch, moved).to(slopes)
-        slopes = slopes if moved.all() else slopes[:, moved]
-        yield (root * slopes if root.shape[1] == 1 else root @ slopes).flatten(0, 1)
-
-
-def diagonal(net: Linearized, index: Tensor) -> list[Curvature]:
-    values = net.mode.new_zeros(len(index), dtype=torch.float64)
-    for root in _roots(net, index) if len(index) else ():
-        values += root.square_().sum(0)
-    return [Diagonal(index, values)] if len(index) else []
-
-
 def full(net: Linearized, index: Tensor) -> list[Curvature]:
     size = len(index)
     kept: list[Tensor] = []
@@ -171,13 +95,34 @@ def full(net: Linearized, index: Tensor) -> list[Curvature]:
     return [Dense(index, matrix, torch.cat(kept) if kept else None)]
 
 
+def diagonal(net: Linearized, index: Tensor) -> list[Curvature]:
+    values = net.mode.new_zeros(len(index), dtype=torch.float64)
+    for root in _roots(net, index) if len(index) else ():
+        values += root.square_().sum(0)
+    return [Diagonal(index, values)] if len(index) else []
+
+
+def _roots(net: Linearized, index: Tensor) -> Iterator[Tensor]:
+    """Blocks of rows of B, where the curvature in z[index] is BᵀB."""
+    model = net.model
+    for rows in chunks(model, net.rows_at_once(len(index))):
+        batch = model.batch.take(rows)
+        outputs, slopes = net.jacobian(batch, None if len(index) == len(net.mode) else index)
+        moved = slopes.any(-1).any(0)  # A head's own outputs, say, do not depend on the weights.
+        if not moved.any():
+            continue
+        root = _fisher_root(model, outputs, batch, moved).to(slopes)
+        slopes = slopes if moved.all() else slopes[:, moved]
+        yield (root * slopes if root.shape[1] == 1 else root @ slopes).flatten(0, 1)
+
+
 def kronecker(net: Linearized, index: Tensor) -> list[Curvature]:
     """One block for each layer (Ritter, Botev and Barber 2018), and a diagonal for other sites.
 
     A layer's block is (Σ gᵀg) ⊗ mean(aaᵀ), over its inputs a and the slopes g of its outputs. Each
     position of a convolution or a sequence counts as a row.
     """
-    layers = {layer.name: layer for layer in factorable(net)}
+    layers = {layer.name: layer for layer in _factorable(net)}
     outputs: dict[str, Tensor] = {}
     inputs: dict[str, Tensor] = {}
     counts = dict.fromkeys(layers, 0)
@@ -191,7 +136,7 @@ def kronecker(net: Linearized, index: Tensor) -> list[Curvature]:
     return [*blocks, *diagonal(net, index[~torch.isin(index, covered)])]
 
 
-def factorable(net: Linearized) -> list[Layer]:
+def _factorable(net: Linearized) -> list[Layer]:
     """Layers whose weight is a site of its own, used once, and not bounded."""
 
     def plain(name: str | None) -> bool:
@@ -233,7 +178,7 @@ def _passes(
         return
     totals = dict.fromkeys(seen, torch.zeros((), dtype=torch.float64))
     results = [result for _, result in seen.values()]
-    for direction in fisher_root(net.model, outputs, batch).to(outputs).unbind(1):
+    for direction in _fisher_root(net.model, outputs, batch).to(outputs).unbind(1):
         slopes = torch.autograd.grad(outputs, results, direction, True, materialize_grads=True)
         for name, slope in zip(seen, slopes, strict=True):
             g = _by_position(layers[name], slope)
@@ -251,3 +196,54 @@ def _passes(
 def _by_position(layer: Layer, values: Tensor) -> Tensor:
     values = values.movedim(1, -1) if layer.kind == "conv" else values
     return values.reshape(-1, values.shape[-1])
+
+
+def fisher(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
+    """``(row, k, k)`` in float64: E ∇log p(y | outputs) ∇log p(y | outputs)ᵀ, times the weight."""
+    outputs = outputs.detach().double()
+    with torch.enable_grad():
+        try:
+            try:
+                information = _from_kl(model, outputs, batch)
+            except NotImplementedError:
+                information = _from_samples(model, outputs, batch)
+        except UnsupportedError:
+            information = _from_loss(model, outputs, batch)
+    return information if batch.weights is None else information * batch.weights[:, None, None]
+
+
+def _fisher_root(
+    model: BoundModel, outputs: Tensor, batch: Batch, among: Tensor | slice = slice(None)
+) -> Tensor:
+    """``(row, k, k)`` R with RᵀR the row's information about these outputs."""
+    information = fisher(model, outputs, batch)[:, among][:, :, among]
+    if not information.isfinite().all():
+        raise FitError("The model's outputs are not finite at the mode. Check its scales.")
+    values, vectors = torch.linalg.eigh(information)
+    return values.clamp_min(0).sqrt()[..., None] * vectors.mT
+
+
+def _from_kl(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
+    """It is the Hessian of the KL divergence from where the outputs are, and so exact."""
+    moved = outputs.clone().requires_grad_()
+    here, there = (model.component(o, batch).distribution() for o in (outputs, moved))
+    if not isinstance(handlers.unwrapped(here), _SMOOTH_KL):
+        raise NotImplementedError
+    (slope,) = torch.autograd.grad(td.kl_divergence(here, there).sum(), moved, create_graph=True)
+    columns = [torch.autograd.grad(s.sum(), moved, retain_graph=True)[0] for s in slope.unbind(-1)]
+    return torch.stack(columns, -1)
+
+
+def _from_samples(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
+    many = outputs.expand(_SAMPLES, *outputs.shape).clone().requires_grad_()
+    component = model.component(many, batch)
+    (scores,) = torch.autograd.grad(component.log_prob(component.sample().detach()).sum(), many)
+    scores = scores.nan_to_num(0.0, 0.0, 0.0)
+    return torch.einsum("sri,srj->rij", scores, scores) / _SAMPLES
+
+
+def _from_loss(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
+    """A head with no density has only the gradient of its loss at the observed y."""
+    outputs = outputs.clone().requires_grad_()
+    (scores,) = torch.autograd.grad(terms_at(model, outputs, batch).sum(), outputs)
+    return torch.diag_embed(scores**2)

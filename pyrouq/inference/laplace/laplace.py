@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,126 +17,26 @@ from pyrouq.errors import InputError, UnsupportedError, notice
 from pyrouq.inference.guides.family import JointGuide, Sample
 from pyrouq.inference.holdout import LEAST_ROWS, can_hold_out
 from pyrouq.inference.laplace.curvature import at_mode, divergence
-from pyrouq.inference.laplace.evidence import Sharpened
+from pyrouq.inference.laplace.evidence import ScaledPrior
 from pyrouq.inference.laplace.gaussian import Gaussian
 from pyrouq.inference.laplace.linearized import Linearized
-from pyrouq.inference.laplace.training import Trainer, evidence_at, restrain
+from pyrouq.inference.laplace.training import Trainer, evidence_at, strengthen_prior
 from pyrouq.inference.mcmc.sampler import fit_points
-from pyrouq.inference.method import Method, Pushforward, Run, balanced_normal, draw_count
-from pyrouq.inference.optimize import find_modes, given_mode
+from pyrouq.inference.method import (
+    Method,
+    Pushforward,
+    Run,
+    draw_count,
+    with_draws,
+)
+from pyrouq.inference.nets import given_mode
+from pyrouq.inference.optimize import find_modes
 from pyrouq.inference.vi import SVI
 from pyrouq.protocols import BoundModel, Outputs, Posterior
 from pyrouq.protocols.abilities import UserProgram, is_pretrained, layers_of, own_guide
 
-
-class Found(NamedTuple):
-    """`log_density` is at the Gaussian's centre."""
-
-    gaussian: Gaussian
-    log_density: float
-    points: dict[str, Tensor]
-    losses: np.ndarray | None
-    info: dict[str, Any]
-    problems: list[str]
-
-
-class _Centre(NamedTuple):
-    z: Tensor
-    losses: np.ndarray | None = None
-    evaluations: int = 0
-
-
-@dataclass(frozen=True)
-class Search:
-    """`steps` and `batch_size` are the optimiser's."""
-
-    run: Run
-    steps: int | None
-    batch_size: int | None
-
-    def exact(self, density: Density) -> Found:
-        """The Hessian at the best of three modes, with point sites held."""
-        held, before = density, 0
-        if is_pretrained(density.model):
-            z = given_mode(density)
-            held, centre = density.holding(density.points(z)), _Centre(z[: density.n_latent])
-        else:
-            if density.model.points:
-                points, before = fit_points(density, self.run)
-                held = density.holding(points)
-            centre = self._mode(held, 3)
-        gaussian, value = at_mode(held, centre.z)
-        problems = []
-        if not (gap := divergence(held, gaussian)) < 1 + len(centre.z) / 20:
-            problems.append(
-                f"The posterior is far from Gaussian (a divergence of at least {gap:.1f} nats), so "
-                "the spreads may be wrong. Use method='nuts' or 'flow'."
-            )
-        density.kernels.update(held.kernels)
-        info = {"gradient_evaluations": before + centre.evaluations}
-        return Found(gaussian, value, dict(held.fixed), centre.losses, info, problems)
-
-    def gauss_newton(self, plain: Density, form: str, tune: str | bool, linearized: bool) -> Found:
-        """A net is tuned as it trains, or afterwards if it was trained already."""
-        model = plain.model
-        density, shift = Sharpened(model, plain.compile, kernels=plain.kernels), 0.0
-        if is_pretrained(model):
-            centre = _Centre(given_mode(density))
-        elif own_guide(model) is not None:
-            centre = self._guide_mean(plain)
-        elif tune:
-            trainer = Trainer(plain, form, self.run, self.steps, self.batch_size)
-            z = trainer.by_evidence() if tune == "evidence" else trainer.by_holdout()
-            density, centre = trainer.density, _Centre(z, trainer.losses, trainer.evaluations)
-        else:
-            centre = self._mode(density, 1)
-        evidence = evidence_at(density, centre.z, form)
-        if tune and is_pretrained(model):
-            factor, shift = evidence.best()
-            density.factor.fill_(factor)
-            if model.target.classes and linearized:
-                restrain(evidence)
-        info: dict[str, Any] = {"gradient_evaluations": centre.evaluations}
-        if tune:
-            info["prior_precision_factor"] = factor = float(density.factor)
-            notice(
-                f"Laplace multiplied the precision of the normal priors by {factor:.3g}, chosen "
-                f"by {tune}. A larger factor moves uncertainty from epistemic to aleatoric. Pass "
-                "uq.Laplace(tune=False) to keep the prior as given."
-            )
-        problems = []
-        if reason := model.not_a_likelihood:
-            problems.append(
-                f"The model is no likelihood ({reason}), so the width of this Gaussian is a "
-                "heuristic. Check it on held-out rows, or use method='ensemble'."
-            )
-        gaussian = evidence.gaussian(shift)
-        value = evidence.log_density(gaussian.mode)
-        return Found(gaussian, value, density.points(centre.z), centre.losses, info, problems)
-
-    def _mode(self, density: Density, tries: int) -> _Centre:
-        modes = find_modes(density, tries, self.run, steps=self.steps, batch_size=self.batch_size)
-        best = int(modes.losses[-1].argmin())
-        return _Centre(modes.z[best], modes.losses[:, best], modes.evaluations)
-
-    def _guide_mean(self, density: Density) -> _Centre:
-        notice(
-            "Laplace is centred on the mean of the model's own guide, as the joint mode of "
-            "whitened values overstates a kernel's variance."
-        )
-        fitted = SVI(steps=self.steps, batch_size=self.batch_size, draws=200).run(density, self.run)
-        nodes = density.model.example_trace.nodes
-        means = {
-            name: biject_to(nodes[name]["fn"].support).inv(draws[0]).mean(0)
-            for name, draws in fitted.samples.items()
-        }
-        z = density.layout.join(means | fitted.points, density.model.dtype)
-        return _Centre(z, fitted.losses, fitted.info["gradient_evaluations"])
-
-
 MAX_DENSE = 10_000
 """Latent values in a dense covariance: 0.8 GB a copy in float64, and about 3 GB at the peak."""
-
 _DENSE_BY_DEFAULT = 3_000
 
 
@@ -239,7 +139,7 @@ class Laplace(Method, stored_as="inference.Laplace"):
 
     def run(self, density: Density, run: Run) -> Posterior:
         model, form = density.model, self._form(density.model)
-        search = Search(run, self.steps, self.batch_size)
+        search = _ModeSearch(run, self.steps, self.batch_size)
         if form == "exact":
             found = search.exact(density)
         else:
@@ -251,13 +151,16 @@ class Laplace(Method, stored_as="inference.Laplace"):
             log_q = float(gaussian.log_prob(torch.zeros_like(gaussian.mode)))
             info["log_marginal_likelihood"] = found.log_density - log_q - _log_units(model)
         posterior = Posterior(
-            "approximation", {}, None, found.points, {}, gaussian.arrays(), found.losses, info
+            "approximation",
+            {},
+            points=found.points,
+            arrays=gaussian.arrays(),
+            losses=found.losses,
+            info=info,
+            problems=tuple(found.problems),
         )
-        size = len(gaussian.mode)
-        noise = balanced_normal(draw_count(self.draws, size), size)
-        draws = self.pushforward(model, posterior).draw(noise)
-        draws = {name: value[None] for name, value in draws.items()}
-        return replace(posterior, samples=draws, problems=tuple(found.problems))
+        count = draw_count(self.draws, len(gaussian.mode))
+        return with_draws(posterior, self.pushforward(model, posterior).sample(count))
 
     def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
         if not self._linearizes(model):
@@ -299,6 +202,115 @@ class Laplace(Method, stored_as="inference.Laplace"):
 
     def _linearizes(self, model: BoundModel) -> bool:
         return self._form(model) != "exact" if self.linearize is None else self.linearize
+
+
+class _Approximation(NamedTuple):
+    """`log_density` is at the Gaussian's centre."""
+
+    gaussian: Gaussian
+    log_density: float
+    points: dict[str, Tensor]
+    losses: np.ndarray | None
+    info: dict[str, Any]
+    problems: list[str]
+
+
+class _Centre(NamedTuple):
+    z: Tensor
+    losses: np.ndarray | None = None
+    evaluations: int = 0
+
+
+@dataclass(frozen=True)
+class _ModeSearch:
+    """Finds the centre, and the Gaussian there. `steps` and `batch_size` are the optimiser's."""
+
+    run: Run
+    steps: int | None
+    batch_size: int | None
+
+    def exact(self, density: Density) -> _Approximation:
+        """The Hessian at the best of three modes, with point sites held."""
+        held, before = density, 0
+        if is_pretrained(density.model):
+            z = given_mode(density)
+            held, centre = density.holding(density.points(z)), _Centre(z[: density.n_latent])
+        else:
+            if density.model.points:
+                points, before = fit_points(density, self.run)
+                held = density.holding(points)
+            centre = self._mode(held, 3)
+        gaussian, value = at_mode(held, centre.z)
+        problems = []
+        if not (gap := divergence(held, gaussian)) < 1 + len(centre.z) / 20:
+            problems.append(
+                f"The posterior is far from Gaussian (a divergence of at least {gap:.1f} nats), so "
+                "the spreads may be wrong. Use method='nuts' or 'flow'."
+            )
+        density.kernels.update(held.kernels)
+        info = {"gradient_evaluations": before + centre.evaluations}
+        return _Approximation(gaussian, value, dict(held.fixed), centre.losses, info, problems)
+
+    def gauss_newton(
+        self, plain: Density, form: str, tune: str | bool, linearized: bool
+    ) -> _Approximation:
+        """A net is tuned as it trains, or afterwards if it was trained already."""
+        model = plain.model
+        density, shift = ScaledPrior(model, plain.compile, kernels=plain.kernels), 0.0
+        if is_pretrained(model):
+            centre = _Centre(given_mode(density))
+        elif own_guide(model) is not None:
+            centre = self._guide_mean(plain)
+        elif tune:
+            trainer = Trainer(plain, form, self.run, self.steps, self.batch_size)
+            z = trainer.by_evidence() if tune == "evidence" else trainer.by_holdout()
+            density, centre = trainer.density, _Centre(z, trainer.losses, trainer.evaluations)
+        else:
+            centre = self._mode(density, 1)
+        evidence = evidence_at(density, centre.z, form)
+        if tune and is_pretrained(model):
+            factor, shift = evidence.best()
+            density.factor.fill_(factor)
+            if model.target.classes and linearized:
+                strengthen_prior(evidence)
+        info: dict[str, Any] = {"gradient_evaluations": centre.evaluations}
+        if tune:
+            info["prior_precision_factor"] = factor = float(density.factor)
+            notice(
+                f"Laplace multiplied the precision of the normal priors by {factor:.3g}, chosen "
+                f"by {tune}. A larger factor moves uncertainty from epistemic to aleatoric. Pass "
+                "uq.Laplace(tune=False) to keep the prior as given."
+            )
+        problems = []
+        if reason := model.not_a_likelihood:
+            problems.append(
+                f"The model is no likelihood ({reason}), so the width of this Gaussian is a "
+                "heuristic. Check it on held-out rows, or use method='ensemble'."
+            )
+        gaussian = evidence.gaussian(shift)
+        value = evidence.log_density(gaussian.mode)
+        return _Approximation(
+            gaussian, value, density.points(centre.z), centre.losses, info, problems
+        )
+
+    def _mode(self, density: Density, tries: int) -> _Centre:
+        modes = find_modes(density, tries, self.run, steps=self.steps, batch_size=self.batch_size)
+        best = int(modes.losses[-1].argmin())
+        return _Centre(modes.z[best], modes.losses[:, best], modes.evaluations)
+
+    def _guide_mean(self, density: Density) -> _Centre:
+        notice(
+            "Laplace is centred on the mean of the model's own guide, as the joint mode of "
+            "whitened values overstates a kernel's variance."
+        )
+        fitted = SVI(steps=self.steps, batch_size=self.batch_size, draws=200).run(density, self.run)
+        nodes = density.model.example_trace.nodes
+        means = {
+            name: biject_to(nodes[name]["fn"].support).inv(draws[0]).mean(0)
+            for name, draws in fitted.samples.items()
+        }
+        z = density.layout.join(means | fitted.points, density.model.dtype)
+        return _Centre(z, fitted.losses, fitted.info["gradient_evaluations"])
 
 
 def _log_units(model: BoundModel) -> float:

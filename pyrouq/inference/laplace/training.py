@@ -18,39 +18,40 @@ from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.errors import FitError, notice
 from pyrouq.inference.holdout import (
-    clearly_better,
-    hold_out,
+    Holdout,
+    Trial,
+    first_good,
     output_scores,
     past_the_best,
-    reweighable,
-    reweighed,
+    reweightable,
 )
-from pyrouq.inference.laplace.evidence import Evidence, Sharpened
+from pyrouq.inference.laplace.evidence import Evidence, ScaledPrior
 from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.method import Run, balanced_normal
-from pyrouq.inference.optimize import adam, chunks, default_batch_size
+from pyrouq.inference.nets import chunks
+from pyrouq.inference.optimize import adam, default_batch_size
 from pyrouq.protocols.abilities import layers_of
 
-_WATCHED_ROWS, _MOST_BLUR = 100, 0.1  # The second is in nats a row.
+_SCORED_ROWS, _MOST_LOSS = 100, 0.1  # The second is in nats a row.
 _FACTORS = (27.0, 9.0, 3.0, 1.0, 0.3, 0.1)
-_STEPS, _EVIDENCE_TURNS, _FIRST_SPREAD = 500, 7, 0.3
+_STEPS, _EVIDENCE_ROUNDS, _FIRST_SPREAD = 500, 7, 0.3
 _MOST_OUTPUTS, _DRAWS, _DENSE_WHILE_TRAINING = 6, 400, 1000
 
 
 @dataclass(frozen=True, eq=False)
-class _Averaged(Shifted, Sharpened):
-    pass
+class _Averaged(Shifted, ScaledPrior):
+    """A scaled prior, with each row's log-likelihood averaged over its sigma points."""
 
 
-def evidence_at(density: Sharpened, z: Tensor, form: str) -> Evidence:
+def evidence_at(density: ScaledPrior, z: Tensor, form: str) -> Evidence:
     if not z.isfinite().all():
-        raise FitError("The search for the mode left the finite numbers. Scale the data.")
+        raise FitError("The weights at the mode are not finite. Scale the data.")
     held = replace(density, fixed=density.points(z), kernels={})
     return Evidence(Linearized(held, z[: density.n_latent].clone()), form)
 
 
 class Trainer:
-    """Takes turns at the weights and at the posterior spread of each row's outputs.
+    """Alternates between the weights and the posterior spread of each row's outputs.
 
     Attributes
     ----------
@@ -61,8 +62,8 @@ class Trainer:
     def __init__(
         self, plain: Density, form: str, run: Run, steps: int | None, batch_size: int | None
     ) -> None:
-        model = reweighable(plain).model if plain.model.independent_rows else plain.model
-        self.density = trained = Sharpened(model, plain.compile, kernels=plain.kernels)
+        model = reweightable(plain).model if plain.model.independent_rows else plain.model
+        self.density = trained = ScaledPrior(model, plain.compile, kernels=plain.kernels)
         large = plain.n_latent > _DENSE_WHILE_TRAINING and layers_of(model)
         self.form, self.run = "kronecker" if large and form == "full" else form, run
         batch_size = batch_size or default_batch_size(model.batch.n_rows)
@@ -79,33 +80,30 @@ class Trainer:
         self.evaluations, self.losses = 0, np.zeros(0)
 
     def by_evidence(self) -> Tensor:
-        """Set the factor to the marginal likelihood's best after each turn (Immer et al. 2021)."""
-        z = self._turns(None, 1.0, 1)
-        for _ in range(_EVIDENCE_TURNS):
-            z = self._turns(z, self._evidence(z).best(noise=False)[0], 1)
+        """Set the factor to the marginal likelihood's best after each round (Immer et al. 2021)."""
+        z = self._rounds(None, 1.0, 1)
+        for _ in range(_EVIDENCE_ROUNDS):
+            z = self._rounds(z, self._evidence(z).best(noise=False)[0], 1)
         return z
 
     def by_holdout(self) -> Tensor:
-        """Weaken the prior until held-out rows object, and then train on all the rows."""
-        model, tried = self.density.model, []
-        hidden, rows = hold_out(model)
-        with reweighed(model, hidden):
-            for factor in _FACTORS:
-                z = self._turns(None, factor, 3)
-                tried.append((_held_out_scores(self._evidence(z), rows), z, factor))
-                best = max((scores for scores, _, _ in tried), key=Tensor.mean)
-                if past_the_best(best, tried[-1][0]):
-                    break
-        _, z, factor = next(t for t in tried if not clearly_better(best, t[0]))
-        return self._turns(z, factor, 2)
+        """Weaken the prior until the held-out score falls, and then train on all the rows."""
+        holdout = Holdout.split(self.density.model)
+
+        def trial(factor: float) -> Trial[tuple[Tensor, float]]:
+            z = self._rounds(None, factor, 3)
+            return Trial((z, factor), _predictive_scores(self._evidence(z), holdout.rows))
+
+        z, factor = first_good(holdout.search(_FACTORS, trial, past_the_best)).result
+        return self._rounds(z, factor, 2)
 
     def _evidence(self, z: Tensor) -> Evidence:
         return evidence_at(self.density, z, self.form)
 
-    def _turns(self, z: Tensor | None, factor: float, turns: int) -> Tensor:
+    def _rounds(self, z: Tensor | None, factor: float, rounds: int) -> Tensor:
         """From `z`, or from the beginning."""
         self.density.factor.fill_(factor)
-        for _ in range(turns):
+        for _ in range(rounds):
             if self.offsets is not None and z is None:
                 # A wide spread keeps the net from giving up on hard rows before it has a mean.
                 axes = _FIRST_SPREAD * self.width**0.5 * torch.eye(self.width)
@@ -122,18 +120,18 @@ class Trainer:
         return z
 
 
-def restrain(evidence: Evidence) -> None:
+def strengthen_prior(evidence: Evidence) -> None:
     """Strengthen the prior until a classifier is again about as sure of its rows as it was.
 
     Rows that are fitted perfectly have almost no curvature, so the evidence takes a very wide
     prior, and the draws' logits then swamp the net's own.
     """
     model = evidence.net.model
-    every = -(-model.batch.n_rows // _WATCHED_ROWS) if model.independent_rows else 1
+    every = -(-model.batch.n_rows // _SCORED_ROWS) if model.independent_rows else 1
     rows = model.batch.take(slice(None, None, every))
     own = output_scores(model, evidence.outputs[None, ::every], rows).mean()
     for _ in range(30):
-        if _held_out_scores(evidence, rows).mean() > own - _MOST_BLUR:
+        if _predictive_scores(evidence, rows).mean() > own - _MOST_LOSS:
             return
         evidence.net.density.factor.mul_(2)  # type: ignore[attr-defined]
         notice(
@@ -141,7 +139,7 @@ def restrain(evidence: Evidence) -> None:
         )
 
 
-def _held_out_scores(evidence: Evidence, rows: Batch) -> Tensor:
+def _predictive_scores(evidence: Evidence, rows: Batch) -> Tensor:
     """Each row's log density under the linearised predictive."""
     net = evidence.net
     draws = net.constrain(evidence.gaussian().push(balanced_normal(_DRAWS, len(net.mode))))

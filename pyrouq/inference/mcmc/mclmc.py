@@ -18,10 +18,10 @@ from pyrouq.compiler import Density, compile_gradient
 from pyrouq.core.settings import require_counts, require_positive
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.errors import FitError
-from pyrouq.inference.mcmc.chains import Chains, Look, Stretch
-from pyrouq.inference.mcmc.sampler import Sampler, Samples, net_starts, report_stuck, stuck_chains
+from pyrouq.inference.chains import Chains, Segment, Snapshot
+from pyrouq.inference.mcmc.sampler import Sampler, Samples, report_stuck, stuck_chains
 from pyrouq.inference.method import Run
-from pyrouq.inference.optimize import find_modes
+from pyrouq.inference.optimize import find_modes, net_starts
 from pyrouq.protocols.abilities import row_cost
 
 LEAST_DIM = 3
@@ -202,14 +202,14 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
         target = self.energy_error or kind.mclmc_energy_error
         state = initial(starts, scale.to(starts.dtype), 0.01, length, target)
 
-        kept: list[Look] = []
+        kept: list[Snapshot] = []
         restarted: set[int] = set()
         chains = Chains(gradient, step, state, run.seeds(n), steps=steps, noise_size=dim)
         with chains, run.progress.bar("MCLMC", steps) as bar:
 
-            def looks(count: int, steps: int, fields: tuple[str, ...]) -> Iterator[Look]:
+            def looks(count: int, steps: int, fields: tuple[str, ...]) -> Iterator[Snapshot]:
                 """These fields after each `steps`, and the mean error and undone share of those."""
-                plan = [Stretch(steps, {"error": 0, "rejected": 0})] * count
+                plan = [Segment(steps, {"error": 0, "rejected": 0})] * count
                 for *now, error, undone in chains.follow(plan, (*fields, *_SUMS), run, bar):
                     yield *now, error / steps, undone / steps
 
@@ -276,7 +276,7 @@ def _net_sizes(density: Density, chains: int | None) -> tuple[int, int, int]:
     return chains, draws, int(steps / draws)
 
 
-def _stacked(looks: list[Look]) -> list[Tensor]:
+def _stacked(looks: list[Snapshot]) -> list[Tensor]:
     """Each quantity as ``(chain, time, ...)``."""
     return [torch.stack(quantity, 1) for quantity in zip(*looks, strict=True)]
 

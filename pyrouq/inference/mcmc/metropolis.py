@@ -11,7 +11,7 @@ from pyrouq.compiler import Density, compile_gradient
 from pyrouq.core.settings import require_counts, require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.data.limits import require_room_for_draws
-from pyrouq.inference.mcmc.chains import Chains, Stretch
+from pyrouq.inference.chains import Chains, Segment
 from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points
 from pyrouq.inference.method import Run
 
@@ -113,10 +113,10 @@ class Metropolis(Sampler, stored_as="inference.Metropolis"):
                 left = self.warmup
                 for share in () if self.step_size else _WINDOWS:
                     left -= (count := int(share * self.warmup))
-                    plan = [Stretch(thin, {"learning": 0.2})] * count
+                    plan = [Segment(thin, {"learning": 0.2})] * count
                     _reshape(state, [seen for (seen,) in chains.follow(plan, ["z"], run, bar)])
-                plan = [Stretch(left * thin, {"learning": 0 if self.step_size else 0.03}, False)]
-                plan += [Stretch(thin, {"learning": 0, "accepted": 0})] * self.draws
+                plan = [Segment(left * thin, {"learning": 0 if self.step_size else 0.03}, False)]
+                plan += [Segment(thin, {"learning": 0, "accepted": 0})] * self.draws
                 for look in chains.follow(plan, ["z", "log_prob", "accepted"], run, bar):
                     looks.append(look)
             except KeyboardInterrupt:

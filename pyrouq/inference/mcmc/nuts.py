@@ -16,7 +16,7 @@ from pyrouq.compiler.gradient import PicklableGradient
 from pyrouq.core.executors import map_jobs
 from pyrouq.core.settings import require_counts, require_one_of, require_positive
 from pyrouq.data.limits import require_room_for_draws
-from pyrouq.inference.loop import threads_for
+from pyrouq.inference.chains import threads_for
 from pyrouq.inference.mcmc import nutpie_driver, pyro_driver
 from pyrouq.inference.mcmc.nutpie_driver import Chain
 from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points

@@ -12,10 +12,10 @@ from pyrouq.compiler import Density, compile_gradient
 from pyrouq.core.settings import require_counts, require_positive
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.errors import FitError, InputError
-from pyrouq.inference.mcmc.chains import Chains, Look, Stretch
-from pyrouq.inference.mcmc.sampler import Sampler, Samples, net_starts, report_stuck, stuck_chains
+from pyrouq.inference.chains import Chains, Segment, Snapshot
+from pyrouq.inference.mcmc.sampler import Sampler, Samples, report_stuck, stuck_chains
 from pyrouq.inference.method import Run
-from pyrouq.inference.optimize import find_modes
+from pyrouq.inference.optimize import find_modes, net_starts
 from pyrouq.protocols.abilities import row_cost
 
 _STEPS_PER_LOOK = 25
@@ -132,12 +132,12 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
         state = State(*fields, each.double() + 0, each + 0)
         peak = self.step_size or kind.sghmc_step_size
 
-        kept: list[Look] = []
+        kept: list[Snapshot] = []
         chains = Chains(gradient, step, state, run.seeds(n), steps=steps, noise_size=density.dim)
-        plan = [Stretch(20, {"forgetting": 0.2}, False)]  # With no step, this measures the mass.
+        plan = [Segment(20, {"forgetting": 0.2}, False)]  # With no step, this measures the mass.
         for count, height, keep in _schedule(steps, draws, self.cycles):
             values = {"step_size": peak * height, "forgetting": 0 if keep else 0.002}
-            plan.append(Stretch(count, values | {"log_prob": 0, "undone": 0}, keep))
+            plan.append(Segment(count, values | {"log_prob": 0, "undone": 0}, keep))
         with chains, run.progress.bar("SGHMC", sum(stretch.steps for stretch in plan)) as bar:
             try:
                 looks = chains.follow(
@@ -166,7 +166,7 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
 
 
 def _schedule(steps: int, draws: int, cycles: int) -> list[tuple[int, float, bool]]:
-    """Stretches of (steps, step size over its peak, whether a draw is kept at the end).
+    """Segments of (steps, step size over its peak, whether a draw is kept at the end).
 
     In each cycle the step size falls along half a cosine for 60% of the time, and then stays low.
     """

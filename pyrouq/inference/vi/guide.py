@@ -17,48 +17,148 @@ from pyrouq.errors import InputError
 from pyrouq.inference import guides
 from pyrouq.inference.guides.family import Family, Start
 from pyrouq.inference.method import Pushforward, Run
-from pyrouq.inference.optimize import adam, lbfgs, net_modes
+from pyrouq.inference.nets import given_mode
+from pyrouq.inference.optimize import adam, find_modes, lbfgs
 from pyrouq.inference.vi.elbo import Elbo, Guided
-from pyrouq.inference.vi.training import Trained
 from pyrouq.protocols import BoundModel, Posterior
 from pyrouq.protocols.abilities import UserProgram, is_pretrained, layers_of, own_guide
 
-_NET_SD, _BLIND_SD = 0.03, 0.1
+_NET_SD, _FALLBACK_SD = 0.03, 0.1
 _NET_STEPS = 400  # Longer, and a heteroscedastic net has given up on its hardest rows for good.
 _MOST_MEASURED, _MOST_ROWS = 2_000, 200_000
 _TRIES = 8
 _MINOR = 3.0  # A mode with this much less log mass than the best is passed over.
+GuideSetting = str | Family | Callable[[Callable[..., Any]], Callable[..., Any]] | None
 
 
-class Beginning(NamedTuple):
+@dataclass(frozen=True)
+class GuideChoice:
+    """What ``SVI(guide=setting)`` means for one model."""
+
+    model: BoundModel
+    setting: GuideSetting
+
+    @property
+    def family(self) -> Family | None:
+        """None where the guide is the user's or the model's."""
+        if self.setting is None:
+            return guides.MeanField() if own_guide(self.model) is None else None
+        if isinstance(self.setting, str):
+            return guides.NAMED[self.setting]
+        return self.setting if isinstance(self.setting, Family) else None
+
+    @property
+    def name(self) -> str:
+        return self.family.name if self.family else "custom" if self.setting else "model"
+
+    @property
+    def estimator(self) -> str:
+        """The default: local reparameterisation, for a net on which it is unbiased."""
+        layers = layers_of(self.model)
+        flat = layers and all(x.kind == "linear" and len(x.input_shape) == 1 for x in layers)
+        exact = flat and self.family == guides.MeanField()
+        return self.model.kind.svi_estimator if exact else "plain"
+
+    def guided(self, start: Start | None) -> Guided:
+        if family := self.family:
+            return Guided(family(self.model.program, start))
+        if not callable(self.setting):
+            return Guided(own_guide(self.model))  # type: ignore[arg-type]
+        if isinstance(model := self.model, UserProgram):
+            return Guided(_users_guide(self.setting, model.guide_model()), model.guide_arguments)
+        return Guided(_users_guide(self.setting, model.program))
+
+    def fitted(self, posterior: Posterior) -> Callable[[Batch], Any]:
+        model = self.model
+        with isolated(0, model.dtype), poutine.block():
+            elbo = Elbo(model, guided=self.guided(_start_in(posterior)))
+            parameters = elbo.parameters
+
+        def guide(batch: Batch) -> Any:
+            with parameters.using(posterior.arrays | posterior.points):
+                return elbo.guided.draw(batch, model.example)
+
+        return guide
+
+    def pushforward(self, posterior: Posterior) -> Pushforward | None:
+        model, family, start = self.model, self.family, _start_in(posterior)
+        if family is None or start is None:
+            return None
+        size, held = family.n_noise(start), Density(model).holding(posterior.points)
+        parameters = Points(lambda: family.push(start.unit.new_zeros(size), start))
+
+        def draw(noise: Tensor) -> dict[str, Tensor]:
+            with parameters.using(posterior.arrays), torch.no_grad():
+                z = map_draws(
+                    lambda row: family.push(row, start)[0], noise.to(start.unit.device, model.dtype)
+                )
+            return held.constrain(z)
+
+        return Pushforward(size, draw)
+
+
+def _users_guide(factory: Callable[..., Any], program: Callable[..., Any]) -> Callable[..., Any]:
+    advice = (
+        "SVI(guide=...) takes a function from the model to a guide, such as AutoNormal. For a "
+        "guide that is already written, pass guide=lambda model: my_guide."
+    )
+    if isinstance(factory, torch.nn.Module):
+        raise InputError(advice)
+    try:
+        with poutine.trace() as seen:
+            guide = factory(program)
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"{advice} Called with the model, it raised: {error}") from error
+    if not callable(guide) or seen.trace.stochastic_nodes:
+        raise InputError(advice)
+    return guide
+
+
+def start_arrays(start: Start) -> dict[str, Tensor]:
+    """`start`, as a posterior keeps it."""
+    return {f"start.{name}": value for name, value in start._asdict().items()}
+
+
+def _start_in(posterior: Posterior) -> Start | None:
+    parts = [posterior.arrays.get(f"start.{name}") for name in Start._fields]
+    return None if parts[0] is None else Start(*parts)  # type: ignore[arg-type]
+
+
+class Initialization(NamedTuple):
+    """Where a guide and the point sites start, the gradients taken, and the modes found."""
+
     start: Start
     points: dict[str, Tensor]
     evaluations: int
     modes: int = 1
 
 
-def begin_net(density: Density, centres: int, run: Run) -> Beginning:
+def init_net(density: Density, centres: int, run: Run) -> Initialization:
     """Narrow, around MAP fits: from the prior, a net's guide seldom finds the data."""
-    z, evaluations = net_modes(density, centres, run, _NET_STEPS)
+    if is_pretrained(density.model):
+        z, evaluations = given_mode(density).repeat(centres, 1), 0
+    else:
+        modes = find_modes(density, centres, run, steps=_NET_STEPS)
+        z, evaluations = modes.z, modes.evaluations
     unit = z.new_ones(density.n_latent)
     sd = _NET_SD * unit
     if is_pretrained(density.model):  # Its weights may be far smaller than that.
         sd = _NET_SD * unit * z[0, : len(unit)].abs().median().clamp(1e-3, 1)
     start = Start(z[:, : density.n_latent], unit, sd)
-    return Beginning(start, density.points(z[0]), evaluations)
+    return Initialization(start, density.points(z[0]), evaluations)
 
 
-def begin_at_meanfield(fitted: Posterior) -> Beginning:
+def init_at_meanfield(fitted: Posterior) -> Initialization:
     """At the mean and the sds of a mean-field fit."""
     arrays = fitted.arrays
     loc = arrays["start.centres"][0] + arrays["start.unit"] * arrays["guide.loc"]
     start = Start(
         loc[None], arrays["start.unit"], arrays["start.sd"] * arrays["guide.log_scale"].exp()
     )
-    return Beginning(start, fitted.points, fitted.info["gradient_evaluations"])
+    return Initialization(start, fitted.points, fitted.info["gradient_evaluations"])
 
 
-def begin(density: Density, run: Run, batch_size: int | None) -> Beginning:
+def init_at_modes(density: Density, run: Run, batch_size: int | None) -> Initialization:
     """At the modes, measured by their widths, so that the units of the data do not matter.
 
     Where there is no proper mode, as with a centred hierarchical scale, a little way uphill.
@@ -75,10 +175,12 @@ def begin(density: Density, run: Run, batch_size: int | None) -> Beginning:
             z, sd = found[0]
             centres = torch.stack([mode[:n] for mode, _ in found])
             start = Start(centres, sd[:n], sd[:n])
-            return Beginning(start, density.points(z), evaluations, len(found))
+            return Initialization(start, density.points(z), evaluations, len(found))
     z = early.z[int(early.losses[-1].argmin())]
     unit = z.new_ones(n)
-    return Beginning(Start(z[None, :n], unit, _BLIND_SD * unit), density.points(z), evaluations)
+    return Initialization(
+        Start(z[None, :n], unit, _FALLBACK_SD * unit), density.points(z), evaluations
+    )
 
 
 def _proper_modes(
@@ -110,124 +212,11 @@ def _widths(gradient: GradientKernel, z: Tensor) -> Tensor | None:
             slopes.append(at.grad.diagonal().clone())
         uphill = (slopes[0] > 0) & (slopes[1] < 0)
         sd = ((slopes[0] - slopes[1]) / (2 * sd)).clamp_min(1e-12).rsqrt().clamp_max(1e3 * sd)
-    sound = uphill.all() and sd.isfinite().all() and (sd > 1e-7 * z.abs()).all()
-    return sd if sound else None
+    proper = uphill.all() and sd.isfinite().all() and (sd > 1e-7 * z.abs()).all()
+    return sd if proper else None
 
 
 def _valley_between(gradient: GradientKernel, first: Tensor, second: Tensor) -> bool:
     at = gradient.bind(first.lerp(second, torch.linspace(0, 1, 9).to(first)[:, None]))
     at.evaluate()
     return not bool(at.value.min() > at.value[[0, -1]].min() - 0.5)
-
-
-def users_guide(factory: Callable[..., Any], program: Callable[..., Any]) -> Callable[..., Any]:
-    advice = (
-        "SVI(guide=...) takes a function from the model to a guide, such as AutoNormal. For a "
-        "guide that is already written, pass guide=lambda model: my_guide."
-    )
-    if isinstance(factory, torch.nn.Module):
-        raise InputError(advice)
-    try:
-        with poutine.trace() as seen:
-            guide = factory(program)
-    except (TypeError, AttributeError) as error:
-        raise InputError(f"{advice} Called with the model, it raised: {error}") from error
-    if not callable(guide) or seen.trace.stochastic_nodes:
-        raise InputError(advice)
-    return guide
-
-
-def doubts(trained: Trained, family: Family | None, beginning: Beginning | None) -> list[str]:
-    found = []
-    if not trained.converged:
-        found.append(
-            f"The ELBO was not seen to level off in {trained.steps:,} steps. Raise SVI(steps=...)."
-        )
-    if trained.skipped > 0.01:
-        found.append(
-            f"The model gives no density to {trained.skipped:.0%} of the guide's draws. State the "
-            "bound as the support of a site's prior, or use method='nuts'."
-        )
-    if family and beginning and beginning.modes > 1 and not family.multimodal:
-        found.append(
-            f"The posterior has at least {beginning.modes} modes, and a Gaussian guide covers one. "
-            "Use guide='mixture' or 'flow', or order the sites that can swap places."
-        )
-    return found
-
-
-GuideSetting = str | Family | Callable[[Callable[..., Any]], Callable[..., Any]] | None
-
-
-@dataclass(frozen=True)
-class GuideChoice:
-    model: BoundModel
-    setting: GuideSetting
-
-    @property
-    def family(self) -> Family | None:
-        """None where the guide is the user's or the model's."""
-        if self.setting is None:
-            return guides.MeanField() if own_guide(self.model) is None else None
-        if isinstance(self.setting, str):
-            return guides.NAMED[self.setting]
-        return self.setting if isinstance(self.setting, Family) else None
-
-    @property
-    def name(self) -> str:
-        return self.family.name if self.family else "custom" if self.setting else "model"
-
-    @property
-    def estimator(self) -> str:
-        """The default: local reparameterisation, for a net on which it is unbiased."""
-        layers = layers_of(self.model)
-        flat = layers and all(x.kind == "linear" and len(x.input_shape) == 1 for x in layers)
-        exact = flat and self.family == guides.MeanField()
-        return self.model.kind.svi_estimator if exact else "plain"
-
-    def guided(self, start: Start | None) -> Guided:
-        if family := self.family:
-            return Guided(family(self.model.program, start))
-        if not callable(self.setting):
-            return Guided(own_guide(self.model))  # type: ignore[arg-type]
-        if isinstance(model := self.model, UserProgram):
-            return Guided(users_guide(self.setting, model.guide_model()), model.guide_arguments)
-        return Guided(users_guide(self.setting, model.program))
-
-    def fitted(self, posterior: Posterior) -> Callable[[Batch], Any]:
-        model = self.model
-        with isolated(0, model.dtype), poutine.block():
-            elbo = Elbo(model, guided=self.guided(_start_in(posterior)))
-            parameters = elbo.parameters
-
-        def guide(batch: Batch) -> Any:
-            with parameters.using(posterior.arrays | posterior.points):
-                return elbo.guided.draw(batch, model.example)
-
-        return guide
-
-    def pushforward(self, posterior: Posterior) -> Pushforward | None:
-        model, family, start = self.model, self.family, _start_in(posterior)
-        if family is None or start is None:
-            return None
-        size, held = family.n_noise(start), Density(model).holding(posterior.points)
-        parameters = Points(lambda: family.push(start.unit.new_zeros(size), start))
-
-        def draw(noise: Tensor) -> dict[str, Tensor]:
-            with parameters.using(posterior.arrays), torch.no_grad():
-                z = map_draws(
-                    lambda row: family.push(row, start).z, noise.to(start.unit.device, model.dtype)
-                )
-            return held.constrain(z)
-
-        return Pushforward(size, draw)
-
-
-def start_arrays(start: Start) -> dict[str, Tensor]:
-    """`start`, as a posterior keeps it."""
-    return {f"start.{name}": value for name, value in start._asdict().items()}
-
-
-def _start_in(posterior: Posterior) -> Start | None:
-    parts = [posterior.arrays.get(f"start.{name}") for name in Start._fields]
-    return None if parts[0] is None else Start(*parts)  # type: ignore[arg-type]

@@ -15,19 +15,24 @@ from pyrouq.errors import InputError, UnsupportedError, notice
 from pyrouq.inference import guides
 from pyrouq.inference.guides.family import Family, Start
 from pyrouq.inference.guides.local_noise import Flipout, LocalReparameterization
-from pyrouq.inference.holdout import can_hold_out, hold_out, reweighable, reweighed
-from pyrouq.inference.method import Method, Pushforward, Run, balanced_normal, draw_count
+from pyrouq.inference.holdout import Holdout, can_hold_out, reweightable
+from pyrouq.inference.method import (
+    Method,
+    Pushforward,
+    Run,
+    draw_count,
+    with_draws,
+)
 from pyrouq.inference.optimize import default_batch_size
 from pyrouq.inference.vi import tempering
 from pyrouq.inference.vi.elbo import Elbo
 from pyrouq.inference.vi.guide import (
-    Beginning,
     GuideChoice,
     GuideSetting,
-    begin,
-    begin_at_meanfield,
-    begin_net,
-    doubts,
+    Initialization,
+    init_at_meanfield,
+    init_at_modes,
+    init_net,
     start_arrays,
 )
 from pyrouq.inference.vi.training import Problem, Schedule, Trained
@@ -36,142 +41,6 @@ from pyrouq.protocols.abilities import layers_of
 
 ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
 _NET_BATCH, _REFINING_RATE = 128, 0.002
-
-
-@dataclass(frozen=True)
-class Stages:
-    settings: "SVI"
-    model: BoundModel
-    run: Run
-
-    def posterior(self, density: Density) -> Posterior:
-        family = self._choice.family
-        richer = family and family.n_centres == 1 and family.name != "meanfield"
-        return self._refine(density) if richer and self.model.kind.overfits else self._fit(density)
-
-    @property
-    def _choice(self) -> GuideChoice:
-        return GuideChoice(self.model, self.settings.guide)
-
-    @property
-    def _estimator(self) -> str:
-        return self.settings.estimator or self._choice.estimator
-
-    def _with(self, **settings: Any) -> "Stages":
-        return replace(self, settings=replace(self.settings, **settings))
-
-    def _fit(self, density: Density) -> Posterior:
-        model, family, run = self.model, self._choice.family, self.run
-        net = model.kind.overfits
-        rows = model.batch.n_rows
-        batch_size = self.settings.batch_size or (_NET_BATCH if net else default_batch_size(rows))
-        schedule = self._schedule()
-        # A net is judged against a MAP fit on rows that the MAP fit has not seen.
-        smooth = not any(site.discrete for site in model.sites.values())
-        if judged := net and smooth and can_hold_out(model):
-            density = reweighable(density)
-            hidden, held_out = hold_out(model := density.model)
-        beginning = None
-        with reweighed(model, hidden) if judged else nullcontext():
-            if net and (family or judged):
-                beginning = begin_net(density, family.n_centres if family else 1, run)
-            elif family:
-                beginning = begin(density, run, batch_size)
-        problem = self._problem(density, beginning if family else None, schedule, batch_size)
-        steps = 0
-        if judged:
-            assert beginning is not None
-            rival = tempering.map_scores(density, beginning, held_out)
-            if family and self.settings.temperature is None:
-                found = tempering.choose_temperature(problem, schedule, hidden, held_out, rival)
-                schedule, steps = replace(schedule, temperature=found[0]), found[1]
-                notice(
-                    f"SVI weights the KL term by {found[0]:g}, chosen on held-out rows. Pass "
-                    "uq.SVI(temperature=1) for the plain ELBO."
-                )
-        trained = problem.train(schedule)
-        problems = doubts(trained, family, beginning)
-        if judged:
-            problems += tempering.behind_map(problem, trained.z, held_out, rival)
-        before = steps * schedule.particles + (beginning.evaluations if beginning else 0)
-        info = self._info(schedule, trained, before)
-        start = beginning.start if family and beginning else None
-        return replace(self._posterior(problem, trained, start), info=info, problems=(*problems,))
-
-    def _refine(self, density: Density) -> Posterior:
-        """On a net, a richer guide sets out from a mean-field fit, whose gradients are quieter."""
-        first = self._with(guide="meanfield", draws=2)._fit(density)
-        beginning = begin_at_meanfield(first)
-        rate = self.settings.learning_rate or _REFINING_RATE
-        gentle = self._with(temperature=first.info["temperature"], learning_rate=rate, warmup=0)
-        schedule = gentle._schedule()
-        problem = self._problem(
-            density, beginning, schedule, self.settings.batch_size or _NET_BATCH
-        )
-        trained = problem.train(schedule)
-        info = self._info(schedule, trained, beginning.evaluations)
-        problems = tuple(dict.fromkeys([*first.problems, *doubts(trained, None, None)]))
-        return replace(
-            self._posterior(problem, trained, beginning.start), info=info, problems=problems
-        )
-
-    def _info(self, schedule: Schedule, trained: Trained, evaluations: int) -> dict[str, Any]:
-        return {
-            "gradient_evaluations": evaluations + trained.steps * schedule.particles,
-            "method": "flow" if self.settings.guide == "flow" else self.settings.name,
-            "guide": self._choice.name,
-            "estimator": self._estimator,
-            "temperature": schedule.temperature,
-            "steps": trained.steps,
-            "elbo": -float(np.nanmean(trained.losses[-4:])),
-        }
-
-    def _schedule(self) -> Schedule:
-        kind, rows = self.model.kind, max(self.model.batch.n_rows, 1)
-        return Schedule(
-            self.settings.steps,
-            limit=max(30_000, 3 * self.settings.warmup),
-            rate=self.settings.learning_rate or kind.svi_learning_rate,
-            tolerance=kind.svi_tolerance + kind.svi_tolerance_per_row * rows,
-            window=kind.svi_window,
-            particles=self.settings.particles or kind.svi_particles,
-            warmup=self.settings.warmup,
-            temperature=self.settings.temperature or 1.0,
-        )
-
-    def _problem(
-        self,
-        density: Density,
-        beginning: Beginning | None,
-        schedule: Schedule,
-        batch_size: int | None,
-    ) -> Problem:
-        model = density.model
-        guided = GuideChoice(model, self.settings.guide).guided(
-            beginning.start if beginning else None
-        )
-        around: Any = ESTIMATORS[self._estimator]
-        elbo = Elbo(model, density.compile, kernels=density.kernels, guided=guided, around=around)
-        elbo.check()
-        first = elbo.parameters.initial() | (beginning.points if beginning else {})
-        gradient = elbo.compiled((schedule.steps or 3000) * schedule.particles, batch_size)
-        return Problem(elbo, gradient, elbo.layout.join(first, model.dtype), self.run)
-
-    def _posterior(self, problem: Problem, trained: Trained, start: Start | None) -> Posterior:
-        model, points = problem.elbo.model, problem.points(trained.z)
-        values = problem.elbo.layout.split(trained.z)
-        arrays = {name: value for name, value in values.items() if name not in points}
-        if start is not None:
-            arrays |= start_arrays(start)
-        posterior = Posterior("approximation", {}, None, points, {}, arrays, trained.losses)
-        count = draw_count(
-            self.settings.draws, sum(math.prod(s.shape) for s in model.sites.values())
-        )
-        if push := self._choice.pushforward(posterior):
-            draws = push.draw(balanced_normal(count, push.size))
-        else:
-            draws = problem.elbo.sample(values, count)
-        return replace(posterior, samples={name: value[None] for name, value in draws.items()})
 
 
 @dataclass(frozen=True)
@@ -261,10 +130,162 @@ class SVI(Method, stored_as="inference.SVI"):
     def run(self, density: Density, run: Run) -> Posterior:
         defaults = density.model.kind.svi_settings.items()
         settings = replace(self, **{k: v for k, v in defaults if getattr(self, k) is None})
-        return Stages(settings, density.model, run).posterior(density)
+        return _Stages(settings, density.model, run).posterior(density)
 
     def fitted_guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any]:
         return GuideChoice(model, self.guide).fitted(posterior)
 
     def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward | None:
         return GuideChoice(model, self.guide).pushforward(posterior)
+
+
+@dataclass(frozen=True)
+class _Stages:
+    """One fit: initialisation, for a net a temperature, training, and the draws."""
+
+    settings: SVI
+    model: BoundModel
+    run: Run
+
+    def posterior(self, density: Density) -> Posterior:
+        family = self._choice.family
+        richer = family and family.n_centres == 1 and family.name != "meanfield"
+        return self._refine(density) if richer and self.model.kind.overfits else self._fit(density)
+
+    @property
+    def _choice(self) -> GuideChoice:
+        return GuideChoice(self.model, self.settings.guide)
+
+    @property
+    def _estimator(self) -> str:
+        return self.settings.estimator or self._choice.estimator
+
+    def _with(self, **settings: Any) -> "_Stages":
+        return replace(self, settings=replace(self.settings, **settings))
+
+    def _fit(self, density: Density) -> Posterior:
+        model, family, run = self.model, self._choice.family, self.run
+        net = model.kind.overfits
+        rows = model.batch.n_rows
+        batch_size = self.settings.batch_size or (_NET_BATCH if net else default_batch_size(rows))
+        schedule = self._schedule()
+        # A net is judged against a MAP fit on rows that the MAP fit has not seen.
+        smooth = not any(site.discrete for site in model.sites.values())
+        holdout = None
+        if net and smooth and can_hold_out(model):
+            density = reweightable(density)
+            holdout = Holdout.split(density.model)
+        init = None
+        with holdout.hidden() if holdout else nullcontext():
+            if net and (family or holdout):
+                init = init_net(density, family.n_centres if family else 1, run)
+            elif family:
+                init = init_at_modes(density, run, batch_size)
+        problem = self._problem(density, init if family else None, schedule, batch_size)
+        steps = 0
+        if holdout and init:
+            baseline = tempering.map_scores(density, init, holdout.rows)
+            if family and self.settings.temperature is None:
+                weight, steps = tempering.choose_temperature(problem, schedule, holdout, baseline)
+                schedule = replace(schedule, temperature=weight)
+                notice(
+                    f"SVI weights the KL term by {weight:g}, chosen on held-out rows. Pass "
+                    "uq.SVI(temperature=1) for the plain ELBO."
+                )
+        trained = problem.train(schedule)
+        problems = _problems(trained, family, init)
+        if holdout:
+            problems += tempering.behind_map(problem, trained.z, holdout.rows, baseline)
+        before = steps * schedule.particles + (init.evaluations if init else 0)
+        info = self._info(schedule, trained, before)
+        start = init.start if family and init else None
+        return replace(self._posterior(problem, trained, start), info=info, problems=(*problems,))
+
+    def _refine(self, density: Density) -> Posterior:
+        """On a net, a richer guide sets out from a mean-field fit, whose gradients are quieter."""
+        first = self._with(guide="meanfield", draws=2)._fit(density)
+        init = init_at_meanfield(first)
+        rate = self.settings.learning_rate or _REFINING_RATE
+        gentle = self._with(temperature=first.info["temperature"], learning_rate=rate, warmup=0)
+        schedule = gentle._schedule()
+        problem = self._problem(density, init, schedule, self.settings.batch_size or _NET_BATCH)
+        trained = problem.train(schedule)
+        info = self._info(schedule, trained, init.evaluations)
+        problems = tuple(dict.fromkeys([*first.problems, *_problems(trained, None, None)]))
+        return replace(self._posterior(problem, trained, init.start), info=info, problems=problems)
+
+    def _info(self, schedule: Schedule, trained: Trained, evaluations: int) -> dict[str, Any]:
+        return {
+            "gradient_evaluations": evaluations + trained.steps * schedule.particles,
+            "method": "flow" if self.settings.guide == "flow" else self.settings.name,
+            "guide": self._choice.name,
+            "estimator": self._estimator,
+            "temperature": schedule.temperature,
+            "steps": trained.steps,
+            "elbo": -float(np.nanmean(trained.losses[-4:])),
+        }
+
+    def _schedule(self) -> Schedule:
+        kind, rows = self.model.kind, max(self.model.batch.n_rows, 1)
+        return Schedule(
+            self.settings.steps,
+            limit=max(30_000, 3 * self.settings.warmup),
+            rate=self.settings.learning_rate or kind.svi_learning_rate,
+            tolerance=kind.svi_tolerance + kind.svi_tolerance_per_row * rows,
+            window=kind.svi_window,
+            particles=self.settings.particles or kind.svi_particles,
+            warmup=self.settings.warmup,
+            temperature=self.settings.temperature or 1.0,
+        )
+
+    def _problem(
+        self,
+        density: Density,
+        init: Initialization | None,
+        schedule: Schedule,
+        batch_size: int | None,
+    ) -> Problem:
+        model = density.model
+        guided = GuideChoice(model, self.settings.guide).guided(init.start if init else None)
+        around: Any = ESTIMATORS[self._estimator]
+        elbo = Elbo(model, density.compile, kernels=density.kernels, guided=guided, around=around)
+        elbo.check()
+        first = elbo.parameters.initial() | (init.points if init else {})
+        gradient = elbo.compiled((schedule.steps or 3000) * schedule.particles, batch_size)
+        return Problem(elbo, gradient, elbo.layout.join(first, model.dtype), self.run)
+
+    def _posterior(self, problem: Problem, trained: Trained, start: Start | None) -> Posterior:
+        model, points = problem.elbo.model, problem.points(trained.z)
+        values = problem.elbo.layout.split(trained.z)
+        arrays = {name: value for name, value in values.items() if name not in points}
+        if start is not None:
+            arrays |= start_arrays(start)
+        posterior = Posterior(
+            "approximation", {}, points=points, arrays=arrays, losses=trained.losses
+        )
+        count = draw_count(
+            self.settings.draws, sum(math.prod(s.shape) for s in model.sites.values())
+        )
+        push = self._choice.pushforward(posterior)
+        return with_draws(
+            posterior, push.sample(count) if push else problem.elbo.sample(values, count)
+        )
+
+
+def _problems(trained: Trained, family: Family | None, init: Initialization | None) -> list[str]:
+    found = []
+    if not trained.converged:
+        found.append(
+            f"The ELBO was not seen to level off in {trained.steps:,} steps. Raise SVI(steps=...)."
+        )
+    if trained.skipped > 0.01:
+        found.append(
+            f"The model gives no density to {trained.skipped:.0%} of the guide's draws. State the "
+            "bound as the support of a site's prior, or use method='nuts'."
+        )
+    if family and init and init.modes > 1 and not family.multimodal:
+        found.append(
+            f"The posterior has at least {init.modes} modes, and a Gaussian guide covers one. "
+            "Use guide='mixture' or 'flow', or order the sites that can swap places."
+        )
+    return found

@@ -1,64 +1,19 @@
-"""Climbing the ELBO until it stops rising."""
+"""Maximising the ELBO: Adam's schedule, and when to stop."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyrouq.compiler import GradientKernel, compile_kernel
+from pyrouq.compiler import GradientKernel
 from pyrouq.errors import FitError
 from pyrouq.inference.method import Run
-from pyrouq.inference.optimize import AdamState, adam_step
+from pyrouq.inference.optimize import Adam
 from pyrouq.inference.vi.elbo import Elbo
 
-_LEAST_WINDOWS = 4  # In each of the two stretches that are compared.
-
-
-class Sums(NamedTuple):
-    """Running totals, over the steps whose estimate was finite."""
-
-    steps: Tensor
-    value: Tensor
-    z: Tensor
-
-
-class Ascent:
-    """Adam on the mean of several estimates of a gradient. Both are compiled where that pays."""
-
-    def __init__(
-        self, gradient: GradientKernel, z: Tensor, particles: int = 1, seed: int = 0, taken: int = 0
-    ) -> None:
-        scalar = z.new_zeros(())
-        self.state = AdamState(
-            z.clone(), z.clone(), 0 * z, 0 * z, scalar, scalar.clone(), scalar.double().clone()
-        )
-        self.sums = Sums(scalar.clone(), scalar.double().clone(), 0 * z)
-        at = gradient.bind(self.state.z.expand(particles, -1), seed=seed, taken=taken)
-        fields = [*self.state, *self.sums]
-        compile = False if gradient.density.compile is False else "auto"
-        example = [at.value, at.grad + torch.cos(z), *fields]
-        kernel = compile_kernel(_update, example, calls=gradient.calls, compile=compile)  # type: ignore[arg-type]
-        self._evaluate, self._move = at.evaluate, kernel.bind([at.value, at.grad, *fields], fields)
-
-    def advance(self, steps: int, rate: float) -> None:
-        """Take steps, and leave their totals in `sums`."""
-        self.state.rate.fill_(rate)
-        for total in self.sums:
-            total.zero_()
-        for _ in range(steps):
-            self._evaluate()
-            self._move()
-
-
-def _update(values: Tensor, grads: Tensor, *fields: Tensor) -> Sequence[Tensor]:
-    state, sums = AdamState(*fields[:-3]), Sums(*fields[-3:])
-    value, grad = values.mean(), grads.mean(0)
-    sound = (value + grad.sum()).isfinite()
-    totals = sums.steps + sound, sums.value + value.where(sound, 0.0), sums.z + state.z * sound
-    return (*adam_step(state, value, grad, grad), *totals)
+_LEAST_WINDOWS = 4  # In each of the two spans that are compared.
 
 
 @dataclass(frozen=True)
@@ -72,7 +27,7 @@ class Schedule:
     tolerance
         A fall of fewer nats than this does not count.
     window
-        The steps between looks at the loss.
+        The steps between checks of the loss.
     warmup
         The steps over which the weight of the KL term rises from zero to `temperature`.
     """
@@ -98,27 +53,52 @@ class Trained:
     skipped: float
 
 
+@dataclass(frozen=True)
+class Problem:
+    """A compiled ELBO that can be trained more than once. `first` is where its vector starts."""
+
+    elbo: Elbo
+    gradient: GradientKernel
+    first: Tensor
+    run: Run
+
+    def train(self, schedule: Schedule) -> Trained:
+        return _train(self.gradient, self.first, self.elbo.kl_weight, schedule, self.run)
+
+    def points(self, z: Tensor) -> dict[str, Tensor]:
+        names = self.elbo.model.points.initial()
+        return {name: value for name, value in self.elbo.layout.split(z).items() if name in names}
+
+    def draws(self, z: Tensor, count: int) -> dict[str, Tensor]:
+        """``(draw, ...)`` for latent and point sites, with the same noise on every call."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.run.seed)
+            latents = self.elbo.sample(self.elbo.layout.split(z), count)
+        return latents | {k: v.expand(count, *v.shape) for k, v in self.points(z).items()}
+
+
 @dataclass
 class _Record:
-    """How far training has come. `turn` is the step where the rate began to fall, once it has."""
+    """How far training has come. `decay_from` is the step where the rate began to fall."""
 
     done: int = 0
-    turn: int | None = None
+    decay_from: int | None = None
     converged: bool = False
     kept: float = 0.0
     tried: int = 0
     losses: list[float] = field(default_factory=list)
 
 
-def train(
+def _train(
     gradient: GradientKernel, z: Tensor, kl_weight: Tensor, schedule: Schedule, run: Run
 ) -> Trained:
     """Maximise the bound behind `gradient`, from `z`, or from where the checkpoint has got to."""
-    slot = run.checkpoint.slot(schedule)
+    slot = run.checkpoint.slot("SVI", schedule)
     at = _Record(**{k: v.tolist() for k, v in slot.saved.items() if k in vars(_Record())})
-    ascent = Ascent(gradient, z, schedule.particles, run.seed, at.done)
+    options = {"steps": gradient.calls, "particles": schedule.particles, "taken": at.done}
+    optimizer = Adam(gradient, z[None], [run.seed], **options)
     sum_z = torch.zeros_like(z, dtype=torch.float64)
-    state = ascent.state._asdict() | {"sum_z": sum_z, "kl_weight": kl_weight}
+    state = optimizer.state._asdict() | {"sum_z": sum_z, "kl_weight": kl_weight}
     slot.restore_state(state)
     total = schedule.steps or schedule.limit
     window = max(1, min(schedule.window, total // 24))
@@ -131,8 +111,9 @@ def train(
             save()
         at.done += count
         kl_weight.fill_(schedule.temperature * min(1, at.done / (schedule.warmup + 1)))
-        ascent.advance(count, rate * min(1, at.done / (2 * window)))
-        at.losses.append(float(-ascent.sums.value / ascent.sums.steps))
+        rate *= min(1, at.done / (2 * window))
+        optimizer.advance(count, rate=rate, total_steps=0, total_log_prob=0, total_z=0)
+        at.losses.append(float(-optimizer.state.total_log_prob / optimizer.state.total_steps))
         bar.update(count)
         if len(at.losses) >= 3 and not np.isfinite(at.losses[-3:]).any():
             raise FitError(
@@ -140,24 +121,24 @@ def train(
                 "gives only values that the model allows."
             )
 
-    with run.progress.bar("SVI", schedule.steps) as bar:
+    with optimizer, run.progress.bar("SVI", schedule.steps) as bar:
         bar.update(at.done)
-        while at.turn is None:
+        while at.decay_from is None:
             if at.done + window > 2 * total // 3 or (at.converged and schedule.steps is None):
-                at.turn = at.done
+                at.decay_from = at.done
             else:
                 advance(window, schedule.rate)
                 warm = -(-schedule.warmup // window)
                 at.converged = has_levelled(
                     at.losses[warm:], schedule.tolerance, not schedule.steps
                 )
-        last = schedule.steps or at.turn + max(at.turn // 2, 12 * window)
+        last = schedule.steps or at.decay_from + max(at.decay_from // 2, 12 * window)
         while at.done < last:
-            left = (last - at.done) / (last - at.turn)
+            left = (last - at.done) / (last - at.decay_from)
             advance(count := min(window, last - at.done), schedule.rate * left**2)
             if left <= 0.6 or at.done == last:
-                sum_z += ascent.sums.z
-                at.kept, at.tried = at.kept + float(ascent.sums.steps), at.tried + count
+                sum_z += optimizer.state.total_z[0]
+                at.kept, at.tried = at.kept + float(optimizer.state.total_steps), at.tried + count
     if not at.kept:
         raise FitError("The ELBO was not finite in the last steps. Lower SVI(learning_rate=...).")
     save()
@@ -176,27 +157,3 @@ def has_levelled(losses: Sequence[float], tolerance: float, may_go_on: bool) -> 
     before, after = np.array(losses[-2 * size :]).reshape(2, size)
     noise = np.median(np.abs(np.diff(after))) * (2 / size) ** 0.5
     return bool(np.median(before) - np.median(after) < tolerance + (1 if may_go_on else 3) * noise)
-
-
-@dataclass(frozen=True)
-class Problem:
-    """`first` is where the vector of `elbo` starts."""
-
-    elbo: Elbo
-    gradient: GradientKernel
-    first: Tensor
-    run: Run
-
-    def train(self, schedule: Schedule) -> Trained:
-        return train(self.gradient, self.first, self.elbo.kl_weight, schedule, self.run)
-
-    def points(self, z: Tensor) -> dict[str, Tensor]:
-        names = self.elbo.model.points.initial()
-        return {name: value for name, value in self.elbo.layout.split(z).items() if name in names}
-
-    def draws(self, z: Tensor, count: int) -> dict[str, Tensor]:
-        """``(draw, ...)`` for latent and point sites, with the same noise on every call."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.run.seed)
-            latents = self.elbo.sample(self.elbo.layout.split(z), count)
-        return latents | {k: v.expand(count, *v.shape) for k, v in self.points(z).items()}
