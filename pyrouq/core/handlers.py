@@ -39,7 +39,7 @@ def is_factor(site: Message) -> bool:
     return isinstance(unwrapped(site["fn"]), dist.Unit)
 
 
-def is_reweighed(site: Message) -> bool:
+def is_scaled_or_masked(site: Message) -> bool:
     """Whether a `poutine.scale`, a `poutine.mask` or the distribution's own mask applies."""
     fn = site["fn"]
     while isinstance(fn, _WRAPPERS) and not isinstance(fn, dist.MaskedDistribution):
@@ -108,7 +108,7 @@ def _sample_by_icdf(fn: Any, uniforms: Tensor | None) -> Tensor | None:
 
 
 @contextmanager
-def whole_plates(sizes: Mapping[str, int] | None = None) -> Iterator[None]:
+def without_subsampling(sizes: Mapping[str, int] | None = None) -> Iterator[None]:
     """Turn off `subsample_size`, so that every plate gives all its indices, in order.
 
     Plates named in `sizes` get those sizes, to make room for new groups.

@@ -44,12 +44,12 @@ def largest_tensor(fn: Callable[[], Any], draw: Any = None) -> int:
     """
     sizes, varying = [1], {id(tensor): tensor for tensor in tensors_in(draw)}
 
-    def see(op: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def record(op: Any, args: Any, kwargs: Any, result: Any) -> None:
         random = torch.Tag.nondeterministic_seeded in op.tags
         if draw is None or random or any(id(t) in varying for t in tensors_in((args, kwargs))):
             sizes.extend(tensor.numel() for tensor in tensors_in(result))
             varying.update((id(t), t) for t in tensors_in(result) if draw is not None)
 
-    with torch.random.fork_rng(devices=[]), validation(False), Observer(see):
+    with torch.random.fork_rng(devices=[]), validation(False), Observer(record):
         fn()
     return max(sizes)

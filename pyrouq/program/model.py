@@ -62,7 +62,7 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
         self._call(*self.arguments.unpack(batch))
 
     def _call(self, *args: Any, sizes: dict[str, int] | None = None) -> Any:
-        with handlers.whole_plates(sizes), _CoinsAsFloats(self.dtype):
+        with handlers.without_subsampling(sizes), _CoinsAsFloats(self.dtype):
             return self.source(*args)
 
     def guide_model(self) -> Callable[..., Any]:
@@ -104,7 +104,7 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
             return f"{others[0]!r} has a term for each row too"
         if structure.row_latents:
             return f"{structure.row_latents[0]!r} has a latent value for each row"
-        if site is not None and handlers.is_reweighed(site):
+        if site is not None and handlers.is_scaled_or_masked(site):
             return f"{self.target_site!r} is scaled or masked, which weights= can do instead"
         return None
 
