@@ -3,6 +3,10 @@
     python -m benchmarks.uci [SET ...] [--splits N] [--validate] [--head NAME] [--results FILE]
 
 Each fit adds a line to the results file, and a new run does only the fits that are missing.
+
+`score` is the figure to set beside the published ones. It is the NLL, but for a target of whole
+numbers the log score of the rounded value: there a density gains without limit by narrowing on a
+row that has a copy in training. `score_new_rows` is the same on the test rows that have none.
 """
 
 import argparse
@@ -17,7 +21,7 @@ import pyrouq as uq
 from benchmarks.resuming import RESULTS, results
 from benchmarks.uci_data import FILES, data_folder, load_split
 
-SPLITS = {"yacht": 20, "energy": 20, "concrete": 20, "wine": 10, "kin8nm": 5, "protein": 2}
+SPLITS = {"yacht": 20, "energy": 20, "concrete": 20, "wine": 20, "kin8nm": 5, "protein": 2}
 
 
 def evaluate(name, split, validate, head):
@@ -30,27 +34,28 @@ def evaluate(name, split, validate, head):
     pred = fit.predict(x_test)
     known = set(map(tuple, np.c_[x, y]))
     is_new = np.array([tuple(row) not in known for row in np.c_[x_test, y_test]])
-    result = {
+    if (y == y.round()).all():
+        scores = -np.log((pred.cdf(y_test + 0.5) - pred.cdf(y_test - 0.5)).values)
+    else:
+        scores = -pred.log_prob(y_test).values
+    return {
         "set": name,
         "split": split,
         "method": fit.info["method"],
+        "score": float(scores.mean()),
+        "score_new_rows": float(scores[is_new].mean()),
         **uq.score(pred, y_test, metrics=["nll", "rmse", "coverage_90"]),
-        "nll_new_rows": -pred.log_prob(y_test).values[is_new].mean(),
         "seconds": seconds,
         "problems": len(fit.diagnose().problems),
     }
-    if (y == y.round()).all():  # The probability of the whole number, which cannot be gamed.
-        mass = pred.cdf(y_test + 0.5) - pred.cdf(y_test - 0.5)
-        result["rounded_log_score"] = -np.log(mass.values).mean()
-    return result
 
 
 def summary(fits):
     table = pd.DataFrame(fits).groupby("set", sort=False)
     means = table.mean(numeric_only=True).drop(columns="split")
     means.insert(0, "splits", table.size())
-    means.insert(2, "se", table["nll"].sem())
-    means.insert(3, "worst", table["nll"].max())
+    means.insert(2, "se", table["score"].sem())
+    means.insert(3, "worst", table["score"].max())
     means["problems"], means["method"] = table["problems"].sum(), table["method"].first()
     published = pd.read_csv(data_folder() / "uci" / "published.csv").query("metric == 'nll'")
     best = published.groupby("dataset")["mean"].min()
@@ -64,7 +69,7 @@ def main():
     parser.add_argument("--splits", type=int, help="at most this many splits of each set")
     parser.add_argument("--validate", action="store_true", help="score on training rows held out")
     parser.add_argument("--head", choices=uq.heads.__all__, help="in place of the default")
-    parser.add_argument("--results", type=Path, default=RESULTS / "uci.jsonl")
+    parser.add_argument("--results", type=Path, default=RESULTS / "uci_scores.jsonl")
     options = parser.parse_args()
     wanted = [
         (name, split, options.validate, options.head)
