@@ -54,44 +54,42 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
-  - getting-started.md
-  - choosing.md
-  - Models:
+  - Start:
+      - index.md
+      - getting-started.md
+      - choosing.md
+      - sharp-bits.md
+  - How to:
       - data.md
-      - heads.md
+      - real-data.md
       - networks.md
       - priors.md
+      - heads.md
       - gaussian-processes.md
       - pyro-models.md
-      - real-data.md
-      - datasets.md
-  - Methods:
-      - samplers.md
-      - variational.md
-      - laplace.md
-      - ensembles.md
-      - compatibility.md
-  - Results:
-      - diagnostics.md
       - predictions.md
+      - diagnostics.md
       - checks.md
       - plots.md
       - posthoc.md
       - sequential-design.md
-  - Running it:
       - cli.md
       - files.md
       - scikit-learn.md
       - scaling.md
-  - Background:
-      - sharp-bits.md
-      - papers.md
-      - benchmarks.md
-      - architecture.md
   - Reference:
       - reference/fitting.md
       - reference/models.md
       - reference/methods.md
       - reference/checks.md
       - reference/tools.md
+      - compatibility.md
+      - datasets.md
+      - papers.md
+  - How it works:
+      - samplers.md
+      - variational.md
+      - laplace.md
+      - ensembles.md
+      - architecture.md
+      - benchmarks.md

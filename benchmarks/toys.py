@@ -3,7 +3,7 @@
     python benchmarks/toys.py [--quick] [NAME ...]
 
 Each toy is fitted on 2,000 rows and judged on 1,000 others. Exits with 1 if a target is missed,
-as it is on the gamma classes: docs/datasets.md says why.
+as it is on the gamma classes: docs/benchmarks.md says why.
 """
 
 import argparse
