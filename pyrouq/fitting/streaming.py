@@ -150,5 +150,6 @@ def finished(fit: Fit, stream: Stream) -> Fit:
 
 
 def _some_columns(batch: Batch) -> np.ndarray:
-    parts = [t.reshape(len(t), -1)[:, :20].double() for t in tensors_in((batch.y, batch.x))]
+    tensors = tensors_in((batch.y, batch.x, batch.extras))
+    parts = [t.reshape(len(t), -1)[:, :20].double() for t in tensors]
     return torch.cat(parts, 1).numpy(force=True)

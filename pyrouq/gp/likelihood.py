@@ -20,6 +20,7 @@ from pyrouq.core import handlers
 from pyrouq.core.torch_internals import map_tensors
 from pyrouq.data.batch import Batch
 from pyrouq.gp.inducing import LEAST_VARIANCE
+from pyrouq.heads.columns import Columns
 from pyrouq.heads.quadrature import normal_quantiles, rule, sobol
 from pyrouq.prediction.composite import Average
 from pyrouq.protocols import Component, FromDistribution
@@ -74,10 +75,11 @@ class Conjugate:
         return -0.5 * (math.log(2 * math.pi) + log_noise + error / _exp(log_noise)).sum(-1)
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
-        mean, sd, log_noise = self.head.per_target(outputs)
+        columns = Columns(self.head.target)
+        mean, sd, log_noise = columns.split(outputs)
         var = sd.square()
         fn = dist.Normal(mean, (var + _exp(log_noise)).sqrt())
-        return FromDistribution(self.head.joint(fn), epistemic_var=var)
+        return FromDistribution(columns.joint(fn), epistemic_var=var)
 
 
 @dataclass(frozen=True, eq=False)

@@ -110,7 +110,7 @@ def test_fixed_draws_travel_with_their_rows(small_stack):
     np.testing.assert_allclose(row_terms(bound, draw, bound.batch.take(rows)), whole[rows])
 
 
-def test_one_draw_still_counts_the_hidden_remainder_as_epistemic(small_stack):
+def test_one_draw_still_counts_the_hidden_residual_as_epistemic(small_stack):
     bound, draw, moments, *_ = small_stack
     new = np.linspace(-4, 4, 9)[:, None]
     with isolated(0):
