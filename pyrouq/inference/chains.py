@@ -35,6 +35,10 @@ class Segment(NamedTuple):
     values: Mapping[str, float]
     keep: bool = True
 
+    def __repr__(self) -> str:
+        # A checkpoint finds a plan's slot by a hash of this text, so it is part of the file format.
+        return f"Stretch(steps={self.steps!r}, values={self.values!r}, keep={self.keep!r})"
+
 
 class Chains(Generic[State]):
     """Independent chains that advance by ``state = update(state, log_prob, gradient, noise)``.

@@ -128,14 +128,17 @@ class Slot:
         self.save({**tensors, **more, "_random": torch.get_rng_state()})
 
     def restore_state(self, tensors: Mapping[str, Tensor]) -> Mapping[str, np.ndarray]:
-        """Undo `save_state`, if there was one, and give all that was saved."""
+        """Undo `save_state`, if there was one, and give all that was saved.
+
+        A tensor that the file lacks is left as it is, so a state can gain fields.
+        """
         if saved := self.saved:
-            for name, tensor in tensors.items():
-                if saved[name].shape != tensor.shape:
+            for name in tensors.keys() & saved.keys():
+                if saved[name].size != tensors[name].numel():
                     raise InputError(
                         f"{self.checkpoint.path} is of a fit with other parameters. Delete it to "
                         "start afresh, or give checkpoint= another name."
                     )
-                tensor.copy_(torch.from_numpy(saved[name]))
+                tensors[name].copy_(torch.from_numpy(saved[name]).view_as(tensors[name]))
             torch.set_rng_state(torch.tensor(saved["_random"]))
         return saved

@@ -116,13 +116,14 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
             )
         independent, x = _has_independent_rows(model), model.batch.x
         held = independent and model.stream is None
+        alone = model.batch.shared is None and not model.batch.extras
         needs = {
             "bootstrap": (self.bootstrap, held, "independent rows, all in memory"),
             "tolerance": (self.tolerance, independent, "independent rows"),
             "stages": (self.stages > 1, held and layers_of(model), "a uq.BNN on rows in memory"),
             "adversarial": (
                 self.adversarial,
-                independent and isinstance(x, Tensor) and x.is_floating_point(),
+                independent and alone and isinstance(x, Tensor) and x.is_floating_point(),
                 "independent rows, and one floating-point array for x",
             ),
         }

@@ -14,7 +14,7 @@ from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError, UnsupportedError, notice
 from pyrouq.inference import guides
 from pyrouq.inference.guides.family import Family, Start
-from pyrouq.inference.guides.local_noise import Flipout, LocalReparameterization
+from pyrouq.inference.guides.meanfield import Flipout, LocalReparameterization
 from pyrouq.inference.holdout import Holdout, can_hold_out, reweightable
 from pyrouq.inference.method import (
     Method,

@@ -79,10 +79,10 @@ class Problem:
 
 @dataclass
 class _Record:
-    """How far training has come. `decay_from` is the step where the rate began to fall."""
+    """Training's progress, as a checkpoint keeps it. At step `turn` the rate began to fall."""
 
     done: int = 0
-    decay_from: int | None = None
+    turn: int | None = None
     converged: bool = False
     kept: float = 0.0
     tried: int = 0
@@ -93,7 +93,7 @@ def _train(
     gradient: GradientKernel, z: Tensor, kl_weight: Tensor, schedule: Schedule, run: Run
 ) -> Trained:
     """Maximise the bound behind `gradient`, from `z`, or from where the checkpoint has got to."""
-    slot = run.checkpoint.slot("SVI", schedule)
+    slot = run.checkpoint.slot(schedule)
     at = _Record(**{k: v.tolist() for k, v in slot.saved.items() if k in vars(_Record())})
     options = {"steps": gradient.calls, "particles": schedule.particles, "taken": at.done}
     optimizer = Adam(gradient, z[None], [run.seed], **options)
@@ -123,18 +123,18 @@ def _train(
 
     with optimizer, run.progress.bar("SVI", schedule.steps) as bar:
         bar.update(at.done)
-        while at.decay_from is None:
+        while at.turn is None:
             if at.done + window > 2 * total // 3 or (at.converged and schedule.steps is None):
-                at.decay_from = at.done
+                at.turn = at.done
             else:
                 advance(window, schedule.rate)
                 warm = -(-schedule.warmup // window)
                 at.converged = has_levelled(
                     at.losses[warm:], schedule.tolerance, not schedule.steps
                 )
-        last = schedule.steps or at.decay_from + max(at.decay_from // 2, 12 * window)
+        last = schedule.steps or at.turn + max(at.turn // 2, 12 * window)
         while at.done < last:
-            left = (last - at.done) / (last - at.decay_from)
+            left = (last - at.done) / (last - at.turn)
             advance(count := min(window, last - at.done), schedule.rate * left**2)
             if left <= 0.6 or at.done == last:
                 sum_z += optimizer.state.total_z[0]
