@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyrouq.compiler import Kernel, compile_kernel
 from pyrouq.core.torch_internals import map_tensors, tensors_in
-from pyrouq.data.batch import Batch
+from pyrouq.data.batch import Batch, row_chunks
 from pyrouq.protocols import BoundModel, Draw
 from pyrouq.protocols.model import StackedOutputs
 
@@ -52,11 +52,11 @@ class CompiledOutputs(StackedOutputs):
         block = kernel.results[0].new_empty(len(values[0]), *kernel.results[0].shape)
         run = kernel.bind([*values, *rows], [block])
         outputs = block.new_empty(*block.shape[:2], padded.n_rows)
-        for start in range(0, n, BLOCK):
+        for chunk in row_chunks(padded.n_rows, BLOCK):
             for buffer, column in zip(rows, columns, strict=True):
-                buffer.copy_(column[start : start + BLOCK])
+                buffer.copy_(column[chunk])
             run()
-            outputs[..., start : start + BLOCK] = block
+            outputs[..., chunk] = block
         return outputs[..., :n].mT
 
     @cached_property

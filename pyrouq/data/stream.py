@@ -18,7 +18,7 @@ from torch import Tensor
 from pyrouq.core.executors import Ranks
 from pyrouq.core.isolation import isolated
 from pyrouq.core.torch_internals import tree_map
-from pyrouq.data.batch import Batch
+from pyrouq.data.batch import Batch, row_chunks
 from pyrouq.data.frames import as_array, as_frame, is_table
 from pyrouq.data.limits import MAX_CATEGORIES
 from pyrouq.data.tensors import has_parts, map_parts, parts_of
@@ -126,7 +126,7 @@ class Loader:
             self.batch_size = self.batch_size or n
             if n >= room:
                 whole, size = Rows.joined(held), -(-n // (n // room))
-                yield from (whole.take(slice(i, i + size)) for i in range(0, n, size))
+                yield from map(whole.take, row_chunks(n, size))
                 held, n = [], 0
         if n:
             yield Rows.joined(held)

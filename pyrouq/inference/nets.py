@@ -1,12 +1,13 @@
 """What several methods ask of a net: its given weights, and its outputs on the training rows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
 
 from pyrouq.compiler import Density
 from pyrouq.compiler.shifted import terms_at
+from pyrouq.data.batch import Batch
 from pyrouq.protocols import BoundModel
 
 NOISE = "noise_sd"
@@ -49,17 +50,15 @@ def entries(density: Density, names: Collection[str | None]) -> Tensor:
     return torch.cat(chosen).nonzero()[:, 0]
 
 
-def chunks(model: BoundModel, rows: int = _ROWS_AT_ONCE) -> list[slice]:
-    """Slices of the training rows, or one for all of them where they are coupled."""
-    if not model.independent_rows:
-        return [slice(None)]
-    return [slice(first, first + rows) for first in range(0, model.batch.n_rows, rows)]
+def training_chunks(model: BoundModel, size: int = _ROWS_AT_ONCE) -> Iterator[Batch]:
+    """The training rows in chunks, or as one where they are coupled."""
+    return model.batch.chunks(size if model.independent_rows else None)
 
 
 def all_outputs(model: BoundModel, draw: dict[str, Tensor]) -> Tensor:
     """``(row, k)`` on the training rows."""
     with torch.no_grad():
-        return torch.cat([model.outputs(draw, model.batch.take(rows)) for rows in chunks(model)])
+        return torch.cat([model.outputs(draw, batch) for batch in training_chunks(model)])
 
 
 def log_likelihood(model: BoundModel, outputs: Tensor) -> Tensor:

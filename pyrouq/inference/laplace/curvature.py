@@ -22,7 +22,7 @@ from pyrouq.inference.laplace.gaussian import (
     factor_precision,
 )
 from pyrouq.inference.laplace.linearized import Linearized
-from pyrouq.inference.nets import chunks, entries
+from pyrouq.inference.nets import entries, training_chunks
 from pyrouq.protocols import BoundModel
 from pyrouq.protocols.abilities import layers_of
 from pyrouq.protocols.layers import Layer, wrapping
@@ -105,8 +105,7 @@ def diagonal(net: Linearized, index: Tensor) -> list[Curvature]:
 def _roots(net: Linearized, index: Tensor) -> Iterator[Tensor]:
     """Blocks of rows of B, where the curvature in z[index] is BᵀB."""
     model = net.model
-    for rows in chunks(model, net.rows_at_once(len(index))):
-        batch = model.batch.take(rows)
+    for batch in training_chunks(model, net.rows_at_once(len(index))):
         outputs, slopes = net.jacobian(batch, None if len(index) == len(net.mode) else index)
         moved = slopes.any(-1).any(0)  # A head's own outputs, say, do not depend on the weights.
         if not moved.any():
@@ -126,8 +125,8 @@ def kronecker(net: Linearized, index: Tensor) -> list[Curvature]:
     outputs: dict[str, Tensor] = {}
     inputs: dict[str, Tensor] = {}
     counts = dict.fromkeys(layers, 0)
-    for rows in chunks(net.model, 128):
-        for name, a, g in _passes(net, layers, rows):
+    for batch in training_chunks(net.model, 128):
+        for name, a, g in _passes(net, layers, batch):
             inputs[name] = inputs.get(name, 0) + (a.T @ a).double()
             outputs[name] = outputs.get(name, 0) + g
             counts[name] += len(a)
@@ -159,7 +158,7 @@ def _index(net: Linearized, layer: Layer) -> Tensor:
 
 
 def _passes(
-    net: Linearized, layers: dict[str, Layer], rows: slice
+    net: Linearized, layers: dict[str, Layer], batch: Batch
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """For each layer, its inputs ``(position, in)`` and Σ gᵀg, on some rows."""
     seen: dict[str, tuple[Tensor, Tensor]] = {}
@@ -171,7 +170,6 @@ def _passes(
         seen[layer.name] = x.detach(), result.requires_grad_()
         return result.clone()  # An activation that works in place must not overwrite it.
 
-    batch = net.model.batch.take(rows)
     with torch.enable_grad(), wrapping(watch):
         outputs = net.outputs(net.mode, batch)
     if not seen:

@@ -17,7 +17,7 @@ from pyrouq.inference.laplace import curvature
 from pyrouq.inference.laplace.curvature import fisher, hessian_of
 from pyrouq.inference.laplace.gaussian import Curvature, Dense, Gaussian
 from pyrouq.inference.laplace.linearized import Linearized
-from pyrouq.inference.nets import NOISE, all_outputs, chunks, entries, log_likelihood
+from pyrouq.inference.nets import NOISE, all_outputs, entries, log_likelihood, training_chunks
 
 _MOST_COUPLED = 4_000
 _GAUSSIAN = (torch.distributions.Normal, torch.distributions.MultivariateNormal)
@@ -103,7 +103,7 @@ class Evidence:
     def log_density(self, z: Tensor) -> float:
         density, model = self.net.density, self.net.model
         with torch.no_grad():
-            terms = [density.terms(z, model.batch.take(r)) for r in chunks(model, 1024)]
+            terms = [density.terms(z, batch) for batch in training_chunks(model, 1024)]
         value = terms[0][0] + terms[0][1] + np.sum([float(part[2]) for part in terms])
         return float(value)
 

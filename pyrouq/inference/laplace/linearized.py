@@ -116,8 +116,7 @@ class Linearized:
     def _tangent(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if self._last is None or self._last[0] is not batch:
             self._last, size = None, self.rows_at_once(len(self.mode))
-            starts = range(0, batch.n_rows, size)
-            parts = [self.jacobian(batch.take(slice(i, i + size))) for i in starts]
+            parts = map(self.jacobian, batch.chunks(size))
             centre, slopes = (torch.cat(part) for part in zip(*parts, strict=True))
             self._last = batch, centre, slopes.flatten(0, 1)
         return self._last[1:]

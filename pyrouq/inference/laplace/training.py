@@ -28,7 +28,7 @@ from pyrouq.inference.holdout import (
 from pyrouq.inference.laplace.evidence import Evidence, ScaledPrior
 from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.method import Run, balanced_normal
-from pyrouq.inference.nets import chunks
+from pyrouq.inference.nets import training_chunks
 from pyrouq.inference.optimize import adam, default_batch_size
 from pyrouq.protocols.abilities import layers_of
 
@@ -153,8 +153,8 @@ def _sigma_points(evidence: Evidence) -> Tensor:
     net = evidence.net
     shifts = evidence.gaussian().push(balanced_normal(_DRAWS, len(net.mode))[: _DRAWS // 2])
     shifts, points = shifts - net.mode, []
-    for rows in chunks(net.model, net.rows_at_once(len(net.mode))):
-        changes = net.jacobian(net.model.batch.take(rows))[1] @ shifts.T
+    for batch in training_chunks(net.model, net.rows_at_once(len(net.mode))):
+        changes = net.jacobian(batch)[1] @ shifts.T
         values, vectors = torch.linalg.eigh(changes @ changes.mT / len(shifts))
         root = (net.width * values.clamp_min(0)).sqrt()[..., None] * vectors.mT
         points.append(torch.cat([root, -root], 1).flatten(1))
