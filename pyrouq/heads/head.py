@@ -107,12 +107,6 @@ class Head(ABC, Storable):
     def _columns(self) -> Columns:
         return Columns(self.target)
 
-    def per_target(self, outputs: Tensor) -> tuple[Tensor, ...]:
-        return self._columns.split(outputs)
-
-    def joint(self, fn: Any) -> Any:
-        return self._columns.joint(fn)
-
     # Training and prediction.
 
     def extend(self, outputs: Tensor) -> Tensor:
