@@ -170,7 +170,7 @@ def reliability(
     >>> reliability(Prediction.from_probs([0.99] * 100), [1] * 70 + [0] * 30).message[:31]
     'Probabilities are overconfident'
     """
-    codes, probs = check_prediction(pred).chunks.read(y).numpy(), pred.probs.to_numpy()
+    codes, probs = check_prediction(pred).rows.read(y).numpy(), pred.probs.to_numpy()
     classes, bins = list(pred.classes or ()), check_count(bins, "bins")
     alpha = check_probability(alpha, "alpha")
     if check_choice(binning, "binning", ("mass", "width")) == "mass":
@@ -212,7 +212,7 @@ def output_column(target: Target, output: str | None) -> int:
 
 def uniforms(pred: Prediction, y: Any, output: str | None, seed: int) -> np.ndarray:
     """The PIT of one target."""
-    values = check_prediction(pred).chunks.read(y)
+    values = check_prediction(pred).rows.read(y)
     column = output_column(pred.target, output)
     return pit_values(pred, values, seed).reshape(len(pred), -1)[:, column]
 

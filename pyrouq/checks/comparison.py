@@ -196,7 +196,7 @@ def baseline(
     >>> baseline(Prediction.from_gaussians(0 * y, 1), y).ok
     False
     """
-    values = check_prediction(pred).chunks.read(y)
+    values = check_prediction(pred).rows.read(y)
     known = values if y_train is None else pred.target.read(y_train)
     return against_marginal(pred, y, row_terms(pred, y), known.numpy(), output, alpha)
 
@@ -211,7 +211,7 @@ def against_marginal(
 ) -> Check:
     """As `baseline`, given `pred`'s `row_terms`, and the training targets as numbers or codes."""
     column, alpha = output_column(pred.target, output), check_probability(alpha, "alpha")
-    values = pred.chunks.read(y).numpy().reshape(len(pred), -1)[:, column]
+    values = pred.rows.read(y).numpy().reshape(len(pred), -1)[:, column]
     known = known.reshape(len(known), -1)[:, column]
     if pred.classes:
         shares = (np.bincount(known, minlength=len(pred.classes)) + 0.5) / (

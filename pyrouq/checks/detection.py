@@ -139,7 +139,7 @@ def _roc(name: str, negatives: np.ndarray, positives: np.ndarray, what: str, alp
 
 
 def _losses(pred: Prediction, y: Any, output: str | None) -> np.ndarray:
-    values = check_prediction(pred).chunks.read(y).numpy()
+    values = check_prediction(pred).rows.read(y).numpy()
     if pred.classes:
         return (pred.probs.to_numpy().argmax(1) != values).astype(float)
     errors = (pred.mean.to_numpy() - values).reshape(len(pred), -1)
@@ -148,7 +148,7 @@ def _losses(pred: Prediction, y: Any, output: str | None) -> np.ndarray:
 
 def _uncertainty(pred: Prediction, by: Any, output: str | None) -> np.ndarray:
     if not isinstance(by, str):
-        return _scores(pred.chunks.aligned(by, "by"), "by")
+        return _scores(pred.rows.aligned(by, "by"), "by")
     values = uncertainty(pred, by).to_numpy().reshape(len(pred), -1)
     return values[:, output_column(pred.target, output)]
 

@@ -51,7 +51,7 @@ def by_group(
     u = uniforms(check_prediction(pred), y, output, seed)
     if pred.classes:
         probs = pred.probs.to_numpy()
-        hit, stated = probs.argmax(1) == pred.chunks.read(y).numpy(), probs.max(1).clip(0, 1)
+        hit, stated = probs.argmax(1) == pred.rows.read(y).numpy(), probs.max(1).clip(0, 1)
     else:
         hit, stated = np.abs(2 * u - 1) <= level, np.full(len(u), level)
     groups = dict(_groups(pred, by, check_count(bins, "bins", 2)))
@@ -92,7 +92,7 @@ def by_group(
 
 
 def _groups(pred: Prediction, by: Any, bins: int) -> Iterator[tuple[tuple[str, str], np.ndarray]]:
-    by = pred.chunks.aligned(pd.DataFrame(by) if isinstance(by, Mapping) else by, "by")
+    by = pred.rows.aligned(pd.DataFrame(by) if isinstance(by, Mapping) else by, "by")
     if np.ndim(by) > 2:
         raise InputError(f"by has shape {np.shape(by)}: give one value for each row, or a table.")
     table = pd.DataFrame(by)

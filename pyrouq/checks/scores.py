@@ -88,7 +88,7 @@ def row_terms(
     metrics: Collection[str] | None = None,
 ) -> dict[str, np.ndarray]:
     """Each score's term for each row."""
-    values = check_prediction(pred).chunks.read(y, votes=True)
+    values = check_prediction(pred).rows.read(y, votes=True)
     level = check_probability(level)
     check_count(bins, "bins")
     rules = _CLASS_RULES if pred.classes else _numeric_rules(level)

@@ -288,7 +288,7 @@ def sample_functions(
     else:
         values = draws.per_row(batch, function_value).flatten(0, 1)
     dims = ("draw", ROW, "class" if fit.bound.target.classes else "output")[: values.ndim]
-    return draws.prediction(batch, index).chunks.labelled(values, "f", *dims)
+    return draws.prediction(batch, index).rows.labelled(values, "f", *dims)
 
 
 def _check(fit: FitState, n: Any, criterion: Any, maximize: Any, best: Any) -> None:

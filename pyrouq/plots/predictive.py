@@ -47,7 +47,7 @@ def bands(
     'y'
     """
     column = output_column(check_prediction(pred).target, output)
-    along, name = _one_input(pred.chunks.aligned(x, "x"), "x")
+    along, name = _one_input(pred.rows.aligned(x, "x"), "x")
     order = along.argsort()
 
     def pick(values: Any) -> np.ndarray:
@@ -72,7 +72,7 @@ def bands(
         )
     ax.plot(grid, pick(middle), color=BLUE, label="median" if mean is None else "mean")
     if truth is not None:
-        values = pred.chunks.aligned(truth(x) if callable(truth) else truth, "truth")
+        values = pred.rows.aligned(truth(x) if callable(truth) else truth, "truth")
         ax.plot(grid, pick(values), "--", color=RED, label="truth")
     if data is not None:
         points, y = _one_input(data[0], "data's x")[0], pred.target.read(data[1]).numpy()

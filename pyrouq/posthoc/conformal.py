@@ -64,7 +64,7 @@ def conformalize(
     >>> [float(end[0]) for end in bounds(held_out)]
     [-7.0, 7.0]
     """
-    values = check_prediction(pred).chunks.read(y).numpy()
+    values = check_prediction(pred).rows.read(y).numpy()
     level, seed = check_probability(level), resolve_seed(seed)
     codes, found = (np.zeros(len(pred), int), None) if groups is None else _factorize(pred, groups)
     names = [f" in the group {label!r}" for label in found] if found else [""]
@@ -140,7 +140,7 @@ class ConformalIntervals(Conformal, stored_as="posthoc.ConformalIntervals"):
         lower, upper, unit = _base_interval(pred, self.method, self.level)
         # CQR may pull the ends of a narrow interval past each other.
         margin = np.maximum(limits * unit, (lower - upper) / 2)
-        label = pred.chunks.labelled
+        label = pred.rows.labelled
         return label(lower - margin, "lower"), label(upper + margin, "upper")
 
 
@@ -155,7 +155,7 @@ class ConformalSets(Conformal, stored_as="posthoc.ConformalSets"):
         rng = np.random.default_rng([self.seed, zlib.crc32(p.round(6).tobytes())])
         jitter = rng.random(len(p)) if self.randomize else np.ones(len(p))
         inside = _class_scores(p, self.method, jitter) <= limits
-        return pred.chunks.labelled(inside, "in_set", ROW, "class")
+        return pred.rows.labelled(inside, "in_set", ROW, "class")
 
 
 def _base_interval(pred: Prediction, method: str, level: float) -> tuple[Any, Any, Any]:
@@ -178,7 +178,7 @@ def _class_scores(p: np.ndarray, method: str, jitter: np.ndarray) -> np.ndarray:
 
 
 def _factorize(pred: Prediction, groups: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
-    labels = pred.chunks.aligned(groups, "groups")
+    labels = pred.rows.aligned(groups, "groups")
     if np.ndim(labels) != 1:
         raise InputError(f"groups has shape {np.shape(labels)}: give one label for each row.")
     codes, found = pd.factorize(pd.Series(labels))

@@ -56,7 +56,7 @@ def recalibrate(pred: Prediction, y: Any, method: str | None = None) -> "Recalib
     >>> round(float(rescale(overconfident).sd[0]), 2)
     1.0
     """
-    values = check_prediction(pred).chunks.read(y)
+    values = check_prediction(pred).rows.read(y)
     methods: dict[str, Any] = {"scale": Scale, "isotonic": QuantileMap}
     kind = "numbers"
     if pred.classes:

@@ -178,13 +178,13 @@ class TrustScore:
                 f"pred has the classes {list(pred.classes or ())}, and the training rows had "
                 f"{list(self.searches)}. Give both the same labels."
             )
-        points = _matrix(self.features(pred.chunks.aligned(x, "x")))
+        points = _matrix(self.features(pred.rows.aligned(x, "x")))
         distances = np.stack([s.kneighbors(points)[0][:, -1] for s in self.searches.values()], 1)
         predicted = np.array([[label == known for known in self.searches] for label in labels])
         own = np.where(predicted, distances, np.inf).min(1)
         other = np.where(predicted, np.inf, distances).min(1)
         with np.errstate(divide="ignore", invalid="ignore"):
-            return pred.chunks.labelled(np.where(own == other, 1.0, other / own), "trust_score")
+            return pred.rows.labelled(np.where(own == other, 1.0, other / own), "trust_score")
 
 
 def _matrix(features: Any) -> np.ndarray:

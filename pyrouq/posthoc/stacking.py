@@ -128,7 +128,7 @@ def stack(
     if not by_holdout:
         return Stack(parts, _weights(parts, weights))
     preds = [part.predict(x, **per_row) for part in parts]
-    y = preds[0].chunks.aligned(y, "y")
+    y = preds[0].rows.aligned(y, "y")
     values, numbers = preds[0].target.read(y), preds[0].classes is None  # Labels can recur.
     if numbers and any(_same(leaf.bound.observed, values) for leaf in _leaves(parts)):
         warn("A fit was trained on this y, so the stack will favour overfitting. Give new rows.")

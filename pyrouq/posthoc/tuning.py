@@ -68,7 +68,7 @@ def tune(
 
 
 def _measure(pred: Prediction, y: Any, level: float) -> dict[str, float]:
-    values = pred.chunks.read(y)
+    values = pred.rows.read(y)
     if pred.classes:
         probs = pred.probs.to_numpy()
         hit, stated = probs.argmax(1) == values.numpy(), probs.max(1).mean()

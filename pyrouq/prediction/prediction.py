@@ -1,6 +1,6 @@
 """Prediction: what every model and method returns, and what every check takes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from html import escape
 from typing import Any, Literal
@@ -19,6 +19,7 @@ from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.prediction import arrays, integrals
 from pyrouq.prediction.chunks import Chunks, rows_per_chunk
 from pyrouq.prediction.decomposition import class_entropy, entropy_split, variance_split
+from pyrouq.prediction.labels import RowLabels
 from pyrouq.prediction.mixture import Mixture, choose_draws
 from pyrouq.protocols import ROW, Component
 from pyrouq.protocols.component import attempt
@@ -62,7 +63,8 @@ class Prediction:
             raise InputError(f"Give one weight for each of the {n_draws} draws, not all zero.")
         self.index, self.target, self.n_draws, self.coupled = index, target, n_draws, coupled
         size = len(index) if coupled else rows_at_once or rows_per_chunk(n_draws)
-        self.chunks = Chunks(source, index, target, weights, size, check_executor(executor))
+        self.rows = RowLabels(index, target)
+        self.chunks = Chunks(source, len(index), weights, size, check_executor(executor))
         # Rows may share noise that is right for each alone, and would tie their samples together.
         self._sampled = sampled
 
@@ -120,11 +122,9 @@ class Prediction:
         levels = [check_probability(v, "q") for v in np.ravel(q).tolist() or [q]]
         values = self.chunks.map(lambda m: torch.stack([m.quantile(v) for v in levels], -1))
         if np.ndim(q) == 0:
-            return self.chunks.labelled(values[..., 0], "quantile")
+            return self.rows.labelled(values[..., 0], "quantile")
         dims = ("quantile", ROW, "output")[: values.ndim]
-        return self.chunks.labelled(values.movedim(-1, 0), "y", *dims).assign_coords(
-            quantile=levels
-        )
+        return self.rows.labelled(values.movedim(-1, 0), "y", *dims).assign_coords(quantile=levels)
 
     def interval(
         self, level: float = 0.9, of: Literal["y", "mean"] = "y"
@@ -142,16 +142,16 @@ class Prediction:
     def cdf(self, y: Any) -> xr.DataArray:
         """P(Y ≤ y). `y` has one value for each row, or is one threshold for all."""
         self._needs_numbers("cdf")
-        return self.chunks.labelled(self.chunks.map(Mixture.cdf, self._values(y)), "cdf")
+        return self.rows.labelled(self.chunks.map(Mixture.cdf, self._values(y)), "cdf")
 
     def log_prob(self, y: Any) -> xr.DataArray:
         """The log predictive density or probability of each row, joint over its outputs."""
-        return self.chunks.labelled(self.chunks.map(Mixture.log_prob, self._values(y)), "log_prob")
+        return self.rows.labelled(self.chunks.map(Mixture.log_prob, self._values(y)), "log_prob")
 
     def entropy(self) -> xr.DataArray:
         """The mixture's entropy in nats: differential, for a continuous target."""
         compute = integrals.entropy if self.classes is None else class_entropy
-        return self.chunks.labelled(self.chunks.map(compute), "entropy")
+        return self.rows.labelled(self.chunks.map(compute), "entropy")
 
     def sample(self, n: int = 1, seed: int | None = None) -> xr.DataArray:
         """``(sample, row)`` values of y. The rows of one sample share a posterior draw."""
@@ -160,24 +160,33 @@ class Prediction:
         with isolated(resolve_seed(seed)):
             draws = choose_draws(self.chunks.weights, n)
             values = chunks.map(lambda m: m.sample(draws).movedim(0, 1)).movedim(1, 0)
-        result = values if self.classes is None else self.chunks.labels(values.long())
-        return self.chunks.labelled(result, "y", *("sample", ROW, "output")[: values.ndim])
+        result = values if self.classes is None else self.rows.labels(values.long())
+        return self.rows.labelled(result, "y", *("sample", ROW, "output")[: values.ndim])
 
     @property
     def draws(self) -> xr.Dataset:
         """Each draw's parameters, ``(draw, row)``, with its ``weight``. All of it is in memory."""
-        return _draws(self.chunks)
+        found = self.chunks.collect(
+            lambda m: {
+                name: value.expand(self.n_draws, *value.shape[1:]).movedim(0, 1)
+                for name, value in m.component.parameters().items()
+            }
+        )
+        axes = self.chunks.first.component.own_axes
+        variables = {k: self.rows.parameter(v, k, axes.get(k, {})) for k, v in found.items()}
+        weight = ("draw", self.chunks.weights.numpy().copy())
+        return xr.Dataset(variables).assign_coords(draw=range(self.n_draws), weight=weight)
 
     @property
     def probs(self) -> xr.DataArray:
         """``(row, class)`` probabilities, averaged over draws."""
-        return self.chunks.labelled(self._class_summary["probs"], "probs", ROW, "class")
+        return self.rows.labelled(self._class_summary["probs"], "probs", ROW, "class")
 
     @property
     def label(self) -> xr.DataArray:
         """The most probable class, in the user's own labels."""
-        return self.chunks.labelled(
-            self.chunks.labels(self._class_summary["probs"].argmax(-1)), "label"
+        return self.rows.labelled(
+            self.rows.labels(self._class_summary["probs"].argmax(-1)), "label"
         )
 
     def decompose(self) -> xr.Dataset:
@@ -204,9 +213,9 @@ class Prediction:
         """
         level = check_probability(level)
         if self.classes is not None:
-            return _frame(self.chunks, self._class_summary)
+            return self.rows.frame(self._class_summary)
         summary = self.chunks.collect(lambda m: _numeric_summary(m, level))
-        return _frame(self.chunks, summary)
+        return self.rows.frame(summary)
 
     def __repr__(self) -> str:
         title, table = self._preview()
@@ -248,7 +257,7 @@ class Prediction:
         value = self._moments.get(name)
         # Asking again for one that is missing raises with the component's reason.
         value = self.chunks.map(lambda m: getattr(m, name)) if value is None else value
-        return self.chunks.labelled(value, name)
+        return self.rows.labelled(value, name)
 
     def _needs_numbers(self, what: str) -> None:
         if self.classes is not None:
@@ -259,10 +268,10 @@ class Prediction:
     def _values(self, y: Any) -> Tensor:
         if y is not None and np.ndim(y) == 0:
             y = np.full((len(self), len(self.target.names)), np.asarray(y).item())
-        return self.chunks.read(y, votes=True)
+        return self.rows.read(y, votes=True)
 
     def _dataset(self, values: dict[str, Tensor]) -> xr.Dataset:
-        return xr.Dataset({name: self.chunks.labelled(v, name) for name, v in values.items()})
+        return xr.Dataset({name: self.rows.labelled(v, name) for name, v in values.items()})
 
 
 def check_prediction(pred: Any, name: str = "pred") -> Prediction:
@@ -281,42 +290,3 @@ def _numeric_summary(mixture: Mixture, level: float | None = None) -> dict[str, 
         found["lower"] = attempt(lambda: mixture.quantile((1 - level) / 2))
         found["upper"] = attempt(lambda: mixture.quantile((1 + level) / 2))
     return {**found, **(attempt(lambda: variance_split(mixture)) or {})}
-
-
-def _frame(chunks: Chunks, summary: Mapping[str, Tensor]) -> pd.DataFrame:
-    values = dict(summary)
-    columns: dict[str, Any] = {}
-    if classes := chunks.target.classes:
-        probs = values.pop("probs")
-        columns["label"] = chunks.labels(probs.argmax(-1))
-        columns |= {f"prob_{label}": probs[:, i].numpy() for i, label in enumerate(classes)}
-    for i, target in enumerate(chunks.target.names):
-        for name, value in values.items():
-            key, column = (f"{target}_{name}", value[:, i]) if value.ndim > 1 else (name, value)
-            columns[key] = column.numpy()
-    return pd.DataFrame(columns, chunks.index)
-
-
-def _draws(chunks: Chunks) -> xr.Dataset:
-    n_draws, target = len(chunks.weights), chunks.target
-    found = chunks.collect(
-        lambda m: {
-            name: value.expand(n_draws, *value.shape[1:]).movedim(0, 1)
-            for name, value in m.component.parameters().items()
-        }
-    )
-    declared, variables = chunks.first.component.own_axes, {}
-    for name, value in found.items():
-        own = declared.get(name, {})
-        dims = _leading_dims(name, value.shape[2 : value.ndim - len(own)], target)
-        array = chunks.labelled(value.movedim(1, 0), name, "draw", ROW, *dims, *own)
-        variables[name] = array.assign_coords({k: list(v) for k, v in own.items() if v is not None})
-    weight = ("draw", chunks.weights.numpy().copy())
-    return xr.Dataset(variables).assign_coords(draw=range(n_draws), weight=weight)
-
-
-def _leading_dims(name: str, shape: tuple[int, ...], target: Target) -> list[str]:
-    """Names for the axes that a component has not named: the first may be the target's."""
-    dim, labels = ("class", target.classes) if target.classes else ("output", target.names)
-    dims = [f"{name}_dim_{i}" for i in range(len(shape))]
-    return [dim, *dims[1:]] if shape and shape[0] == len(labels) > 1 else dims

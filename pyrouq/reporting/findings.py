@@ -92,7 +92,7 @@ def sharpness(
 ) -> Iterator[Finding]:
     known = training_target(fit)
     if known is None or (pred.classes and known.ndim > 1):
-        known = pred.chunks.read(y)
+        known = pred.rows.read(y)
     check = against_marginal(pred, y, terms, known.numpy(), output, ALPHA)
     cure = "To beat the baseline, look for more telling inputs, more rows or a more flexible model."
     yield _from_check(check, "Sharpness", cure, output, table=check.table)

@@ -91,11 +91,11 @@ def report(
     'On held-out rows the model is calibrated'
     """
     pred = check_fit(fit).predict(x, **per_row)
-    y = pred.chunks.aligned(y, "y")
+    y = pred.rows.aligned(y, "y")
     terms, names = row_terms(pred, y), pred.target.names
     scores = Scores.of(terms)
     notes = [notes] if isinstance(notes, str) else list(notes)
-    if pred.classes and (votes := pred.chunks.read(y, votes=True)).ndim > 1:
+    if pred.classes and (votes := pred.rows.read(y, votes=True)).ndim > 1:
         y = _one_vote_each(pred, votes)
         terms = row_terms(pred, y)
         notes.append("The checks use one vote, drawn at random, from each row.")
@@ -127,7 +127,7 @@ def report(
 
 def _one_vote_each(pred: Prediction, votes: torch.Tensor) -> Any:
     drawn = torch.multinomial(votes, 1, generator=torch.Generator().manual_seed(0))
-    return pred.chunks.labels(drawn[:, 0])
+    return pred.rows.labels(drawn[:, 0])
 
 
 # The HTML.
