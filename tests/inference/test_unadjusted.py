@@ -10,7 +10,7 @@ from scipy.integrate import solve_ivp
 
 import pyrouq as uq
 from pyrouq.compiler import Density
-from pyrouq.inference.mcmc.mclmc import turn
+from pyrouq.inference.mcmc.mclmc import update_velocity
 from pyrouq.inference.mcmc.sampler import stuck_chains
 from tests.oracles import assert_draws_match, line_posterior
 from tests.program.test_posteriors import line
@@ -24,7 +24,7 @@ def test_the_turn_solves_its_differential_equation():
         return [*((force - along * state[:4]) / 3), along]
 
     wanted = solve_ivp(rates, (0, 0.7), [*u, 0], rtol=1e-11, atol=1e-12).y[:, -1]
-    velocity, energy = turn(*map(torch.tensor, (u, force, np.float64(0.7))))
+    velocity, energy = update_velocity(*map(torch.tensor, (u, force, np.float64(0.7))))
     np.testing.assert_allclose([*velocity, energy], wanted, atol=1e-8)
 
 

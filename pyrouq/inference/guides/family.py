@@ -85,9 +85,9 @@ class Family(ABC, Storable):
     ...         return z, dist.Logistic(loc, scale).log_prob(z).sum()
     >>> def model():
     ...     pyro.sample("level", dist.Normal(3.0, 2.0))
-    >>> with pyro.get_param_store().scope():
-    ...     list(Logistic()(model)())
-    ['level']
+    >>> fit = uq.fit(model, method=uq.SVI(Logistic(), steps=90), seed=0)
+    >>> round(fit.posterior["level"].mean().item())
+    3
     """
 
     name: ClassVar[str] = "custom"

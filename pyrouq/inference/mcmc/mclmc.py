@@ -24,20 +24,24 @@ from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import find_modes, net_starts
 from pyrouq.protocols.abilities import row_cost
 
-LEAST_DIM = 3
-"""The dynamics need room to turn in, so a smaller model gets spare N(0, 1) coordinates."""
+_MIN_DIM = 3
+"""The dynamics need room to turn in, so a smaller model is padded with N(0, 1) coordinates."""
 
-# A step whose squared energy error is this many times the target has left the integrator's
-# range of stability, and is undone like one that is not finite.
-_BLOW_UP = 1e3
-_LARGEST_EXCESS = 30.0
+# A step whose squared energy error is this many times the target is a divergence, and is
+# rejected like one that is not finite.
+_DIVERGENCE = 1e3
+_MAX_ERROR_RATIO = 30.0
+
+_WINDOWS = 5  # Of warm-up.
+_WINDOW_DRAWS = 100
+_RECORDED, _SUMS = ("position", "log_prob", "step_size"), ("error", "rejected")
 
 
 class State(NamedTuple):
     """One chain, half-way through a leapfrog step: the gradient at `z` completes it."""
 
     z: Tensor
-    proposal: Tensor  # z and the spare coordinates.
+    proposal: Tensor  # z and its padding.
     velocity: Tensor
     kinetic: Tensor  # The change of kinetic energy in the first half of the step.
     position: Tensor  # The last accepted point, its log density and its gradient.
@@ -45,14 +49,14 @@ class State(NamedTuple):
     gradient: Tensor
     scale: Tensor  # The preconditioner: a vector of sds, or a Cholesky factor.
     step_size: Tensor
-    length: Tensor  # L, the distance over which the velocity is forgotten.
+    length: Tensor  # L, the momentum decoherence length.
     target: Tensor  # The wanted variance of the energy error, per dimension.
     tuning_rate: Tensor
-    error: Tensor  # Running sums of the squared energy error per dimension, and of undone steps.
+    error: Tensor  # Running sums of the squared energy error per dimension, and of rejections.
     rejected: Tensor
 
 
-def initial(z: Tensor, scale: Tensor, step_size: float, length: float, target: float) -> State:
+def init(z: Tensor, scale: Tensor, step_size: float, length: float, target: float) -> State:
     """Chains at the rows of `z`, with random velocities."""
     position = torch.cat([z, torch.randn(len(z), scale.shape[-1] - z.shape[1], dtype=z.dtype)], 1)
     velocity = torch.nn.functional.normalize(torch.randn_like(position), dim=1)
@@ -73,7 +77,7 @@ def initial(z: Tensor, scale: Tensor, step_size: float, length: float, target: f
     )
 
 
-def turn(velocity: Tensor, force: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+def update_velocity(velocity: Tensor, force: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
     """The exact velocity after this time under a constant force, and its change of energy."""
     d = len(velocity)
     strength = (force**2).sum().sqrt().double() + 1e-20
@@ -91,34 +95,34 @@ def step(state: State, log_prob: Tensor, gradient: Tensor, noise: Tensor) -> Sta
     """Finish a leapfrog step, tune, refresh the velocity in part, and begin the next step."""
     d, n = len(state.position), len(state.z)
     if d > n:
-        spare = state.proposal[n:]
-        log_prob, gradient = log_prob - (spare**2).sum() / 2, torch.cat([gradient, -spare])
+        padding = state.proposal[n:]
+        log_prob, gradient = log_prob - (padding**2).sum() / 2, torch.cat([gradient, -padding])
 
     def scaled(vector: Tensor, transpose: bool = False) -> Tensor:
         if state.scale.ndim == 1:
             return state.scale * vector
         return (state.scale.T if transpose else state.scale) @ vector
 
-    velocity, kinetic = turn(state.velocity, scaled(gradient, True), state.step_size / 2)
+    velocity, kinetic = update_velocity(state.velocity, scaled(gradient, True), state.step_size / 2)
     energy_error = state.kinetic + kinetic - (log_prob - state.log_prob).to(kinetic.dtype)
     first = state.log_prob.isnan()  # There is no earlier point to compare with.
     error = (energy_error**2 / d).where(~first, state.target)
-    accepted = (error < _BLOW_UP * state.target) & (log_prob + kinetic).isfinite()
+    accepted = (error < _DIVERGENCE * state.target) & (log_prob + kinetic).isfinite()
     position = state.proposal.where(accepted, state.position)
     log_prob = log_prob.where(accepted, state.log_prob)
     gradient = gradient.where(accepted, state.gradient)
 
     # Robbins–Monro on log ε, towards a mean squared error that equals the target.
-    excess = (error / state.target).where(accepted, _LARGEST_EXCESS).clamp_max(_LARGEST_EXCESS)
-    step_size = state.step_size * torch.exp(state.tuning_rate * (1 - excess))
+    ratio = (error / state.target).where(accepted, _MAX_ERROR_RATIO).clamp_max(_MAX_ERROR_RATIO)
+    step_size = state.step_size * torch.exp(state.tuning_rate * (1 - ratio))
     step_size = torch.minimum(step_size, state.length / 2)
 
-    # An undone step starts again in a wholly new direction.
-    kick = ((torch.exp(2 * step_size / state.length) - 1) / d).sqrt()
-    velocity = velocity.where(accepted, 0.0) + kick * noise
+    # A rejected step starts again in a wholly new direction.
+    noise_sd = ((torch.exp(2 * step_size / state.length) - 1) / d).sqrt()
+    velocity = velocity.where(accepted, 0.0) + noise_sd * noise
     velocity = velocity * (velocity**2).sum().rsqrt()
 
-    velocity, kinetic = turn(velocity, scaled(gradient, True), step_size / 2)
+    velocity, kinetic = update_velocity(velocity, scaled(gradient, True), step_size / 2)
     proposal = position + step_size * scaled(velocity)
     return state._replace(
         z=proposal[:n],
@@ -132,11 +136,6 @@ def step(state: State, log_prob: Tensor, gradient: Tensor, noise: Tensor) -> Sta
         error=state.error + error.where(accepted, 0.0),
         rejected=state.rejected + ~accepted,
     )
-
-
-_WINDOWS = 5
-_LOOKS_PER_WINDOW = 100
-_WATCHED, _SUMS = ("position", "log_prob", "step_size"), ("error", "rejected")
 
 
 @dataclass(frozen=True)
@@ -184,7 +183,7 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
         require_positive(self, "energy_error", "length")
 
     def sample(self, density: Density, run: Run) -> Samples:
-        kind, dim = density.model.kind, max(density.dim, LEAST_DIM)
+        kind, dim = density.model.kind, max(density.dim, _MIN_DIM)
         net = kind.mclmc_tuning == "explore"
         n, draws, thin = _net_sizes(density, self.chains) if net else (self.chains or 4, 1000, 20)
         draws, thin = self.draws or draws, self.thin or thin
@@ -200,34 +199,36 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
         scale = torch.eye(dim) if dim <= kind.mclmc_dense_up_to else torch.ones(dim)
         length = self.length or (10.0 if net else 1.5 * math.sqrt(dim))
         target = self.energy_error or kind.mclmc_energy_error
-        state = initial(starts, scale.to(starts.dtype), 0.01, length, target)
+        state = init(starts, scale.to(starts.dtype), 0.01, length, target)
 
         kept: list[Snapshot] = []
         restarted: set[int] = set()
+        precondition = _precondition_by_gradients if net else _precondition_by_draws
         chains = Chains(gradient, step, state, run.seeds(n), steps=steps, noise_size=dim)
         with chains, run.progress.bar("MCLMC", steps) as bar:
 
-            def looks(count: int, steps: int, fields: tuple[str, ...]) -> Iterator[Snapshot]:
-                """These fields after each `steps`, and the mean error and undone share of those."""
+            def snapshots(count: int, steps: int, fields: tuple[str, ...]) -> Iterator[Snapshot]:
+                """These fields after each `steps`, and their mean error and rejection rate."""
                 plan = [Segment(steps, {"error": 0, "rejected": 0})] * count
-                for *now, error, undone in chains.follow(plan, (*fields, *_SUMS), run, bar):
-                    yield *now, error / steps, undone / steps
+                for *now, error, rejected in chains.follow(plan, (*fields, *_SUMS), run, bar):
+                    yield *now, error / steps, rejected / steps
 
             try:
                 for window in range(_WINDOWS):
                     state.tuning_rate.fill_(0.02 / 2.5**window)
-                    count = min(_LOOKS_PER_WINDOW, max(10, 10**6 // dim), -(-warmup // _WINDOWS))
-                    fields = ("gradient", *_WATCHED[1:]) if net else _WATCHED
-                    seen = _stacked(list(looks(count, -(-warmup // (_WINDOWS * count)), fields)))
+                    count = min(_WINDOW_DRAWS, max(10, 10**6 // dim), -(-warmup // _WINDOWS))
+                    every = -(-warmup // (_WINDOWS * count))
+                    fields = ("gradient", *_RECORDED[1:]) if net else _RECORDED
+                    history = _stacked(list(snapshots(count, every, fields)))
                     if window in (1, 2):
-                        restarted |= _restart_stuck(state, seen)
+                        restarted |= _restart_stuck(state, history)
                     if window < _WINDOWS - 1:
-                        (_balance if net else _precondition)(state, seen[0][:, count // 4 :])
+                        precondition(state, history[0][:, count // 4 :])
                 state.tuning_rate.fill_(5e-4 if net else 0)
-                kept.extend(looks(draws, thin, _WATCHED))
+                kept.extend(snapshots(draws, thin, _RECORDED))
             except KeyboardInterrupt:
                 if not kept:
-                    return Samples(torch.zeros(0, 0, 0), 0, interrupted=True)
+                    return Samples.none()
 
         position, log_prob, step_size, error, rejected = _stacked(kept)
         stuck = stuck_chains(log_prob, step_size, rejected)
@@ -245,8 +246,8 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
         problems = report_stuck(sorted(restarted), stuck.nonzero().flatten().tolist(), n, kind)
         if (share := rejected[~stuck].mean().item()) > 0.01:
             problems += (
-                f"{share:.0%} of MCLMC's steps were undone, which biases the draws. Lower "
-                "MCLMC(energy_error=...), or use method='nuts'.",
+                f"{share:.0%} of MCLMC's steps diverged and were rejected, which biases the "
+                "draws. Lower MCLMC(energy_error=...), or use method='nuts'.",
             )
         info = {
             "unadjusted": True,
@@ -276,27 +277,27 @@ def _net_sizes(density: Density, chains: int | None) -> tuple[int, int, int]:
     return chains, draws, int(steps / draws)
 
 
-def _stacked(looks: list[Snapshot]) -> list[Tensor]:
+def _stacked(snapshots: list[Snapshot]) -> list[Tensor]:
     """Each quantity as ``(chain, time, ...)``."""
-    return [torch.stack(quantity, 1) for quantity in zip(*looks, strict=True)]
+    return [torch.stack(quantity, 1) for quantity in zip(*snapshots, strict=True)]
 
 
-def _restart_stuck(state: State, seen: list[Tensor]) -> set[int]:
-    """Move each stuck chain to where a sound one is. Its own noise soon takes it elsewhere."""
+def _restart_stuck(state: State, history: list[Tensor]) -> set[int]:
+    """Move each stuck chain to where a healthy one is. Its own noise soon takes it elsewhere."""
     *_, log_prob, step_size, _, rejected = (
-        quantity[:, quantity.shape[1] // 2 :] for quantity in seen
+        quantity[:, quantity.shape[1] // 2 :] for quantity in history
     )
     stuck = stuck_chains(log_prob, step_size, rejected)
-    sound = (~stuck).nonzero().flatten().tolist()
-    moved = stuck.nonzero().flatten().tolist() if sound else []
+    healthy = (~stuck).nonzero().flatten().tolist()
+    moved = stuck.nonzero().flatten().tolist() if healthy else []
     for i, chain in enumerate(moved):
-        for field in (*state, seen[0]):
-            field[chain] = field[sound[i % len(sound)]]
+        for field in (*state, history[0]):
+            field[chain] = field[healthy[i % len(healthy)]]
     return set(moved)
 
 
-def _precondition(state: State, positions: Tensor) -> None:
-    """Rescale by the spread of all chains, so that the posterior is about 1 wide every way."""
+def _precondition_by_draws(state: State, positions: Tensor) -> None:
+    """Rescale by the covariance of all chains, so that the posterior's is about I."""
     points = positions.flatten(0, 1).double()
     if len(points) < 20:
         return
@@ -317,7 +318,7 @@ def _precondition(state: State, positions: Tensor) -> None:
     state.log_prob.fill_(torch.nan)
 
 
-def _balance(state: State, gradients: Tensor) -> None:
+def _precondition_by_gradients(state: State, gradients: Tensor) -> None:
     """Slow each chain of a net along the weights where its own gradient is large.
 
     The mean squared gradient is the mean curvature, and the stiffest weights limit the step. A

@@ -11,7 +11,7 @@ from pyrouq.compiler import Density, compile_gradient
 from pyrouq.core.settings import require_counts, require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.data.limits import require_room_for_draws
-from pyrouq.inference.chains import Chains, Segment
+from pyrouq.inference.chains import Chains, Segment, Snapshot
 from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points
 from pyrouq.inference.method import Run
 
@@ -41,18 +41,18 @@ class State(NamedTuple):
 def step(state: State, log_prob: Tensor, _: Tensor, noise: Tensor) -> State:
     """Accept with probability min(1, p(new) / p(old)): a symmetric proposal's own ratio is 1."""
     log_ratio = (log_prob - state.log_prob).where(log_prob.isfinite(), -torch.inf)
-    chance = log_ratio.clamp(max=0).exp().to(noise.dtype)
-    accept = (1 + torch.erf(noise[-1] / math.sqrt(2))) / 2 < chance
+    accept_prob = log_ratio.clamp(max=0).exp().to(noise.dtype)
+    accept = (1 + torch.erf(noise[-1] / math.sqrt(2))) / 2 < accept_prob
     z = state.proposal.where(accept, state.z)
     # The best rate is 0.44 in one dimension, and falls to 0.234 (Gelman, Roberts and Gilks 1996).
-    log_scale = state.log_scale + state.learning * (chance - 0.234 - 0.206 / len(z))
+    log_scale = state.log_scale + state.learning * (accept_prob - 0.234 - 0.206 / len(z))
     move = state.shape @ noise[:-1] if state.shape.ndim == 2 else state.shape * noise[:-1]
     return state._replace(
         proposal=z + log_scale.exp() * move,
         z=z,
         log_prob=log_prob.where(accept, state.log_prob),
         log_scale=log_scale,
-        accepted=state.accepted + chance,
+        accepted=state.accepted + accept_prob,
     )
 
 
@@ -107,23 +107,23 @@ class Metropolis(Sampler, stored_as="inference.Metropolis"):
         first = z.clone(), z.clone(), scalar.double() - torch.inf, shape.to(z), log_scale
         state = State(*first, scalar.clone(), scalar.clone())
         chains = Chains(gradient, step, state, run.seeds(n), steps=total, noise_size=dim + 1)
-        looks, interrupted = [], False
+        kept: list[Snapshot] = []
+        interrupted = False
         with chains, run.progress.bar("Metropolis", total) as bar:
             try:
                 left = self.warmup
                 for share in () if self.step_size else _WINDOWS:
                     left -= (count := int(share * self.warmup))
                     plan = [Segment(thin, {"learning": 0.2})] * count
-                    _reshape(state, [seen for (seen,) in chains.follow(plan, ["z"], run, bar)])
+                    _adapt_proposal(state, [s[0] for s in chains.follow(plan, ["z"], run, bar)])
                 plan = [Segment(left * thin, {"learning": 0 if self.step_size else 0.03}, False)]
                 plan += [Segment(thin, {"learning": 0, "accepted": 0})] * self.draws
-                for look in chains.follow(plan, ["z", "log_prob", "accepted"], run, bar):
-                    looks.append(look)
+                kept.extend(chains.follow(plan, ["z", "log_prob", "accepted"], run, bar))
             except KeyboardInterrupt:
                 interrupted = True
-        if not looks:
-            return Samples(torch.zeros(0, 0, 0), 0, interrupted=True)
-        draws, log_prob, accepted = (torch.stack(part, 1) for part in zip(*looks, strict=True))
+        if not kept:
+            return Samples.none()
+        draws, log_prob, accepted = (torch.stack(part, 1) for part in zip(*kept, strict=True))
         stats = {
             "lp": log_prob.numpy(force=True),
             "acceptance_rate": accepted.numpy(force=True) / thin,
@@ -132,11 +132,11 @@ class Metropolis(Sampler, stored_as="inference.Metropolis"):
         return Samples(draws, evaluations + chains.evaluations, stats, info, (), interrupted)
 
 
-def _reshape(state: State, seen: list[Tensor]) -> None:
+def _adapt_proposal(state: State, draws: list[Tensor]) -> None:
     """Give each chain's proposal the covariance of its path, shrunk a little to the diagonal."""
-    if len(seen) < 10:
+    if len(draws) < 10:
         return
-    path = torch.stack(seen[len(seen) // 4 :], 1).double()
+    path = torch.stack(draws[len(draws) // 4 :], 1).double()
     centred, dim = path - path.mean(1, keepdim=True), path.shape[-1]
     variance = centred.square().mean(1)
     shape = variance.sqrt()

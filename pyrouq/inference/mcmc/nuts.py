@@ -1,26 +1,37 @@
-"""The No-U-Turn sampler."""
+"""The No-U-Turn sampler: its settings, and the driver that runs a chain by nutpie.
+
+Every name of nutpie's undocumented interface that pyrouq uses is in this module.
+"""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import pyro.infer
-import torch
 
-from pyrouq.compiler import Density, Gradient, GradientKernel, compile_gradient
-from pyrouq.compiler.gradient import PicklableGradient
-from pyrouq.core.executors import map_jobs
+from pyrouq.compiler import Density, Gradient, compile_gradient
 from pyrouq.core.settings import require_counts, require_one_of, require_positive
 from pyrouq.data.limits import require_room_for_draws
-from pyrouq.inference.chains import threads_for
-from pyrouq.inference.mcmc import nutpie_driver, pyro_driver
-from pyrouq.inference.mcmc.nutpie_driver import Chain
-from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points
+from pyrouq.errors import FitError
+from pyrouq.inference.mcmc.hmc import pyro_chain
+from pyrouq.inference.mcmc.parallel import Chain, run_chains
+from pyrouq.inference.mcmc.sampler import Sampler, Samples
 from pyrouq.inference.method import Run
+
+_ARVIZ_NAMES = {
+    "depth": "tree_depth",
+    "diverging": "diverging",
+    "energy": "energy",
+    "logp": "lp",
+    "maxdepth_reached": "reached_max_treedepth",
+    "mean_tree_accept": "acceptance_rate",
+    "n_steps": "n_steps",
+    "step_size": "step_size",
+}
 
 
 @dataclass(frozen=True)
@@ -69,114 +80,115 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         require_room_for_draws(self.chains * draws, density.dim)
         steps_per_draw = min(2**self.max_tree_depth, kind.nuts_steps)
         gradient = compile_gradient(density, self.chains * (draws + warmup) * steps_per_draw)
-        starts, evaluations = starting_points(density, self.chains, run)
-        driver = self._driver(1 < density.dim <= kind.dense_mass_up_to)
-        driver, threaded = partial(driver, draws=draws, warmup=warmup), self.backend == "nutpie"
-        samples = run_chains(driver, gradient, starts, run, "NUTS", draws + warmup, threaded)
-        return replace(samples, evaluations=samples.evaluations + evaluations)
+        dense = 1 < density.dim <= kind.dense_mass_up_to
+        driver = partial(self._driver(dense), draws=draws, warmup=warmup)
+        threaded = self.backend == "nutpie"
+        return run_chains(driver, gradient, self.chains, run, "NUTS", draws + warmup, threaded)
 
     def _driver(self, dense: bool) -> Callable[..., Chain]:
+        accept, depth = self.target_accept, self.max_tree_depth
         if self.backend == "nutpie":
-            settings = {"target_accept": self.target_accept, "max_tree_depth": self.max_tree_depth}
-            return partial(nutpie_driver.run_chain, dense=dense, **settings)  # type: ignore[arg-type]
+            return partial(_nutpie_chain, target_accept=accept, max_tree_depth=depth, dense=dense)
         kernel = partial(
-            pyro.infer.NUTS,
-            target_accept_prob=self.target_accept,
-            max_tree_depth=self.max_tree_depth,
-            full_mass=dense,
+            pyro.infer.NUTS, target_accept_prob=accept, max_tree_depth=depth, full_mass=dense
         )
-
-        def by_pyro(gradient: Gradient, seed: int, **options: Any) -> Chain:
-            return pyro_driver.run_chain(gradient, seed, kernel, **options)
-
-        return by_pyro
+        return partial(pyro_chain, make_kernel=kernel)
 
 
-def run_chains(
-    driver: Callable[..., Chain],
-    gradient: GradientKernel,
-    starts: torch.Tensor,
-    run: Run,
-    label: str,
-    length: int,
-    threaded: bool = False,
-) -> Samples:
-    """``driver(gradient, seed, on_draw=, stop=)`` from each start. Ctrl-C keeps the draws so far.
-
-    Chains run on the executor, or in threads, or in turn. The checkpoint keeps each finished one.
-    """
-    stop, seeds = threading.Event(), run.seeds(len(starts))
-    slots = [run.checkpoint.slot(label, seed) for seed in seeds]
-    results = [_chain_in(slot.saved) if slot.saved else None for slot in slots]
-    left = [i for i, result in enumerate(results) if result is None]
-    with run.progress.bar(label, len(left) * length) as bar:
-
-        def keep(i: int, chain: Chain) -> None:
-            results[i] = chain
-            if not stop.is_set():
-                slots[i].save({"z": chain.z, "evaluations": chain.evaluations, **chain.stats})
-                run.checkpoint.flush()
-
-        def here(i: int) -> None:
-            if not stop.is_set():
-                keep(i, driver(bound[i], seeds[i], on_draw=bar.update, stop=stop))
-
-        def arrived(number: int, chain: Chain) -> None:
-            keep(left[number], chain)
-            bar.update(length)
-
-        if run.executor is not None:
-            jobs = [(driver, starts[i].clone(), seeds[i]) for i in left]
-            try:
-                map_jobs(
-                    partial(_one_chain, PicklableGradient.of(gradient)), jobs, run.executor, arrived
-                )
-            except KeyboardInterrupt:
-                stop.set()
-        else:
-            bound = {i: gradient.bind(starts[i][None].clone()) for i in left}
-            if threaded:
-                _in_threads(here, left, threads_for(gradient, len(starts)), stop)
-            else:
-                list(map(here, left))
-    started = [result for result in results if result is not None]
-    evaluations = sum(result.evaluations for result in started)
-    # Chains must be equally long, so after an interruption keep the fullest rectangle of draws.
-    lengths = [len(result.z) for result in started]
-    draws = max(lengths, key=lambda n: n * sum(other >= n for other in lengths), default=0)
-    kept = [result for result in started if len(result.z) >= draws > 0]
-    if not kept:
-        return Samples(torch.zeros(0, 0, 0), evaluations, interrupted=True)
-    z = torch.tensor(np.stack([result.z[:draws] for result in kept]), dtype=starts.dtype)
-    stats = {name: np.stack([r.stats[name][:draws] for r in kept]) for name in kept[0].stats}
-    return Samples(z, evaluations, stats, interrupted=stop.is_set())
-
-
-def _one_chain(
-    gradient: PicklableGradient, job: tuple[Callable[..., Chain], torch.Tensor, int]
+def _nutpie_chain(
+    gradient: Gradient,
+    seed: int,
+    *,
+    draws: int,
+    warmup: int,
+    target_accept: float,
+    max_tree_depth: int,
+    dense: bool,
+    on_draw: Callable[[], Any],
+    stop: threading.Event,
 ) -> Chain:
-    driver, start, seed = job
-    stop = threading.Event()
-    with gradient.running(seed) as kernel:
-        chain = driver(kernel.bind(start[None].clone()), seed, on_draw=lambda: None, stop=stop)
-    if stop.is_set():  # Ctrl-C reached the worker, and half a chain must not pass for a whole one.
-        raise KeyboardInterrupt
-    return chain
+    """The NUTS driver: one chain by nutpie from ``gradient.z[0]``, until done or `stop` is set."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # It imports ArviZ, which announces 1.0.
+        import nutpie
+        from nutpie.compiled_pyfunc import from_pyfunc
 
+    z, value, grad = gradient.z.numpy()[0], gradient.value.numpy(), gradient.grad.numpy()[0]
+    start, evaluate = z.astype(np.float64), gradient.evaluate
+    errors: list[BaseException] = []
 
-def _chain_in(saved: Mapping[str, np.ndarray]) -> Chain:
-    stats = {name: value for name, value in saved.items() if name not in ("z", "evaluations")}
-    return Chain(saved["z"], stats, int(saved["evaluations"]))
-
-
-def _in_threads(
-    fn: Callable[[Any], Any], jobs: Sequence[Any], threads: int, stop: threading.Event
-) -> list[Any]:
-    with ThreadPoolExecutor(threads) as pool:
-        pending = [pool.submit(fn, job) for job in jobs]
+    def log_density(position: np.ndarray) -> tuple[float, np.ndarray]:
         try:
-            while wait(pending, timeout=0.2).not_done:
-                pass
-        except KeyboardInterrupt:
+            z[:] = position
+            evaluate()
+        except BaseException as error:  # Raised inside nutpie, it would panic and lose the draws.
+            errors.append(error)
             stop.set()
-    return [job.result() for job in pending]
+            return np.nan, start
+        return value.item(), grad.astype(np.float64)
+
+    def keep(position: np.ndarray) -> dict[str, np.ndarray]:
+        on_draw()
+        return {"z": position.copy()}
+
+    jitter = np.random.default_rng(seed)
+
+    def initial(_: int) -> np.ndarray:  # It refuses a start where the gradient has a zero.
+        return start + 1e-4 * jitter.standard_normal(len(z))
+
+    model = from_pyfunc(
+        len(z),
+        lambda: log_density,
+        lambda *_: keep,
+        [np.dtype(np.float64)],
+        [z.shape],
+        ["z"],
+        make_initial_point_fn=initial,
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # Later versions rename the low-rank flag.
+        sampler = nutpie.sample(
+            model,
+            draws=draws,
+            tune=warmup,
+            chains=1,
+            cores=1,
+            seed=seed,
+            progress_bar=False,
+            blocking=False,
+            return_raw_trace=True,
+            low_rank_modified_mass_matrix=dense,
+            target_accept=target_accept,
+            maxdepth=max_tree_depth,
+        )
+    try:
+        raw = _wait(sampler, stop)
+    except RuntimeError as error:
+        raise errors[0] if errors else FitError(f"NUTS could not go on: {error}") from None
+    if errors:
+        raise errors[0]
+    return _read_trace(raw, len(z))
+
+
+def _wait(sampler: Any, stop: threading.Event) -> Any:
+    while not stop.is_set():
+        try:
+            return sampler.wait(timeout=0.1)
+        except TimeoutError:
+            continue
+    return sampler.abort()
+
+
+def _read_trace(raw: Any, dim: int) -> Chain:
+    draws, stats = raw.get_arrow_trace()
+    if not stats or not stats[0].num_rows:
+        return Chain(np.zeros((0, dim)), {name: np.zeros(0) for name in _ARVIZ_NAMES.values()}, 0)
+    import pyarrow
+
+    def column(table: Any, name: str) -> Any:
+        return pyarrow.array(table.column(name))
+
+    kept = ~column(stats[0], "tuning").to_numpy(False)
+    named = {new: column(stats[0], old).to_numpy(False) for old, new in _ARVIZ_NAMES.items()}
+    z = column(draws[0], "z").flatten().to_numpy(False).reshape(-1, dim)
+    return Chain(z[kept], {k: v[kept] for k, v in named.items()}, int(named["n_steps"].sum()))

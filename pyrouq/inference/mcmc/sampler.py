@@ -1,4 +1,4 @@
-"""What all Markov chain samplers share: their starts, their refusals and their results."""
+"""What all samplers share: initial values, point sites, stuck chains and the result."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
@@ -15,41 +15,6 @@ from pyrouq.inference.optimize import minimise, net_starts
 from pyrouq.protocols import BoundModel, Posterior
 from pyrouq.protocols.kind import ModelKind
 
-
-def stuck_chains(log_prob: Tensor, step_size: Tensor, undone: Tensor) -> Tensor:
-    """``(chain,)`` of bool, from statistics ``(chain, time)``.
-
-    A chain is stuck if most of its steps are undone, if its step size has collapsed, or if its
-    density lies far below the others', measured by how much they vary in time and among themselves.
-    """
-    level, step = log_prob.mean(1), step_size.mean(1)
-    stuck = (undone.mean(1) > 0.5) | ~level.isfinite()
-    if (~stuck).sum() >= 3 and log_prob.shape[1] > 1:
-        typical = level[~stuck].median()
-        between = 1.48 * (level[~stuck] - typical).abs().median()
-        spread = torch.hypot(between, log_prob[~stuck].std(1).median())
-        stuck |= (level < typical - 8 * spread) | (step < step[~stuck].median() / 30)
-    return stuck
-
-
-def report_stuck(
-    restarted: list[int], dropped: list[int], chains: int, kind: ModelKind
-) -> tuple[str, ...]:
-    """Say what was done. It is a problem where it may hide a mode, or where it was done often."""
-    done = [
-        f"{verb} {len(which)} of {chains} chains ({', '.join(map(str, which))})"
-        for verb, which in (("restarted", restarted), ("dropped", dropped))
-        if which
-    ]
-    if not done:
-        return ()
-    message = f"The sampler {' and '.join(done)}: stuck, or far below the others in density."
-    if kind.droppable_chains is not None and len(dropped) <= kind.droppable_chains * chains:
-        notice(message)
-        return ()
-    return (f"{message} The posterior may have other modes. Compare with method='nuts'.",)
-
-
 _EM_PARTICLES = 32
 
 
@@ -63,6 +28,11 @@ class Samples:
     info: dict[str, Any] = field(default_factory=dict)
     problems: tuple[str, ...] = ()
     interrupted: bool = False
+
+    @classmethod
+    def none(cls) -> "Samples":
+        """Of a run that was interrupted before its first draw."""
+        return cls(torch.zeros(0, 0, 0), 0, interrupted=True)
 
 
 @dataclass(frozen=True)
@@ -90,14 +60,14 @@ class Sampler(Method):
             )
 
     def run(self, density: Density, run: Run) -> Posterior:
-        held, evaluations = density, 0
+        conditional, evaluations = density, 0
         if density.model.points:
             points, evaluations = fit_points(density, run)
-            held = density.holding(points)
+            conditional = density.holding(points)
             if density.model.stream:
                 notice(f"Point sites may rest on a sample of {density.model.batch.n_rows:,} rows.")
-        samples = self.sample(held, run)
-        density.kernels.update(held.kernels)
+        samples = self.sample(conditional, run)
+        density.kernels.update(conditional.kernels)
         problems = samples.problems
         if samples.interrupted:
             if 0 in samples.z.shape[:2]:
@@ -114,12 +84,19 @@ class Sampler(Method):
         info = {"gradient_evaluations": evaluations + samples.evaluations, **samples.info}
         return Posterior(
             "chains",
-            held.constrain(samples.z),
-            points=dict(held.fixed),
+            conditional.constrain(samples.z),
+            points=dict(conditional.fixed),
             stats=samples.stats,
             info=info | {"interrupted": samples.interrupted},
             problems=problems,
         )
+
+
+def starting_points(density: Density, chains: int, run: Run) -> tuple[Tensor, int]:
+    """Random initial values, which for a net are then optimised: warm-up alone is too slow."""
+    if density.model.kind.warm_start:
+        return net_starts(density, chains, run)
+    return density.start(chains), 0
 
 
 def fit_points(density: Density, run: Run) -> tuple[dict[str, Tensor], int]:
@@ -142,8 +119,8 @@ def fit_points(density: Density, run: Run) -> tuple[dict[str, Tensor], int]:
         shift = noise * log_sd.exp() * latent
         at.z.copy_(loc + shift)
         at.evaluate()
-        slope = torch.cat([at.grad.mean(0), ((at.grad * shift).mean(0) + 1) * latent])
-        return -(at.value.mean() + log_sd[latent].sum()).item(), -slope.numpy()
+        grad = torch.cat([at.grad.mean(0), ((at.grad * shift).mean(0) + 1) * latent])
+        return -(at.value.mean() + log_sd[latent].sum()).item(), -grad.numpy()
 
     start = np.concatenate([at.z[0].double().numpy(), np.full(density.dim, -1.0)])
     best = minimise(negative_bound, start, 1000)
@@ -151,8 +128,35 @@ def fit_points(density: Density, run: Run) -> tuple[dict[str, Tensor], int]:
     return density.points(loc), best.nfev * _EM_PARTICLES
 
 
-def starting_points(density: Density, chains: int, run: Run) -> tuple[Tensor, int]:
-    """Random starts, which for a net are then trained: from afar it takes a sampler too long."""
-    if density.model.kind.warm_start:
-        return net_starts(density, chains, run)
-    return density.start(chains), 0
+def stuck_chains(log_prob: Tensor, step_size: Tensor, rejected: Tensor) -> Tensor:
+    """``(chain,)`` of bool, from statistics ``(chain, time)``.
+
+    A chain is stuck if most of its steps are rejected, if its step size has collapsed, or if its
+    density lies far below the others', measured by how much they vary in time and among themselves.
+    """
+    level, step = log_prob.mean(1), step_size.mean(1)
+    stuck = (rejected.mean(1) > 0.5) | ~level.isfinite()
+    if (~stuck).sum() >= 3 and log_prob.shape[1] > 1:
+        typical = level[~stuck].median()
+        between = 1.48 * (level[~stuck] - typical).abs().median()
+        spread = torch.hypot(between, log_prob[~stuck].std(1).median())
+        stuck |= (level < typical - 8 * spread) | (step < step[~stuck].median() / 30)
+    return stuck
+
+
+def report_stuck(
+    restarted: list[int], dropped: list[int], chains: int, kind: ModelKind
+) -> tuple[str, ...]:
+    """Report restarted and dropped chains: as a problem if that may hide a mode, or is common."""
+    done = [
+        f"{verb} {len(which)} of {chains} chains ({', '.join(map(str, which))})"
+        for verb, which in (("restarted", restarted), ("dropped", dropped))
+        if which
+    ]
+    if not done:
+        return ()
+    message = f"The sampler {' and '.join(done)}: stuck, or far below the others in density."
+    if kind.droppable_chains is not None and len(dropped) <= kind.droppable_chains * chains:
+        notice(message)
+        return ()
+    return (f"{message} The posterior may have other modes. Compare with method='nuts'.",)

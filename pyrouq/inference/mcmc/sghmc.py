@@ -1,4 +1,4 @@
-"""Stochastic-gradient samplers, for data too large for full batches."""
+"""Stochastic-gradient samplers (SGHMC, SGLD), for data too large for full batches."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,8 @@ from pyrouq.inference.method import Run
 from pyrouq.inference.optimize import find_modes, net_starts
 from pyrouq.protocols.abilities import row_cost
 
-_STEPS_PER_LOOK = 25
+_STEPS_PER_SEGMENT = 25
+_RECORDED = ("previous", "step_size", "log_prob", "undone")
 _BUDGET = 1e12  # Multiplications in all forward passes: some minutes of one core.
 
 
@@ -30,28 +31,28 @@ class State(NamedTuple):
     forgetting: Tensor  # How fast that mean moves: 0 while draws are kept.
     step_size: Tensor
     momentum: Tensor
-    log_prob: Tensor  # Running sums of the minibatch log density, and of undone steps.
+    log_prob: Tensor  # Running sums of the minibatch log density, and of rejections.
     undone: Tensor
 
 
 def step(state: State, log_prob: Tensor, gradient: Tensor, noise: Tensor) -> State:
     """v ← βv + h ∇log p + √(2 (1 − β) h) ξ, and z ← z + v, with a step h for each coordinate."""
-    sound = (log_prob + gradient.sum()).isfinite()
-    gradient = gradient.where(sound, 0.0)
+    finite = (log_prob + gradient.sum()).isfinite()
+    gradient = gradient.where(finite, 0.0)
     square = state.square + state.forgetting * (gradient**2 - state.square)
     friction = 1 - state.momentum
-    # The mass was learnt elsewhere, so bound the pull of a gradient far beyond those seen.
+    # The mass was learnt elsewhere, so clip a gradient that is far beyond those seen.
     size = (square + 1).sqrt()
     gradient = torch.maximum(torch.minimum(gradient, 10 * size), -10 * size)
     h = state.step_size * friction / size
     velocity = state.momentum * state.velocity + h * gradient + (2 * friction * h).sqrt() * noise
     return state._replace(
-        z=torch.where(sound, state.z + velocity, state.previous),
-        previous=state.z.where(sound, state.previous),
-        velocity=velocity.where(sound, 0.0),
+        z=torch.where(finite, state.z + velocity, state.previous),
+        previous=state.z.where(finite, state.previous),
+        velocity=velocity.where(finite, 0.0),
         square=square,
-        log_prob=state.log_prob + log_prob.where(sound, 0.0),
-        undone=state.undone + ~sound,
+        log_prob=state.log_prob + log_prob.where(finite, 0.0),
+        undone=state.undone + ~finite,
     )
 
 
@@ -138,23 +139,20 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
         for count, height, keep in _schedule(steps, draws, self.cycles):
             values = {"step_size": peak * height, "forgetting": 0 if keep else 0.002}
             plan.append(Segment(count, values | {"log_prob": 0, "undone": 0}, keep))
-        with chains, run.progress.bar("SGHMC", sum(stretch.steps for stretch in plan)) as bar:
+        counts = [segment.steps for segment in plan if segment.keep]
+        with chains, run.progress.bar("SGHMC", sum(segment.steps for segment in plan)) as bar:
             try:
-                looks = chains.follow(
-                    plan, ("previous", "step_size", "log_prob", "undone"), run, bar
-                )
-                for (*now, log_prob, undone), count in zip(
-                    looks, [stretch.steps for stretch in plan if stretch.keep], strict=True
-                ):
-                    kept.append((*now, log_prob / count, undone / count))
+                snapshots = chains.follow(plan, _RECORDED, run, bar)
+                for (*now, log_prob, rejected), count in zip(snapshots, counts, strict=True):
+                    kept.append((*now, log_prob / count, rejected / count))
             except KeyboardInterrupt:
                 if not kept:
-                    return Samples(torch.zeros(0, 0, 0), 0, interrupted=True)
+                    return Samples.none()
 
-        z, step_size, log_prob, undone = (torch.stack(q, 1) for q in zip(*kept, strict=True))
-        stuck = stuck_chains(log_prob, step_size, undone)
+        z, step_size, log_prob, rejected = (torch.stack(q, 1) for q in zip(*kept, strict=True))
+        stuck = stuck_chains(log_prob, step_size, rejected)
         if stuck.all():
-            raise FitError("Every SGHMC chain left the finite numbers. Lower SGHMC(step_size=...).")
+            raise FitError("Every SGHMC chain diverged. Lower SGHMC(step_size=...).")
         return Samples(
             z[~stuck],
             evaluations + chains.evaluations,
@@ -171,10 +169,10 @@ def _schedule(steps: int, draws: int, cycles: int) -> list[tuple[int, float, boo
     In each cycle the step size falls along half a cosine for 60% of the time, and then stays low.
     """
     plan, low, cycles = [], 0.1, min(cycles, draws)
-    falling = max(1, round(0.6 * steps / cycles / _STEPS_PER_LOOK))
+    falling = max(1, round(0.6 * steps / cycles / _STEPS_PER_SEGMENT))
     for cycle in range(cycles):
         for i in range(falling):
             height = low + (1 - low) * (1 + math.cos(math.pi * (i + 1) / falling)) / 2
-            plan.append((_STEPS_PER_LOOK, height, False))
+            plan.append((_STEPS_PER_SEGMENT, height, False))
         plan += [(max(1, round(0.4 * steps / draws)), low, True)] * len(range(cycle, draws, cycles))
     return plan
