@@ -1,5 +1,0 @@
-"""Where `vi` imports these from."""
-
-from pyrouq.inference.guides.meanfield import Flipout, LocalReparameterization
-
-__all__ = ["Flipout", "LocalReparameterization"]
