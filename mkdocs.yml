@@ -67,6 +67,7 @@ nav:
       - heads.md
       - gaussian-processes.md
       - pyro-models.md
+      - extending.md
       - predictions.md
       - diagnostics.md
       - checks.md

@@ -50,8 +50,13 @@ class Run:
 class Method(ABC, Storable):
     """Settings for a way to a posterior. A setting left at None is chosen to suit the model.
 
+    To add one, subclass this as a frozen dataclass, write `run`, and give an instance to
+    ``uq.fit(method=...)``.
+
     Attributes
     ----------
+    name
+        What ``fit.info["method"]`` shows.
     parallel
         Whether it has chains or members for an executor.
     resumes
@@ -61,14 +66,23 @@ class Method(ABC, Storable):
         It can if it has `steps` and `batch_size`, and its result rests on minibatches alone.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "custom"
     parallel: ClassVar[bool] = False
     resumes: ClassVar[bool] = False
     least_streamed_steps: ClassVar[int] = 0
 
     @abstractmethod
     def run(self, density: Density, run: Run) -> Posterior:
-        """Fit ``density.model``."""
+        """Fit ``density.model``.
+
+        Parameters
+        ----------
+        density
+            The model's log density over one unconstrained vector: ``dim``, ``start(chains)``,
+            ``log_prob(z)`` and ``constrain(z)``.
+        run
+            The fit's ``seed``, ``progress``, ``executor`` and ``checkpoint``.
+        """
 
     @property
     def oracle(self) -> str:
