@@ -1,4 +1,9 @@
-"""Ways to a posterior, one module each. They know models only through the protocols."""
+"""Inference methods, which know models only through the protocols.
+
+Each family has a folder: `mcmc`, `vi` with `guides`, `laplace` and `ensembles`. They share `method`
+(what a method is), `chains` (the step loop), `optimize` (Adam and L-BFGS), `holdout` (tuning on
+held-out rows) and `checkpoint`. `registry` has their names.
+"""
 
 from pyrouq.inference.ensembles.dropout import Dropout
 from pyrouq.inference.ensembles.ensemble import Ensemble

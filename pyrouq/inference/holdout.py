@@ -63,9 +63,8 @@ class Holdout:
         if (first := first_copies(model.batch, model.target)) is not None:
             distinct = first.unique()
             count = max(len(rows) * len(distinct) // n, 5)
-            rows = torch.isin(first, distinct[torch.randperm(len(distinct))[:count]]).nonzero()[
-                :, 0
-            ]
+            chosen = distinct[torch.randperm(len(distinct))[:count]]
+            rows = torch.isin(first, chosen).nonzero()[:, 0]
         return cls(model, model.batch.take(rows), torch.ones(n).index_fill(0, rows, 0.0))
 
     def hidden(self) -> AbstractContextManager[None]:

@@ -17,11 +17,7 @@ from pyrouq.core.settings import require_counts, require_one_of, require_positiv
 from pyrouq.data.batch import Batch
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice
 from pyrouq.inference.ensembles.tuning import Tuner, noise_direction, with_noise_shift
-from pyrouq.inference.holdout import (
-    best,
-    can_hold_out,
-    reweightable,
-)
+from pyrouq.inference.holdout import best, can_hold_out, reweightable
 from pyrouq.inference.method import Method, Pushforward, Run, draw_count
 from pyrouq.inference.nets import NOISE, entries, given_mode
 from pyrouq.inference.optimize import adam

@@ -21,13 +21,7 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice
 from pyrouq.inference.ensembles.tuning import Tuner, with_noise_shift
-from pyrouq.inference.holdout import (
-    as_draws,
-    past_the_best,
-    reweightable,
-    reweighted,
-    row_terms,
-)
+from pyrouq.inference.holdout import as_draws, past_the_best, reweightable, reweighted, row_terms
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.nets import all_outputs
 from pyrouq.inference.optimize import default_batch_size, find_modes
@@ -215,7 +209,7 @@ class _Trainer:
     density, objective
         The plain density, and the one that is maximised.
     stages
-        How many fits are _boosted_outputs in a member.
+        How many fits are summed in a member.
     """
 
     density: Density

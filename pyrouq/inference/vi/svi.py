@@ -16,13 +16,7 @@ from pyrouq.inference import guides
 from pyrouq.inference.guides.family import Family, Start
 from pyrouq.inference.guides.meanfield import Flipout, LocalReparameterization
 from pyrouq.inference.holdout import Holdout, can_hold_out, reweightable
-from pyrouq.inference.method import (
-    Method,
-    Pushforward,
-    Run,
-    draw_count,
-    with_draws,
-)
+from pyrouq.inference.method import Method, Pushforward, Run, draw_count, with_draws
 from pyrouq.inference.optimize import default_batch_size
 from pyrouq.inference.vi import tempering
 from pyrouq.inference.vi.elbo import Elbo
@@ -263,13 +257,11 @@ class _Stages:
         posterior = Posterior(
             "approximation", {}, points=points, arrays=arrays, losses=trained.losses
         )
-        count = draw_count(
-            self.settings.draws, sum(math.prod(s.shape) for s in model.sites.values())
-        )
+        size = sum(math.prod(site.shape) for site in model.sites.values())
+        count = draw_count(self.settings.draws, size)
         push = self._choice.pushforward(posterior)
-        return with_draws(
-            posterior, push.sample(count) if push else problem.elbo.sample(values, count)
-        )
+        draws = push.sample(count) if push else problem.elbo.sample(values, count)
+        return with_draws(posterior, draws)
 
 
 def _problems(trained: Trained, family: Family | None, init: Initialization | None) -> list[str]:

@@ -57,9 +57,9 @@ def behind_map(problem: Problem, z: Tensor, held_out: Batch, baseline: Tensor) -
         return []
     gap = float((baseline - own).mean())
     return [
-        f"The fit is well behind a MAP fit, by {gap:.1f} nats a row: the "
-        "guide has fallen towards the prior, and takes signal for noise. Lower "
-        "SVI(temperature=...), or use BNN(stochastic='last'), 'laplace' or 'mclmc'."
+        f"The fit is well behind a MAP fit, by {gap:.1f} nats a row: the guide has fallen "
+        "towards the prior, and takes signal for noise. Lower SVI(temperature=...), or use "
+        "BNN(stochastic='last'), 'laplace' or 'mclmc'."
     ]
 
 

@@ -1,5 +1,6 @@
 """Maximising the ELBO: Adam's schedule, and when to stop."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -63,7 +64,60 @@ class Problem:
     run: Run
 
     def train(self, schedule: Schedule) -> Trained:
-        return _train(self.gradient, self.first, self.elbo.kl_weight, schedule, self.run)
+        """Maximise the ELBO from `first`, or from where the checkpoint has got to."""
+        gradient, z, run, kl_weight = self.gradient, self.first, self.run, self.elbo.kl_weight
+        slot = run.checkpoint.slot(schedule)
+        at = _Record(**{k: v.tolist() for k, v in slot.saved.items() if k in vars(_Record())})
+        options = {"steps": gradient.calls, "particles": schedule.particles, "taken": at.done}
+        optimizer = Adam(gradient, z[None], [run.seed], **options)
+        sum_z = torch.zeros_like(z, dtype=torch.float64)
+        adam = optimizer.state
+        state = adam._asdict() | {"sum_z": sum_z, "kl_weight": kl_weight}
+        slot.restore_state(state)
+        total = schedule.steps or schedule.limit
+        window = max(1, min(schedule.window, total // 24))
+
+        def save() -> None:
+            slot.save_state(state, **{k: v for k, v in vars(at).items() if v is not None})
+
+        def advance(count: int, rate: float) -> None:
+            if slot.due:
+                save()
+            at.done += count
+            kl_weight.fill_(schedule.temperature * min(1, at.done / (schedule.warmup + 1)))
+            rate *= min(1, at.done / (2 * window))
+            optimizer.advance(count, rate=rate, total_steps=0, total_log_prob=0, total_z=0)
+            at.losses.append(float(-adam.total_log_prob / adam.total_steps))
+            bar.update(count)
+            if len(at.losses) >= 3 and not np.isfinite(at.losses[-3:]).any():
+                raise FitError(
+                    "The ELBO is not finite. Lower SVI(learning_rate=...), and check that the "
+                    "guide gives only values that the model allows."
+                )
+
+        with optimizer, run.progress.bar("SVI", schedule.steps) as bar:
+            bar.update(at.done)
+            while at.turn is None:
+                if at.done + window > 2 * total // 3 or (at.converged and schedule.steps is None):
+                    at.turn = at.done
+                else:
+                    advance(window, schedule.rate)
+                    losses = at.losses[math.ceil(schedule.warmup / window) :]
+                    at.converged = has_levelled(losses, schedule.tolerance, not schedule.steps)
+            last = schedule.steps or at.turn + max(at.turn // 2, 12 * window)
+            while at.done < last:
+                left = (last - at.done) / (last - at.turn)
+                advance(count := min(window, last - at.done), schedule.rate * left**2)
+                if left <= 0.6 or at.done == last:
+                    sum_z += adam.total_z[0]
+                    at.kept, at.tried = at.kept + float(adam.total_steps), at.tried + count
+        if not at.kept:
+            raise FitError(
+                "The ELBO was not finite in the last steps. Lower SVI(learning_rate=...)."
+            )
+        save()
+        mean = (sum_z / at.kept).to(z.dtype)
+        return Trained(mean, np.array(at.losses), at.done, at.converged, 1 - at.kept / at.tried)
 
     def points(self, z: Tensor) -> dict[str, Tensor]:
         names = self.elbo.model.points.initial()
@@ -87,63 +141,6 @@ class _Record:
     kept: float = 0.0
     tried: int = 0
     losses: list[float] = field(default_factory=list)
-
-
-def _train(
-    gradient: GradientKernel, z: Tensor, kl_weight: Tensor, schedule: Schedule, run: Run
-) -> Trained:
-    """Maximise the bound behind `gradient`, from `z`, or from where the checkpoint has got to."""
-    slot = run.checkpoint.slot(schedule)
-    at = _Record(**{k: v.tolist() for k, v in slot.saved.items() if k in vars(_Record())})
-    options = {"steps": gradient.calls, "particles": schedule.particles, "taken": at.done}
-    optimizer = Adam(gradient, z[None], [run.seed], **options)
-    sum_z = torch.zeros_like(z, dtype=torch.float64)
-    state = optimizer.state._asdict() | {"sum_z": sum_z, "kl_weight": kl_weight}
-    slot.restore_state(state)
-    total = schedule.steps or schedule.limit
-    window = max(1, min(schedule.window, total // 24))
-
-    def save() -> None:
-        slot.save_state(state, **{k: v for k, v in vars(at).items() if v is not None})
-
-    def advance(count: int, rate: float) -> None:
-        if slot.due:
-            save()
-        at.done += count
-        kl_weight.fill_(schedule.temperature * min(1, at.done / (schedule.warmup + 1)))
-        rate *= min(1, at.done / (2 * window))
-        optimizer.advance(count, rate=rate, total_steps=0, total_log_prob=0, total_z=0)
-        at.losses.append(float(-optimizer.state.total_log_prob / optimizer.state.total_steps))
-        bar.update(count)
-        if len(at.losses) >= 3 and not np.isfinite(at.losses[-3:]).any():
-            raise FitError(
-                "The ELBO is not finite. Lower SVI(learning_rate=...), and check that the guide "
-                "gives only values that the model allows."
-            )
-
-    with optimizer, run.progress.bar("SVI", schedule.steps) as bar:
-        bar.update(at.done)
-        while at.turn is None:
-            if at.done + window > 2 * total // 3 or (at.converged and schedule.steps is None):
-                at.turn = at.done
-            else:
-                advance(window, schedule.rate)
-                warm = -(-schedule.warmup // window)
-                at.converged = has_levelled(
-                    at.losses[warm:], schedule.tolerance, not schedule.steps
-                )
-        last = schedule.steps or at.turn + max(at.turn // 2, 12 * window)
-        while at.done < last:
-            left = (last - at.done) / (last - at.turn)
-            advance(count := min(window, last - at.done), schedule.rate * left**2)
-            if left <= 0.6 or at.done == last:
-                sum_z += optimizer.state.total_z[0]
-                at.kept, at.tried = at.kept + float(optimizer.state.total_steps), at.tried + count
-    if not at.kept:
-        raise FitError("The ELBO was not finite in the last steps. Lower SVI(learning_rate=...).")
-    save()
-    mean = (sum_z / at.kept).to(z.dtype)
-    return Trained(mean, np.array(at.losses), at.done, at.converged, 1 - at.kept / at.tried)
 
 
 def has_levelled(losses: Sequence[float], tolerance: float, may_go_on: bool) -> bool:
