@@ -87,7 +87,8 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
         """For each hidden layer, standard normal values ``(sample, row or 1, output)``."""
         if not self._widths:
             return ()
-        width, extras = sum(self._widths), batch.extras
+        # Read on every path, so that the points are built at binding and not during a prediction.
+        width, extras = self._sobol.shape[1], batch.extras
         if batch.fresh_noise:
             noise = torch.randn(1, batch.n_rows, width, dtype=self.dtype)
         elif "residuals" in extras and "residual_draws" not in extras:

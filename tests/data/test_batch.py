@@ -24,6 +24,12 @@ def test_noise_on_the_inputs_leaves_x_as_it_is():
     assert torch.equal(noisy.extras["x_sd"], torch.full((24, 1), 0.5))
 
 
+def test_adversarial_training_refuses_a_model_that_reads_cached_features():
+    model = uq.BNN(saved.net(), stochastic="last", frozen=True)
+    with pytest.raises(uq.errors.UnsupportedError, match="one floating-point array"):
+        uq.fit(model, X, REAL, method=uq.Ensemble(2, adversarial=0.01))
+
+
 @pytest.mark.parametrize(
     ("name", "extras"),
     [
