@@ -1,4 +1,7 @@
-"""A density in which each row's outputs are moved before they meet the head."""
+"""A density in which offsets are added to each row's outputs before the likelihood.
+
+Boosting adds the earlier stages this way, and Laplace averages over its uncertainty in the outputs.
+"""
 
 import copy
 from dataclasses import dataclass
@@ -16,7 +19,7 @@ from pyrouq.protocols import ROW, BoundModel
 
 def with_offsets(model: BoundModel, offsets: Tensor) -> BoundModel:
     """The model for a `Shifted` density. `offsets` is ``(row, point × k)``, and is not copied."""
-    _ = model.example, model.sites  # What is worked out from the rows must be, from plain ones.
+    _ = model.example, model.sites  # Cache these now, from rows with no offsets.
     model = copy.copy(model)
     object.__setattr__(model, "batch", model.batch.with_extras(output_offsets=offsets))
     return model
@@ -42,7 +45,7 @@ class Shifted(Density):
 
 
 def terms_at(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
-    """``(row,)``: what training adds up for each row, given outputs ``(row, k)``."""
+    """``(row,)``: each row's term in the training objective, given outputs ``(row, k)``."""
     with poutine.block(), poutine.trace() as seen, pyro.plate(ROW, len(outputs)):
         model.observe(outputs, batch)
     sites = filter(handlers.is_observed, seen.trace.nodes.values())

@@ -16,7 +16,7 @@ from pyrouq.errors import InputError
 
 Message = dict[str, Any]
 
-LEVELS_OF = "_levels of "
+UNIFORMS_OF = "_uniforms of "
 """Before a per-row site's name, the key in a draw for the uniforms that it is to be drawn at."""
 
 _WRAPPERS = (torch.distributions.Independent, dist.MaskedDistribution, dist.ExpandedDistribution)
@@ -88,7 +88,7 @@ def pinned(draw: Mapping[str, Tensor], free: Collection[str] = ()) -> Choose:
         if name in draw:
             return draw[name]
         if name in free:
-            return _sample_by_icdf(site["fn"], draw.get(LEVELS_OF + name))
+            return _sample_by_icdf(site["fn"], draw.get(UNIFORMS_OF + name))
         raise InputError(
             f"The model samples the site {name!r}, which it did not sample when it was fitted, so "
             "there is no posterior for it. Make it sample the same latent sites on every call."

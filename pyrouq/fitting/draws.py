@@ -114,7 +114,7 @@ class Draws:
         def source(rows: slice, outputs: Outputs = outputs, apart: bool = False) -> Component:
             with self.running():
                 part = batch.take(rows) if size else batch
-                values = self.values | (self._levels(part, rows.start) if apart else {})
+                values = self.values | (self._uniforms(part, rows.start) if apart else {})
                 return self.bound.predictive(outputs, values, part, size or 0)
 
         sampled = partial(source, outputs=self.outputs, apart=True) if self._unfitted else None
@@ -128,11 +128,11 @@ class Draws:
         missing = [name for name in self._row_sites if name not in self.values]
         return {name: sites[name] for name in missing if sites[name].shape[:1] == rows}
 
-    def _levels(self, batch: Batch, chunk: int) -> dict[str, Tensor]:
+    def _uniforms(self, batch: Batch, chunk: int) -> dict[str, Tensor]:
         """Noise for each row of those sites, which rows otherwise share, from its own stream."""
         generator = torch.Generator().manual_seed(self.seed // 2 + 2 + chunk)
         return {
-            handlers.LEVELS_OF + name: torch.rand(
+            handlers.UNIFORMS_OF + name: torch.rand(
                 len(self), batch.n_rows, *site.shape[1:], generator=generator
             )
             for name, site in self._unfitted.items()
@@ -149,7 +149,7 @@ class Draws:
             parts, size = [], self._chunk_size(batch, self.keeps_rows_together)
             for i, part in enumerate(batch.chunks(size)):
                 torch.default_generator.manual_seed(self.seed)  # A draw's noise is shared by rows.
-                values = self.values | self._levels(part, i)
+                values = self.values | self._uniforms(part, i)
                 component = self.bound.predictive(self.outputs, values, part, size or 0)
                 torch.default_generator.manual_seed(self.seed + 1 + i)  # That of y is not.
                 parts.append(fn(component))
