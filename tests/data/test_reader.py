@@ -113,6 +113,25 @@ def test_what_is_ambiguous_or_broken_is_named(read, content, message):
         read(content)
 
 
+@pytest.mark.parametrize("n", [2, 100])
+@pytest.mark.parametrize("label", ["Málaga", "é", "x€", "°C", "Ñ", "ÉÉ"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_every_accepted_encoding_is_told_apart(read, encoding, label, n):
+    for labels in ([label] * n, ["Lyon"] * n + [label]):
+        text = "site;rain\n" + "".join(f"{name};{i}.5\n" for i, name in enumerate(labels))
+        with listening((heard := []).append):
+            assert read(text.encode(encoding))["site"].tolist() == labels
+        assert any("Windows-1252" in message for message in heard) == (encoding == "cp1252")
+
+
+def test_a_stray_byte_spoils_one_character_and_a_cut_off_file_is_refused(read):
+    assert read(b"site,b\nx\x80,1\ny\x81,22\n")["site"].tolist() == ["x€", "y\ufffd"]
+    with pytest.raises(InputError, match="--encoding"):
+        read(CLEAN.encode("utf-16")[:-1])
+
+
 def test_options_settle_ambiguities(read):
     assert rows(read("a;b\n1.234;2\n", decimal=",")) == [[1234, 2]]
     assert read("a,b\n01/02/24,1\n", dates="dmy")["a"].item() == pd.Timestamp("2024-02-01")

@@ -1,6 +1,5 @@
 """The cells of a text file or a workbook, as numbered rows of text."""
 
-import codecs
 import csv
 import datetime
 import io
@@ -12,18 +11,25 @@ from collections.abc import Collection
 from itertools import islice
 from typing import Any
 
+from charset_normalizer import CharsetMatch, from_bytes
+
 from pyrouq.data.frames import fold_name, listing
 from pyrouq.data.reader.options import Options
 from pyrouq.errors import InputError, notice
 
 Grid = list[tuple[int, list[str]]]
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The accepted encodings, ranked, since the library's own ranking is by likeness to prose.
+# Latin-1 stands for Windows-1252 with an unassigned byte.
+_RANKS = {
+    **{"utf_8": 0, "cp1252": 1, "latin_1": 1},
+    **dict.fromkeys(["utf_16", "utf_16_le", "utf_16_be", "utf_32"], 2),
+}
+# Nothing in a file confirms these, so the user is told.
+_UNMARKED = {
+    **dict.fromkeys(["cp1252", "latin_1"], "Windows-1252"),
+    **{"utf_16_le": "UTF-16-LE", "utf_16_be": "UTF-16-BE"},
+}
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
 
 
@@ -83,22 +89,31 @@ def _normal(text: str) -> str:
     )
 
 
+def _preference(reading: CharsetMatch) -> tuple[bool, int, int]:
+    """A table has no NUL in it, and in the right byte order more of it is ASCII."""
+    return "\0" in str(reading).rstrip("\0"), _RANKS[reading.encoding], len(reading.output())
+
+
+def _detected_text(raw: bytes) -> str:
+    # The thresholds are out of reach, so that no reading is dropped for being unlike prose.
+    readings = from_bytes(
+        raw, cp_isolation=[*_RANKS], threshold=1e9, language_threshold=2, preemptive_behaviour=False
+    )
+    best = min(readings, key=_preference)
+    if name := _UNMARKED.get(best.encoding):
+        notice(f"The file is not UTF-8, and is read as {name}. Give --encoding if it is not.")
+    return raw.decode(name or best.encoding, "replace")
+
+
 def _decode(raw: bytes, encoding: str | None) -> str:
-    encoding = encoding or next((name for mark, name in _MARKS if raw.startswith(mark)), None)
-    even, odd = raw[:2000:2].count(0), raw[1:2000:2].count(0)
-    if encoding is None and max(even, odd) > len(raw[:2000]) / 4:
-        encoding = "utf-16-be" if even > odd else "utf-16-le"
     try:
-        text = raw.decode(encoding or "utf-8")
+        text = raw.decode(encoding) if encoding else _detected_text(raw)
     except LookupError:
         raise InputError(f"--encoding {encoding!r} is unknown: try utf-8 or cp1252.") from None
     except UnicodeError as error:
-        if encoding:
-            raise InputError(f"It is not {encoding} text ({error}). Give --encoding.") from None
-        text = raw.decode("cp1252", "replace")
-        notice("The file is not UTF-8, and is read as Windows-1252. Give --encoding if it is not.")
+        raise InputError(f"It is not {encoding} text ({error}). Give --encoding.") from None
     if "\0" in text.rstrip("\0"):
-        raise InputError("It is not a table: give CSV, TSV, xlsx or Parquet.")
+        raise InputError("It is not a table: give CSV, TSV, xlsx or Parquet, or give --encoding.")
     return text.rstrip("\0")
 
 
