@@ -34,12 +34,16 @@ class Pushforward(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """The circumstances of one fit. Torch's generator is private to it, and seeded."""
+    """The circumstances of one fit. Torch's generator is private to it, and seeded.
+
+    `done` keeps work that several stages of the fit use, such as its pilot chains.
+    """
 
     seed: int = 0
     progress: Progress = Progress()  # noqa: RUF009 - it is frozen
     executor: Any = None
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    done: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def seeds(self, n: int, purpose: int = 0) -> list[int]:
         """Independent seeds for jobs, such as chains. The first ones do not depend on `n`."""
@@ -105,6 +109,12 @@ class Method(ABC, Storable):
 
     def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward | None:
         """The posterior as a function of standard normal noise, where new draws can be made."""
+        return None
+
+    def importance_sample(
+        self, model: BoundModel, posterior: Posterior, count: int
+    ) -> tuple[dict[str, Tensor], Tensor] | None:
+        """New draws ``(draw, ...)``, and log p − log q for each, where q has a density."""
         return None
 
     def fitted_guide(
