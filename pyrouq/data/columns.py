@@ -86,20 +86,30 @@ class Column(Storable, stored_as="data.Column"):
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         """``(row, feature)`` in float64."""
-        empty = empty_cells(cells)
-        features = np.tile(np.asarray(self.fill), (len(cells), 1))
+        values, empty = self.read(cells)
+        if self.kind == "category":
+            # The last row is for the code −1.
+            features = np.vstack([np.eye(len(self.levels))[:, self._first :], self.fill])[values]
+        else:
+            features = values[:, None]
+        return np.column_stack([features, empty]) if self.indicator else features
+
+    def read(self, cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+        """Each cell's number or its level's code, and whether it is empty.
+
+        An empty cell has the number `fill`. Its code is −1, as is that of an unseen level.
+        """
+        empty, category = empty_cells(cells), self.kind == "category"
+        values = np.full(len(cells), -1 if category else self.fill[0])
         if not empty.all():
-            read = self._one_hot if self.kind == "category" else self._numbers
-            features[~empty] = read(cells[~empty]).reshape(-1, len(self.fill))
-        if self.indicator:
-            return np.column_stack([features, empty])
-        if empty.any():
+            values[~empty] = (self._codes if category else self._numbers)(cells[~empty])
+        if empty.any() and not self.indicator:
             warn(
                 f"Column {self.name!r} has {counted(empty.sum(), 'empty cell')}, first in "
                 f"{row_at(cells.index, int(empty.argmax()))}, and had none in training. Typical "
                 "training values stand in, so those rows' uncertainty is understated."
             )
-        return features
+        return values, empty
 
     def decode(self, features: np.ndarray) -> pd.Series:
         """The cells that `encode` would turn into these features, or the nearest ones."""
@@ -118,9 +128,8 @@ class Column(Storable, stored_as="data.Column"):
     def _first(self) -> int:
         return int(len(self.levels) == 2)
 
-    def _one_hot(self, values: pd.Series) -> np.ndarray:
+    def _codes(self, values: pd.Series) -> np.ndarray:
         codes = codes_of(values, self.levels)
-        features = (codes[:, None] == np.arange(self._first, len(self.levels))).astype(np.float64)
         if (unseen := codes < 0).any():
             warn(
                 f"Column {self.name!r} has {listing(values[unseen].unique())}, first in "
@@ -128,8 +137,7 @@ class Column(Storable, stored_as="data.Column"):
                 f"{listing(self.levels)}. An average category stands in, so do not rely on "
                 f"{'that row' if unseen.sum() == 1 else f'those {unseen.sum():,} rows'}."
             )
-            features[unseen] = self.fill
-        return features
+        return codes
 
     def _numbers(self, values: pd.Series) -> np.ndarray:
         what = f"Column {self.name!r}"

@@ -1,7 +1,7 @@
 """Predictors, and any known noise on them, as tensors on the model's scale."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -27,6 +27,8 @@ from pyrouq.data.scaling import moments, to_tensor
 from pyrouq.data.tensors import has_parts, map_parts, parts_of, plain_tensors
 from pyrouq.errors import InputError, UnsupportedError
 
+_MOST_INDICATORS = 32  # Past this many levels, a look-up is faster than a product with 0s and 1s.
+
 
 @dataclass(frozen=True, eq=False)
 class Encoder(Storable, stored_as="data.Encoder"):
@@ -47,6 +49,10 @@ class Encoder(Storable, stored_as="data.Encoder"):
         Of one training row of a matrix or an array.
     parts
         An encoder for each input of a dict or tuple, by a name such as ``x['edges']``.
+    coded
+        The categories that have one place in the result, and not one for each level. It holds the
+        level's code, or the number of levels for an empty or unseen one. `expand` gives the
+        features that the codes stand for.
     """
 
     names: tuple[str, ...] = ()
@@ -58,6 +64,7 @@ class Encoder(Storable, stored_as="data.Encoder"):
     given: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()
     parts: dict[str, "Encoder"] = field(default_factory=dict)
+    coded: tuple[str, ...] = ()
 
     @classmethod
     def learn(cls, x: Any, *, standardize: bool = True, tabular: bool = True) -> "Encoder":
@@ -81,16 +88,82 @@ class Encoder(Storable, stored_as="data.Encoder"):
             return map_parts(lambda part, name: self.parts[name](part, dtype, name), x, what)
         if self.form == "array" and not self._scales:
             return self._as_is(x, dtype, what)
-        values = self._table(x, what) if self.form == "table" else self._array(x, what)
-        return to_tensor((values - self.loc) / self.scale, dtype, what)
+        if self.form != "table":
+            return to_tensor((self._array(x, what) - self.loc) / self.scale, dtype, what)
+        cells = self._cells(x, what)
+        require_room_for_table(len(cells[0]), self.width)
+        pairs = zip(self.columns, cells, strict=True)
+        return torch.cat([to_tensor(self._column(*pair), dtype, what) for pair in pairs], 1)
+
+    def with_codes(self) -> "Encoder":
+        """The same, with a code in place of the features of each category of many levels."""
+        wide = (c.name for c in self.columns if len(c.levels) > _MOST_INDICATORS)
+        return replace(self, coded=tuple(wide))
+
+    @property
+    def width(self) -> int:
+        """The second axis of an encoded table."""
+        return len(self.names) - sum(len(c.levels) - 1 for c in self.columns if self._codes(c))
+
+    def places(self) -> dict[str, slice]:
+        """Where each column is in an encoded table."""
+        places, end = {}, 0
+        for column in self.columns:
+            start, end = end, end + (1 if self._codes(column) else len(column.fill))
+            end += column.indicator
+            places[column.name] = slice(start, end)
+        return places
+
+    def expand(self, x: Tensor) -> Tensor:
+        """An encoded table as ``(row, feature)``, with 0/1 features in place of the codes."""
+        if not self.coded:
+            return x
+        parts = []
+        for column, place in zip(self.columns, self.places().values(), strict=True):
+            own, n = x[:, place], len(column.levels)
+            if self._codes(column):
+                code = own[:, :1].round().clamp(0, n)
+                fill, loc = (
+                    x.new_tensor(v[:n]) for v in (column.fill, self.loc[self.span(column)])
+                )
+                parts.append((code == torch.arange(n)).to(x.dtype) + (code == n) * fill - loc)
+            parts.append(own[:, int(self._codes(column)) :])
+        return torch.cat(parts, 1)
+
+    def span(self, column: Column) -> slice:
+        """Where a column's features are among all."""
+        first = self.sources.index(column.name)
+        return slice(first, first + len(column.fill) + column.indicator)
 
     def decode(self, features: Tensor) -> pd.DataFrame:
         """Encoded ``(row, feature)`` values as a table in the user's units and labels."""
-        values = as_array(features, "features").astype(np.float64) * self.scale + self.loc
+        values = as_array(features, "features").astype(np.float64)
         if self.form != "table":
-            return pd.DataFrame(values, columns=list(self.names))
-        sources = np.array(self.sources)
-        return pd.DataFrame({c.name: c.decode(values[:, sources == c.name]) for c in self.columns})
+            return pd.DataFrame(values * self.scale + self.loc, columns=list(self.names))
+        pairs = zip(self.columns, self.places().values(), strict=True)
+        return pd.DataFrame({c.name: self._decoded(c, values[:, place]) for c, place in pairs})
+
+    def _codes(self, column: Column) -> bool:
+        return column.name in self.coded
+
+    def _column(self, column: Column, cells: pd.Series) -> np.ndarray:
+        span = self.span(column)
+        if self._codes(column):
+            codes, empty = column.read(cells)
+            marks = [empty - self.loc[span][-1]] * column.indicator
+            return np.column_stack([codes % (len(column.levels) + 1.0), *marks])
+        values = column.encode(cells)
+        values -= self.loc[span]
+        values /= self.scale[span]
+        return values
+
+    def _decoded(self, column: Column, values: np.ndarray) -> pd.Series:
+        span = self.span(column)
+        if not self._codes(column):
+            return column.decode(values * self.scale[span] + self.loc[span])
+        labels = [*column.levels, np.nan]
+        codes = np.rint(values[:, 0]).clip(0, len(column.levels)).astype(int)
+        return pd.Series([labels[code] for code in codes])
 
     @property
     def _scales(self) -> bool:
@@ -101,7 +174,8 @@ class Encoder(Storable, stored_as="data.Encoder"):
             return x if isinstance(x, str) else to_tensor(as_array(x, what), dtype, what)
         return plain_tensors(as_array(x, what) if isinstance(x, list) else x, dtype, what)
 
-    def _table(self, x: Any, what: str) -> np.ndarray:
+    def _cells(self, x: Any, what: str) -> list[pd.Series]:
+        """The cells of each of `columns`, found by name or else by position."""
         frame = _with_rows(as_frame(x, what), what)
         used = [column.name for column in self.columns]
         names = column_names(frame, "x")
@@ -109,12 +183,10 @@ class Encoder(Storable, stored_as="data.Encoder"):
             names = next((tuple(n) for n in (self.given, used) if len(n) == len(names)), ())
             if not names:
                 raise _wrong_width(what, frame.shape, len(self.given), self.given)
-        require_room_for_table(len(frame), len(self.names))
-        pairs = zip(self.columns, match_columns(used, names, what), strict=True)
-        features = np.hstack([column.encode(frame.iloc[:, at]) for column, at in pairs])
+        cells = [frame.iloc[:, at] for at in match_columns(used, names, what)]
         if not is_table(x) and not isinstance(x, Mapping):
             numeric_array(frame.select_dtypes("number"), what)
-        return features
+        return cells
 
     def _array(self, x: Any, what: str) -> np.ndarray:
         if is_table(x) or isinstance(x, Mapping):
@@ -150,15 +222,18 @@ def _of_table(frame: pd.DataFrame, standardize: bool) -> Encoder:
             + ". Add a predictor, or make one of them categorical."
         )
     names = tuple(name for column, _ in kept for name in column.features)
-    require_room_for_table(len(frame), len(names))
     loc, scale = np.zeros(len(names)), np.ones(len(names))
     start = 0
     for column, cells in kept if standardize else ():
-        mean, sd = moments(column.encode(cells))
-        loc[start : start + len(mean)] = mean
         # 0/1 features are only centred: scaling would make a rare category a huge input.
-        scale[start] = 1.0 if column.kind == "category" else sd[0]
-        start += len(mean)
+        values, empty = column.read(cells)
+        if column.kind == "category":
+            loc[start : start + len(column.fill)] = column.fill
+        else:
+            loc[start], scale[start] = moments(values)
+        start += len(column.fill) + column.indicator
+        if column.indicator:
+            loc[start - 1] = empty.mean()
     sources = tuple(column.name for column, _ in kept for _ in column.features)
     return Encoder(names, loc, scale, sources, "table", tuple(c for c, _ in kept), given)
 
@@ -247,16 +322,21 @@ def encoded_sd(encoder: Encoder, x: Any, x_sd: Any) -> Tensor:
     sd = _sd_by_name(encoder, x_sd, len(x)) if named else _sd_by_position(encoder, x_sd, x.shape)
     if (sd < 0).any():
         raise InputError(f"x_sd holds {sd.min()}, and an sd cannot be negative.")
-    return torch.tensor(sd / encoder.scale, dtype=x.dtype)
+    if encoder.form != "table":
+        return torch.tensor(sd / encoder.scale, dtype=x.dtype)
+    for name, place in _numeric_features(encoder).items():
+        sd[:, place] /= encoder.scale[encoder.sources.index(name)]
+    return torch.tensor(sd, dtype=x.dtype)
 
 
 def _numeric_features(encoder: Encoder) -> dict[str, int]:
-    """Where each of a table's numeric columns is among the features."""
-    return {c.name: encoder.sources.index(c.name) for c in encoder.columns if c.kind != "category"}
+    """Where each of a table's numeric columns is in the encoded table."""
+    places = encoder.places()
+    return {c.name: places[c.name].start for c in encoder.columns if c.kind != "category"}
 
 
 def _sd_by_name(encoder: Encoder, x_sd: Any, n_rows: int) -> np.ndarray:
-    sd, measured = np.zeros((n_rows, len(encoder.names))), _numeric_features(encoder)
+    sd, measured = np.zeros((n_rows, encoder.width)), _numeric_features(encoder)
     for name, values in x_sd.items():
         if str(name) not in measured:
             raise InputError(

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyrouq.data.batch import Batch
-from pyrouq.data.encoder import Encoder
+from pyrouq.data.encoder import Encoder, encoded_sd
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.data.rows import training_rows, with_per_row
 from pyrouq.data.tensors import plain_tensors
@@ -209,3 +209,22 @@ def test_a_handwritten_model_gets_the_users_units():
     x = plain_tensors({"n": 3, "g": pd.Series([2, 0], dtype="Int8"), "v": ([1.5], None)}, F32)
     assert (x["n"], x["g"].tolist(), x["v"][0].item(), x["v"][1]) == (3, [2, 0], 1.5, None)
     assert (x["g"].dtype, x["v"][0].dtype) == (torch.int64, F32)
+
+
+@pytest.mark.parametrize("standardize", [True, False])
+def test_codes_stand_for_the_features_of_many_levels(standardize):
+    x = pd.DataFrame({"shop": [f"s{i % 40}" for i in range(200)], "a": np.arange(200.0)})
+    x.loc[3, "shop"] = None
+    dense = Encoder.learn(x, standardize=standardize)
+    coded = dense.with_codes()
+    new = x[:6].copy()
+    new.loc[1, "shop"] = "unheard of"
+    with pytest.warns(UQWarning, match="never saw"):
+        features, codes = dense(new, torch.float64), coded(new, torch.float64)
+    assert codes.shape == (6, 3) and torch.allclose(coded.expand(codes), features)
+    pd.testing.assert_frame_equal(
+        coded.decode(coded(x, torch.float64)), dense.decode(dense(x, torch.float64))
+    )
+    assert torch.equal(
+        encoded_sd(coded, codes, {"a": 2.0})[:, -1], encoded_sd(dense, features, {"a": 2.0})[:, -1]
+    )
