@@ -77,12 +77,13 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group(
-        "reading the table", "Found from the file by default."
+        "reading the table", "By default, as in training, or found from the file."
     ).add_argument
     add("--encoding", metavar="NAME", help="such as cp1251 or shift_jis")
     add("--delimiter", metavar="CHARACTER", help="or 'tab'")
     add("--decimal", metavar="MARK", choices=[".", ","], help="a point or a comma")
-    add("--dates", choices=["dmy", "mdy"], help="the order in 01/02/2024")
+    add("--dates", choices=["dmy", "mdy", "ymd"], help="the order in 01/02/03")
+    add("--na", choices=["empty", "label"], help="what NA is in a column of labels")
     add("--sheet", metavar="NAME", help="of a workbook")
     add("--header", metavar="LINE", type=int, help="the line with the column names, from 1")
     add("--keep-case", action="store_true", help="labels that differ only in case are different")

@@ -12,6 +12,7 @@ from sklearn.datasets import load_diabetes
 
 import pyrouq as uq
 from pyrouq.cli.tables import hold_out
+from pyrouq.core.atomic import replacing, require_writable
 from pyrouq.core.isolation import resolve_seed
 from pyrouq.errors import DiagnosisWarning, notice
 
@@ -26,13 +27,15 @@ _METHODS = {
 def run(arguments: Namespace) -> None:
     seed = resolve_seed(arguments.seed)
     arguments.out.mkdir(parents=True, exist_ok=True)
+    require_writable(arguments.out / "demo.png")
     figure = Figure(figsize=(13, 8), layout="constrained")
     top, bottom = figure.subplots(2, 3)
     for ax in top[1:]:
         ax.sharey(top[0])
     _toy(top, bottom[0], bottom[1], seed)
     _diabetes(bottom[2], seed)
-    figure.savefig(arguments.out / "demo.png", dpi=110)
+    with replacing(arguments.out / "demo.png") as scratch:
+        figure.savefig(scratch, format="png", dpi=110)
     print("Lower nll and rmse are better. A 90% interval should cover 0.90 of held-out rows.")
     print(f"Wrote {arguments.out / 'demo.png'}")
 

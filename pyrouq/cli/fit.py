@@ -1,7 +1,10 @@
 """``pyrouq fit``."""
 
 import sys
+import warnings
 from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,21 +12,24 @@ from typing import Any
 import pandas as pd
 
 import pyrouq as uq
-from pyrouq.cli.models import Recipe, recipe
+from pyrouq.cli.models import Recipe, recipe, used_columns
 from pyrouq.cli.tables import columns, hold_out, per_row_columns, per_row_values, reading_options
+from pyrouq.core.atomic import replacing, require_writable
 from pyrouq.data.columns import kind_of
 from pyrouq.data.frames import counted, fold_name, numeric_array
 from pyrouq.data.reader import read_table
-from pyrouq.errors import InputError, notice
+from pyrouq.data.schema import Schema
+from pyrouq.errors import InputError, listening, notice
 
 
 def run(arguments: Namespace) -> None:
     if arguments.seed < 0:
         raise InputError(f"--seed {arguments.seed}: give a whole number from 0 up.")
     _refuse_two_roles(arguments)
-    table = _rows_with_target(arguments.table, arguments)
+    table, schema = _rows_with_target(arguments.table, arguments)
+    chosen = recipe(arguments.model, arguments.head)
     if arguments.test:
-        train, held = table, _rows_with_target(arguments.test, arguments)
+        train, held = table, _test_rows(chosen, table, schema, arguments)
         note = (
             f"Fitted to {counted(len(train), 'row')}, and checked on {Path(arguments.test).name}."
         )
@@ -33,20 +39,28 @@ def run(arguments: Namespace) -> None:
     refit = arguments.refit and not arguments.test
     note += " fit.nc is a second fit, to all rows." if refit else " fit.nc has not seen those rows."
     note += " The report counts each row once, whatever its weight." * bool(arguments.weights)
-    chosen = recipe(arguments.model, arguments.head)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-
-    fit = _fit(chosen, train, arguments)
-    saved = _fit(chosen, table, arguments) if refit else fit
-    saved.save(arguments.out / "fit.nc")
-    page = arguments.out / "report.html"
-    page.unlink(missing_ok=True)  # An earlier report must not stand beside the new fit.
     x, y, per_row = _split(chosen, held, arguments)
     per_row.pop("weights", None)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    file, page = arguments.out / "fit.nc", arguments.out / "report.html"
+    require_writable(file)
+    require_writable(page)
+
+    saved = fit = _fit(chosen, train, arguments)
     title = f"{', '.join(arguments.target)} in {Path(arguments.table).name}"
-    report = uq.report(fit, x, y, page, title=title, notes=[note], **per_row)
+    try:
+        saved = _fit(chosen, table, arguments) if refit else fit
+        report = uq.report(fit, x, y, title=title, notes=[note], **per_row)
+    except (Exception, KeyboardInterrupt):
+        _with_formats(saved, schema, chosen).save(spare := arguments.out / "unchecked.nc")
+        notice(f"There is no report, so the fit is kept as {spare}. Earlier results are unchanged.")
+        raise
+    # Both are whole on the disk before either takes the place of an earlier one.
+    with replacing(page) as new_page:
+        report.save(new_page)
+        _with_formats(saved, schema, chosen).save(file)
     print(report.verdict, note, "", report.scores, "", fit.diagnose(), sep="\n")
-    print(f"\nWrote {arguments.out / 'fit.nc'} and {page}")
+    print(f"\nWrote {file} and {page}")
 
 
 def _refuse_two_roles(arguments: Namespace) -> None:
@@ -58,10 +72,53 @@ def _refuse_two_roles(arguments: Namespace) -> None:
                 raise InputError(f"{both[0]!r} is given to both {flag} and {other}: choose one.")
 
 
-def _rows_with_target(path: str, arguments: Namespace) -> pd.DataFrame:
+def _test_rows(
+    chosen: Recipe, train: pd.DataFrame, schema: Schema, arguments: Namespace
+) -> pd.DataFrame:
+    """The table of ``--test``, read as the training table was, and tried on the unfitted model."""
+    from pyrouq.fitting.fit import bind
+
+    x, y, per_row = _split(chosen, train, arguments)
+    groups = list(columns(train, arguments.groups)) or None
+    with _rehearsal():
+        bound = bind(chosen.model, x, y, groups=groups, **per_row)
+    used = [] if chosen.prepare else used_columns(bound)
+    held, _ = _rows_with_target(arguments.test, arguments, schema, used)
+    x, y, per_row = _split(chosen, held, arguments)
+    try:
+        with _rehearsal():
+            bound.encode(x, y, **per_row)
+    except InputError as error:
+        raise InputError(f"{arguments.test}: {error}") from None
+    return held
+
+
+@contextmanager
+def _rehearsal() -> Iterator[None]:
+    """What is said here is said again by the fit and the report."""
+    from pyrouq.core.isolation import isolated
+
+    with isolated(0), listening(lambda _: None), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def _rows_with_target(
+    path: str, arguments: Namespace, schema: Schema | None = None, used: Sequence[str] = ()
+) -> tuple[pd.DataFrame, Schema]:
     options, per_row = reading_options(arguments), per_row_columns(arguments)
     options = replace(options, categorical=(*options.categorical, *arguments.groups))
-    table = read_table(path, options, needed=[*arguments.target, *per_row.values()])
+    if used:
+        read = set(map(fold_name, [*used, *arguments.target]))
+        labels = tuple(name for name in options.categorical if fold_name(name) in read)
+        options = replace(options, categorical=labels, drop=())
+    table, schema, _ = read_table(
+        path,
+        options,
+        needed=[*arguments.target, *per_row.values(), *used],
+        only_needed=bool(used),
+        schema=schema,
+        targets=[*arguments.target, *arguments.groups],
+    )
     targets = columns(table, arguments.target, path)
     empty = targets.isna().any(axis=1)
     if empty.all():
@@ -75,7 +132,7 @@ def _rows_with_target(path: str, arguments: Namespace) -> pd.DataFrame:
         if column.dtype.kind == "f":
             numeric_array(column.dropna(), f"{path}: Column {name!r}")
     per_row_values(table[~empty], per_row)
-    return table[~empty]
+    return table[~empty], schema
 
 
 def _split(
@@ -99,3 +156,11 @@ def _fit(chosen: Recipe, table: pd.DataFrame, arguments: Namespace) -> Any:
     labelled = [name for name, column in table.items() if column.dtype == "category"]
     fit.info["categorical"] = [name for name in labelled if name not in pd.DataFrame(y)]
     return fit
+
+
+def _with_formats(fit: Any, file: Schema, chosen: Recipe) -> Any:
+    """The fit, knowing how its file was written. It keeps nothing of the columns left out."""
+    read = [*used_columns(fit.bound), *fit.info["per_row_columns"].values()]
+    used = Schema(tuple(f for f in file.fields if chosen.prepare or f.label in read))
+    schema = fit.bound.schema.read_from(used, prepared=chosen.prepare is not None)
+    return replace(fit, bound=replace(fit.bound, schema=schema))

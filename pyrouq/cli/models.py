@@ -12,6 +12,7 @@ from typing import Any
 import pandas as pd
 
 import pyrouq as uq
+from pyrouq.data.schema import Field, Schema
 from pyrouq.errors import InputError
 
 PACKAGED: dict[str, Callable[[Any], Any]] = {
@@ -60,6 +61,33 @@ def recipe(name_or_file: str, head: str | None = None) -> Recipe:
             f"{path} must define `model`: a Pyro function, or a model such as uq.BNN()."
         )
     return Recipe(defined["model"], defined.get("guide"), defined.get("prepare"))
+
+
+def used_columns(bound: Any) -> list[str]:
+    """The columns that a bound model reads, where it knows them."""
+    encoder = getattr(bound, "encoder", None)
+    names = [c.name for c in encoder.columns] if encoder else list(bound.arguments.columns)
+    return names + [name for name in _group_levels(bound) if names and name not in names]
+
+
+def file_schema(bound: Any) -> Schema:
+    """What to read a file of new rows by. A fit with no schema still knows its labels."""
+    if bound.schema.source is not None:
+        return bound.schema.source
+    encoded = getattr(getattr(bound, "encoder", None), "columns", ())
+    levels = {c.name: c.levels for c in encoded} | _group_levels(bound)
+    labelled = {
+        name: Field(name, "category", labels=texts)
+        for name, known in levels.items()
+        if (texts := tuple(level for level in known if isinstance(level, str)))
+    }
+    return Schema(tuple((labelled | {str(f.label): f for f in bound.schema.fields}).values()))
+
+
+def _group_levels(bound: Any) -> dict[str, Any]:
+    from pyrouq.protocols.abilities import group_levels  # It needs torch.
+
+    return dict(group_levels(bound))
 
 
 def _head(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Tables into and out of the commands."""
 
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
@@ -10,11 +11,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyrouq.core.atomic import replacing
+from pyrouq.core.atomic import write_file
 from pyrouq.data.columns import kind_of
 from pyrouq.data.frames import match_columns, numeric_array, row_at
 from pyrouq.data.reader import Options
 from pyrouq.errors import InputError
+
+# A signed number, a telephone number or a lone sign calls no function.
+_HARMLESS = re.compile(r"[-+][-+\d .,%()/:]*(?:[eE][-+]?\d+)?")
 
 
 def reading_options(arguments: Namespace) -> Options:
@@ -73,14 +77,9 @@ def write_csv(table: pd.DataFrame, path: Path | None) -> None:
         sys.stdout.write(text)
         return
     # Without the byte-order mark, Excel takes UTF-8 for the local code page.
-    data = text.encode("ascii" if text.isascii() else "utf-8-sig")
-    if path.exists() and not (path.is_file() or path.is_dir()):  # A pipe or a device.
-        path.write_bytes(data)
-        return
-    with replacing(path) as scratch:
-        scratch.write_bytes(data)
+    write_file(path, text.encode("ascii" if text.isascii() else "utf-8-sig"))
 
 
 def _as_text(value: Any) -> Any:
     risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if risky else value
+    return f"'{value}" if risky and not _HARMLESS.fullmatch(value) else value

@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pyrouq.errors import InputError
@@ -27,5 +27,36 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(final)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None  # Not the scratch name.
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def write_file(path: str | os.PathLike[str], data: bytes | memoryview) -> None:
+    """Replace a file with `data`. A pipe or a device is simply written to."""
+    if _is_stream(path):
+        Path(path).write_bytes(data)
+        return
+    with replacing(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Fail now, and not after long work, if a file cannot be put at `path`."""
+    if not _is_stream(path):
+        with suppress(_Enough), replacing(path) as scratch:
+            scratch.write_bytes(b"\0")
+            raise _Enough
+
+
+class _Enough(Exception):
+    pass
+
+
+def _is_stream(path: str | os.PathLike[str]) -> bool:
+    file = Path(path)
+    return file.exists() and not (file.is_file() or file.is_dir())

@@ -50,7 +50,10 @@ def as_array(value: Any, what: str) -> np.ndarray:
     if np.ma.is_masked(value):
         return np.ma.filled(value.astype(np.float64), np.nan)
     try:
-        array = np.asarray(value)
+        try:
+            array = np.asarray(value)
+        except (RuntimeError, TypeError):
+            array = np.asarray(_without_tensors(value, what))
     except ValueError:
         raise InputError(f"{what} has rows of different lengths: make them equal.") from None
     if array.ndim == 0 and array.dtype == object:
@@ -157,6 +160,14 @@ def listing(values: Iterable[Any], most: int = 8) -> str:
 
 def counted(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def _without_tensors(values: Any, what: str) -> Any:
+    """Nested lists with their tensors as arrays, since NumPy refuses one that requires grad."""
+    if hasattr(values, "detach"):
+        return as_array(values, what)
+    nested = isinstance(values, list | tuple)
+    return [_without_tensors(value, what) for value in values] if nested else values
 
 
 def _is_real(value: Any) -> bool:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.core.atomic import replacing
-from pyrouq.errors import InputError
+from pyrouq.errors import InputError, warn
 
 _HEADER = "pyrouq checkpoint"
 _WRITING = threading.RLock()  # Chains finish in several threads.
@@ -49,7 +49,7 @@ class Checkpoint:
         if self.path is not None and self.path.is_file():
             self._read(self.path)
         self.resumed = bool(self.slots)
-        self._taken, self._unwritten = 0, False
+        self._taken, self._unwritten, self._failing = 0, False, False
         self._written, self._cost = time.monotonic(), 0.0
 
     def slot(self, *about: Any) -> "Slot":
@@ -81,9 +81,21 @@ class Checkpoint:
             started = time.monotonic()
             arrays = {f"{s}/{k}": v for s, slot in self.slots.items() for k, v in slot.items()}
             arrays[_HEADER] = np.array(json.dumps(self.header))
-            with replacing(self.path) as scratch, scratch.open("wb") as file:
-                np.savez(file, **arrays)  # type: ignore[arg-type]
-            self._written, self._unwritten = time.monotonic(), False
+            try:
+                with replacing(self.path) as scratch, scratch.open("wb") as file:
+                    np.savez(file, **arrays)  # type: ignore[arg-type]
+            except (OSError, InputError) as error:
+                if isinstance(error, InputError) and not self.slots:
+                    raise  # A wrong name, found before any work is done.
+                if not self._failing:
+                    warn(
+                        f"The checkpoint could not be written ({error}). The fit goes on and keeps "
+                        "trying, but if it is killed it resumes from the last one that was."
+                    )
+                self._failing = True
+            else:
+                self._unwritten = self._failing = False
+            self._written = time.monotonic()
             self._cost = self._written - started
 
     def _read(self, path: Path) -> None:

@@ -17,6 +17,7 @@ from pyrouq.core.isolation import cached_property, default_dtype, isolated, vali
 from pyrouq.core.storable import Storable
 from pyrouq.core.vectorize import draws_at_once, largest_tensor, map_draws
 from pyrouq.data.batch import Batch
+from pyrouq.data.schema import Schema
 from pyrouq.data.stream import Stream
 from pyrouq.data.target import Target
 from pyrouq.data.tensors import parts_of
@@ -66,6 +67,8 @@ class BoundModel(TracedProgram, Storable):
         The scale or the classes of what is predicted.
     dtype
         The precision that the program runs in.
+    schema
+        The training columns, by which new rows are read.
     stream
         While a fit to streamed or sharded rows runs, those rows. `batch` is then a sample of them.
     """
@@ -75,6 +78,7 @@ class BoundModel(TracedProgram, Storable):
     index: pd.Index
     target: Target
     dtype: torch.dtype
+    schema: Schema = field(default_factory=Schema, kw_only=True)
     stream: Stream | None = field(default=None, kw_only=True)
 
     # What a new model writes.
@@ -96,6 +100,10 @@ class BoundModel(TracedProgram, Storable):
         """Check rows in the user's form, and encode them as the training rows were."""
 
     # What it may override.
+
+    def for_training(self, batch: Batch) -> Batch:
+        """Encoded rows, with whatever else `program` needs of the rows that it is fitted to."""
+        return batch
 
     def program(self, batch: Batch) -> None:
         """The whole Pyro program, on the model's scale: the one statement of what is fitted."""

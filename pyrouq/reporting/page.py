@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -19,6 +18,7 @@ from pyrouq import __version__
 from pyrouq.checks import Scores
 from pyrouq.checks.comparison import training_target, was_trained_on
 from pyrouq.checks.scores import row_terms
+from pyrouq.core.atomic import write_file
 from pyrouq.data.frames import counted
 from pyrouq.errors import InputError
 from pyrouq.fitting import Fit
@@ -42,7 +42,7 @@ class Report:
     def save(self, path: str | PathLike[str]) -> None:
         """Write the page."""
         try:
-            Path(path).write_text(self.html, encoding="utf-8")
+            write_file(path, self.html.encode())
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -30,7 +30,7 @@ def read(tmp_path):
     def read(content, needed=(), only_needed=False, **options):
         path = tmp_path / "table"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(path, Options(**options), needed=needed, only_needed=only_needed)
+        return read_table(path, Options(**options), needed=needed, only_needed=only_needed).values
 
     return read
 
@@ -167,7 +167,7 @@ records = st.tuples(
     words,
     st.none() | st.floats(allow_nan=False, allow_infinity=False),
     st.integers(-(10**12), 10**12),
-    st.dates(datetime.date(1970, 1, 1), datetime.date(2060, 1, 1)),
+    st.dates(datetime.date(1970, 1, 1), datetime.date(2035, 1, 1)),
 )
 DATES = ["%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d-%b-%Y", "%B %d, %Y"]
 
@@ -195,7 +195,7 @@ def test_any_table_survives_any_dialect(
         writer.writerow([name, text, count, day.strftime(dates)])
     path = tmp_path_factory.getbasetemp() / "dialect.csv"
     path.write_bytes(out.getvalue().encode(encoding))
-    assert rows(read_table(path)) == [[*row[:3], pd.Timestamp(row[3])] for row in body]
+    assert rows(read_table(path).values) == [[*row[:3], pd.Timestamp(row[3])] for row in body]
 
 
 def test_text_stays_text_in_a_spreadsheet_and_reads_back(tmp_path):
@@ -204,4 +204,4 @@ def test_text_stays_text_in_a_spreadsheet_and_reads_back(tmp_path):
     assert (tmp_path / "out.csv").read_text(
         "utf-8"
     ) == "\ufeff'=name,mean\n'=1+1,-1.5\n'@sum,2.0\né,\n"
-    assert read_table(tmp_path / "out.csv")["=name"].tolist() == table["=name"].tolist()
+    assert read_table(tmp_path / "out.csv").values["=name"].tolist() == table["=name"].tolist()

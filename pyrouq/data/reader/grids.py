@@ -17,7 +17,8 @@ from pyrouq.data.frames import fold_name, listing
 from pyrouq.data.reader.options import Options
 from pyrouq.errors import InputError, notice
 
-Grid = list[tuple[int, list[str]]]
+Grid = list[tuple[int, list[Any]]]
+"""Each row's number, and its cells: text, or in a workbook any value."""
 
 # The accepted encodings, ranked, since the library's own ranking is by likeness to prose.
 # Latin-1 stands for Windows-1252 with an unassigned byte.
@@ -33,21 +34,36 @@ _UNMARKED = {
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
 
 
-def tidy(cell: str) -> str:
-    """Without stray spaces, or the marks that keep text as text in a spreadsheet."""
-    cell = " ".join(cell.split())
+def verbatim(value: Any) -> str:
+    """A cell as it was written."""
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return "" if value is None else str(value)
+
+
+def tidy(value: Any) -> str:
+    """As text, without stray spaces or the marks that keep text as text in a spreadsheet."""
+    if isinstance(value, datetime.timedelta):
+        value = value / datetime.timedelta(days=1)
+    if isinstance(value, float):
+        text = repr(value).removesuffix(".0")
+        # A fourth decimal says that the point in 1.234 does not mark thousands.
+        return text + "0" if re.search(r"\.\d{3}$", text) else text
+    cell = " ".join(("" if value is None else str(value)).split())
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFC", cell.translate(_INVISIBLE)).strip()
     if cell.startswith('="') and cell.endswith('"'):
         return cell[2:-1]
     return cell[1:] if re.match(r"'([=+@-]|\d[\d.,/-]*$)", cell) else cell
 
 
-def text_grid(raw: bytes, options: Options) -> tuple[Grid, str]:
+def text_grid(raw: bytes, options: Options, expected: Collection[str]) -> tuple[Grid, str]:
     """The rows, and the delimiter."""
-    text = _normal(_decode(raw, options.encoding))
+    text = _decode(raw, options.encoding).replace("\ufeff", "").replace("\x1a", "")
     delimiter = {"tab": "\t", "\\t": "\t"}.get(options.delimiter or "", options.delimiter)
     if hint := re.match(r'"?sep=(.)"?[\r\n]', text, re.IGNORECASE):
         delimiter, text = delimiter or hint[1], text[hint.end() - 1 :]
-    delimiter = delimiter or _delimiter(text)
+    delimiter = delimiter or _delimiter(text, expected)
     if len(delimiter) != 1:
         raise InputError(f"--delimiter {delimiter!r}: give one character, or 'tab'.")
     reader, line = _reader(text, delimiter), 1
@@ -56,7 +72,7 @@ def text_grid(raw: bytes, options: Options) -> tuple[Grid, str]:
         for cells in reader:
             if reader.line_num > line and _swallows_rows(cells, delimiter, grid):
                 raise csv.Error
-            grid.append((line, [tidy(cell) for cell in cells]))
+            grid.append((line, cells))
             line = reader.line_num + 1
     except csv.Error:
         raise InputError(f"Line {line} opens a quote that is not closed on it.") from None
@@ -66,27 +82,16 @@ def text_grid(raw: bytes, options: Options) -> tuple[Grid, str]:
 def workbook_grid(raw: bytes, options: Options, expected: Collection[str]) -> Grid:
     """The rows of the one sheet that holds the table."""
     sheets = _sheets(raw, values=True)
-    grids = {
-        name: [(i, [_as_text(value) for value in row]) for i, row in enumerate(rows, 1)]
-        for name, rows in sheets.items()
-    }
+    grids = {name: list(enumerate(map(list, rows), 1)) for name, rows in sheets.items()}
     name = _sheet(grids, options.sheet, expected)
     for (number, cells), written in zip(grids[name], _sheets(raw, False)[name], strict=False):
-        blank = [str(formula) for cell, formula in zip(cells, written, strict=False) if not cell]
+        blank = [str(given) for cell, given in zip(cells, written, strict=False) if not tidy(cell)]
         if any(formula.startswith("=") and '""' not in formula for formula in blank):
             raise InputError(
                 f"Row {number} has a formula with no stored result. Open the workbook in a "
                 "spreadsheet and save it again."
             )
     return grids[name]
-
-
-def _normal(text: str) -> str:
-    return (
-        text
-        if text.isascii() and "\x1a" not in text
-        else unicodedata.normalize("NFC", text.translate(_INVISIBLE))
-    )
 
 
 def _preference(reading: CharsetMatch) -> tuple[bool, int, int]:
@@ -120,7 +125,8 @@ def _decode(raw: bytes, encoding: str | None) -> str:
 def _reader(text: str, delimiter: str) -> Any:
     lines = io.StringIO(text, newline="")
     trimmed = (line.strip() + "\n" for line in lines) if delimiter == " " else lines
-    return csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True)
+    padded = delimiter == " " or re.search(f'(?m)(^|{re.escape(delimiter)}) +"', text) is not None
+    return csv.reader(trimmed, delimiter=delimiter, skipinitialspace=padded)
 
 
 def _swallows_rows(cells: list[str], delimiter: str, before: Grid) -> bool:
@@ -132,10 +138,12 @@ def _swallows_rows(cells: list[str], delimiter: str, before: Grid) -> bool:
     return width > 1 and unclosed and like_rows
 
 
-def _delimiter(text: str) -> str:
+def _delimiter(text: str, expected: Collection[str]) -> str:
     """The one that splits most rows into the same number of cells."""
     sample = text[:200_000]
     lines = [line.strip() for line in sample.splitlines() if line.strip()]
+    if lines and [fold_name(tidy(lines[0].strip('"')))] == [*map(fold_name, expected)]:
+        return next((unused for unused in ";\t|" if unused not in text), ";")  # One column.
     one_name = lines and not re.search("[,;\t|]", lines[0])
     if one_name and all(re.fullmatch(r"[-+]?\d+(,\d+)?|\w+", line) for line in lines[1:]):
         return ";"  # One column, perhaps with decimal commas.
@@ -175,11 +183,13 @@ def _sheet(grids: dict[str, Grid], wanted: str | None, expected: Collection[str]
             if fold_name(name) == fold_name(wanted):
                 return name
         raise InputError(f"It has no sheet {wanted!r}. Its sheets are {listing(grids)}.")
-    filled = [name for name, grid in grids.items() if sum(any(row) for _, row in grid) > 1]
+    filled = [
+        name for name, grid in grids.items() if sum(any(map(tidy, row)) for _, row in grid) > 1
+    ]
     names = set(map(fold_name, expected))
 
     def is_table(name: str) -> bool:
-        rows = [{fold_name(cell) for cell in row if cell} for _, row in grids[name][:50]]
+        rows = [{fold_name(tidy(cell)) for cell in row} - {""} for _, row in grids[name][:50]]
         return any(names <= row and len(row) > 1 for row in rows)
 
     found = [name for name in filled if is_table(name)] or filled or list(grids)[:1]
@@ -188,13 +198,3 @@ def _sheet(grids: dict[str, Grid], wanted: str | None, expected: Collection[str]
     if len(filled) > 1:
         notice(f"Reading the sheet {found[0]!r}.")
     return found[0]
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, float):
-        text = repr(value).removesuffix(".0")
-        # A fourth decimal says that the point in 1.234 does not mark thousands.
-        return text + "0" if re.search(r"\.\d{3}$", text) else text
-    if isinstance(value, datetime.timedelta):
-        return _as_text(value / datetime.timedelta(days=1))
-    return "" if value is None else tidy(_normal(str(value)))

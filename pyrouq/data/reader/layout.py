@@ -1,25 +1,42 @@
 """Finding the header and the body among titles, blank rows and footers."""
 
+import math
 import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from pyrouq.data.dates import looks_like_date
-from pyrouq.data.frames import fold
-from pyrouq.data.reader.grids import Grid
+from pyrouq.data.frames import fold, fold_name
+from pyrouq.data.reader.grids import Grid, tidy
+from pyrouq.data.schema import Schema
 from pyrouq.errors import InputError, notice, warn
 
 _NUMBER = re.compile(r"[-+−(]?[$€£]?[\d.,' ]*\d[\d.,]*(e[-+]?\d+)?\)? ?[%€]?", re.IGNORECASE)
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean)( .*)?:?", re.IGNORECASE)
 
 
-def text_table(grid: Grid, header: int | None, unit: str) -> pd.DataFrame:
-    """The body as text, indexed by its place in the file. `unit` is "line" or "row"."""
-    rows = [(number, cells) for number, cells in grid if any(cells) and cells[0][:3] != "```"]
+class Body(NamedTuple):
+    """A table's cells, indexed by their place in the file: as tidy text, and as they were."""
+
+    texts: pd.DataFrame
+    given: pd.DataFrame
+
+
+def text_table(
+    grid: Grid, header: int | None, unit: str, needed: Collection[str], new: Schema | None
+) -> Body:
+    """`unit` is "line" or "row". Of rows to predict by the schema `new`, none is left out."""
+    tidied = [(number, [tidy(cell) for cell in cells]) for number, cells in grid]
+    rows = [(number, cells) for number, cells in tidied if any(cells) and cells[0][:3] != "```"]
     if not rows:
         raise InputError("It is empty.")
-    at = _header_at(rows, unit) if header is None else sum(number < header for number, _ in rows)
-    if at >= len(rows) - 1:
+    if header is not None:
+        at = sum(number < header for number, _ in rows)
+    elif new is None or (at := _naming(rows, needed)) < 0:
+        at = _header_at(rows, unit)
+    if at >= len(rows):
         raise InputError("It has no rows under its header.")
     (top, names), body = rows[at], rows[at + 1 :]
     if at and header is None:
@@ -28,17 +45,44 @@ def text_table(grid: Grid, header: int | None, unit: str) -> pd.DataFrame:
     repeats = {
         n for n, cells in body if cells[:1] == names[:1] and list(map(fold, cells)) == folded
     }
-    body = _without_footer([row for row in body if row[0] not in repeats], names, unit)
+    filled = [row for row in body if row[0] not in repeats]
+    body = _without_footer(filled, names, unit, new)
+    if unit == "line":
+        _check_widths(body, names)
+    if new is not None:
+        end = filled[len(body)][0] if len(body) < len(filled) else math.inf
+        below = [row for row in tidied if top < row[0] < end]
+        body = sorted(body + _empty_rows(below, body, len(names), unit))
     if not body:
         raise InputError("It has no rows under its header.")
     width = max(len(names), *(len(cells) for _, cells in body))
-    if unit == "line":
-        _check_widths(body, names)
-    cells = [row + [""] * (width - len(row)) for _, row in body]
-    table = pd.DataFrame(cells, pd.Index([number for number, _ in body], name=unit), dtype=str)
-    names = names + [""] * (width - len(names))
-    used = [i for i in range(width) if names[i] or table[i].ne("").any()]
-    return table[used].set_axis([names[i] or f"Unnamed: {i}" for i in used], axis=1)
+    names, given = names + [""] * (width - len(names)), dict(grid)
+    used = [i for i in range(width) if names[i] or any(any(row[i : i + 1]) for _, row in body)]
+    index = pd.Index([number for number, _ in body], name=unit)
+
+    def table(cells: list[list[Any]], dtype: type) -> pd.DataFrame:
+        whole = pd.DataFrame([row + [""] * (width - len(row)) for row in cells], index, dtype=dtype)
+        return whole[used].set_axis([names[i] or f"Unnamed: {i}" for i in used], axis=1)
+
+    return Body(table([row for _, row in body], str), table([given[n] for n in index], object))
+
+
+def _naming(rows: Grid, needed: Collection[str]) -> int:
+    """The fullest of the first rows that name every needed column, or -1."""
+    names = set(map(fold_name, needed))
+    found = [at for at, (_, row) in enumerate(rows[:200]) if names <= set(map(fold_name, row))]
+    return max(found if names else [], key=lambda at: _filled(rows[at][1]), default=-1)
+
+
+def _empty_rows(rows: Grid, body: Grid, width: int, unit: str) -> Grid:
+    """Rows of empty cells. A bare line is one only amid a sheet or a single column."""
+    last = body[-1][0] if body else 0
+    return [
+        (number, [])
+        for number, cells in rows
+        if not any(cells)
+        and (number < last if unit == "row" or (width == 1 and not cells) else len(cells) >= width)
+    ]
 
 
 def _filled(cells: list[str]) -> int:
@@ -74,8 +118,8 @@ def _header_at(rows: Grid, unit: str) -> int:
     return 0
 
 
-def _without_footer(body: Grid, names: list[str], unit: str) -> Grid:
-    """Notes and totals under a table are no rows of it."""
+def _without_footer(body: Grid, names: list[str], unit: str, new: Schema | None) -> Grid:
+    """Notes and totals under a table are no rows of it. A `new` row is one if it can be."""
     while len(body) > 1 and _filled(names) > 1:
         (number, cells), (previous, _) = body[-1], body[-2]
         first = next(cell for cell in cells if cell)
@@ -86,6 +130,11 @@ def _without_footer(body: Grid, names: list[str], unit: str) -> Grid:
         summary = _SUMMARY.fullmatch(first) and not above & {"min", "max", "median"}
         if fold(first) in above or not (note or summary):
             break
+        if new is not None:
+            known = new.find(names[position]) if position < len(names) else None
+            no_row = (known and known.kind in ("number", "date")) or len(cells) < len(names)
+            if not (no_row or (note and number > previous + 1)):
+                break
         notice(f"{unit.capitalize()} {number} ({first[:40]!r}) is taken for a footer, and skipped.")
         body = body[:-1]
     return body

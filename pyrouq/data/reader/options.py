@@ -11,6 +11,7 @@ class Options:
     delimiter: str | None = None
     decimal: str | None = None
     dates: str | None = None
+    na: str | None = None
     sheet: str | None = None
     header: int | None = None
     keep_case: bool = False

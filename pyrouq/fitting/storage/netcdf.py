@@ -1,5 +1,6 @@
 """The file: ArviZ's groups, and one more that holds the object."""
 
+import io
 import json
 import zlib
 from os import PathLike
@@ -10,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from pyrouq import __version__
-from pyrouq.core.atomic import replacing
+from pyrouq.core.atomic import write_file
 from pyrouq.errors import InputError
 
 FORMAT = 1
@@ -27,8 +28,10 @@ def write(
         {"json": ("character", np.frombuffer(text, np.uint8)), "arrays": ("byte", packed)},
         attrs={"format": FORMAT, "version": __version__, "crc": zlib.crc32(text)},
     )
-    with replacing(path) as scratch:
-        xr.DataTree.from_dict({**groups, _GROUP: own}).to_netcdf(scratch, engine="h5netcdf")
+    # In memory, since HDF5 does not survive a write that fails, and takes the process with it.
+    image = io.BytesIO()
+    xr.DataTree.from_dict({**groups, _GROUP: own}).to_netcdf(image, engine="h5netcdf")
+    write_file(path, image.getbuffer())
 
 
 def read(path: str | PathLike[str]) -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
