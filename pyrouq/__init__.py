@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from pyrouq.data import datasets
     from pyrouq.errors import DiagnosisWarning, FitError, InputError, UnsupportedError, UQWarning
     from pyrouq.fitting import Fit, load, prior_predictive
+    from pyrouq.fitting.describe import describe
     from pyrouq.fitting.fit import fit
     from pyrouq.gp import GP, DeepKernel, StackedGP, kernels, means
     from pyrouq.inference import (
@@ -64,6 +65,7 @@ __all__ = [
     "compare",
     "conformalize",
     "datasets",
+    "describe",
     "estimators",
     "fit",
     "guides",
@@ -86,7 +88,7 @@ _NAMES_IN = {
     "bnn": ("BNN",),
     "checks": ("advise", "compare", "score"),
     "errors": ("DiagnosisWarning", "FitError", "InputError", "UQWarning", "UnsupportedError"),
-    "fitting": ("Fit", "fit", "load", "prior_predictive"),
+    "fitting": ("Fit", "describe", "fit", "load", "prior_predictive"),
     "gp": ("GP", "DeepKernel", "StackedGP"),
     "inference": (
         "HMC",

@@ -55,6 +55,10 @@ def unwrapped(fn: Any) -> Any:
     return fn
 
 
+def mask_of(fn: dist.MaskedDistribution) -> Tensor | bool:
+    return fn._mask
+
+
 def elementwise(support: Any) -> Any:
     """The support of one entry, under any ``independent`` or mixture around it."""
     while hasattr(support, "base_constraint"):

@@ -12,6 +12,10 @@ import xarray as xr
 
 from pyrouq.core import handlers
 from pyrouq.errors import InputError
+from pyrouq.program.account import GROUP_EFFECT
+from pyrouq.program.binding import read_packaged
+from pyrouq.program.model import BoundProgram
+from pyrouq.program.terms import shape_of
 from pyrouq.protocols import ROW, BoundModel, Site
 from pyrouq.protocols.abilities import group_levels
 
@@ -36,6 +40,26 @@ def described_sites(bound: BoundModel) -> dict[str, Site]:
     nodes = bound.example_trace.nodes.values()
     shown = [s for s in nodes if handlers.is_deterministic(s) or handlers.is_observed(s)]
     return {site["name"]: Site.of(site) for site in shown} | bound.sites
+
+
+def account_table(bound: BoundModel, dims: Dims) -> pd.DataFrame:
+    """A line for each site. A packaged model is read as the Pyro program that it is."""
+    account = bound.account if isinstance(bound, BoundProgram) else read_packaged(bound)
+    sites, nodes, lines = described_sites(bound), bound.example_trace.nodes, {}
+    for name, site in (account.sites or {}).items():
+        node = nodes[name]
+        shape = list(shape_of(node) if name in sites else node["value"].shape)
+        if name in sites and handlers.is_factor(node):
+            shape.pop()
+        if site.axis is not None and site.role != GROUP_EFFECT and bound.batch.n_rows:
+            shape[site.axis] = bound.batch.n_rows - site.lag
+        known = dims.get(name) or (sites[name].dims if name in sites else ())
+        axes = [*known, *[None] * len(shape)][: len(shape)]
+        unnamed = {} if site.role == GROUP_EFFECT or site.lag else {site.axis: ROW}
+        names = tuple(a or unnamed.get(i, f"{name}_dim_{i}") for i, a in enumerate(axes))
+        lines[name] = site.role, names, tuple(shape), site.reads, site.note
+    columns = ["role", "dims", "shape", "depends_on", "note"]
+    return pd.DataFrame.from_dict(lines, "index", columns=columns).rename_axis("site")
 
 
 def check_labels(

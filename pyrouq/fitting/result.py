@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from torch.utils.data import DataLoader
 
 from pyrouq.core.handlers import private_store
@@ -19,6 +20,7 @@ from pyrouq.fitting import design, storage
 from pyrouq.fitting.diagnosis import Diagnosis, diagnose
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.export import export
+from pyrouq.fitting.labels import account_table
 from pyrouq.fitting.redraw import redrawn
 from pyrouq.fitting.state import FitState
 from pyrouq.prediction import Prediction
@@ -144,6 +146,10 @@ class Fit(FitState, stored_as="fitting.Fit"):
 
     suggest = design.suggest
     sample_functions = design.sample_functions
+
+    def describe(self) -> pd.DataFrame:
+        """The role of each site, as `uq.describe` gives it."""
+        return account_table(self.bound, self.dims)
 
     def diagnose(self) -> Diagnosis:
         """Whether the fit can be trusted as a posterior, and if not, what to try.

@@ -13,15 +13,19 @@ from torch import distributions as td
 
 from pyrouq.core import handlers
 from pyrouq.core.isolation import isolated, validation
+from pyrouq.core.settings import check_choice
 from pyrouq.data.groups import Groups
 from pyrouq.data.rows import require_one_order, row_index
 from pyrouq.data.target import Target
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
+from pyrouq.program.account import Account
 from pyrouq.program.arguments import Arguments
 from pyrouq.program.grouped import Grouped, coded
 from pyrouq.program.model import BoundProgram
-from pyrouq.program.structure import Structure, find_structure
+from pyrouq.program.structure import find_structure
+from pyrouq.protocols import BoundModel
+from pyrouq.protocols.abilities import group_levels
 
 
 def bind_function(
@@ -30,12 +34,15 @@ def bind_function(
     y: Any,
     target: str | None = None,
     groups: Any = None,
+    kind: str | None = None,
     **per_row: Any,
 ) -> BoundProgram:
     """Run the function to learn its structure, in the precision that suits it.
 
     That is float64, unless the function is a net or holds float32 tensors of its own.
     """
+    if kind is not None:
+        check_choice(kind, "kind", ("statistical", "net"))
     require_one_order(parts_of(x, "x") | parts_of(y, "y") | per_row)
     levels = Groups() if groups is None else Groups.learn(x, groups)
     arguments = Arguments.learn(coded(levels, x) if levels else x, y)
@@ -44,7 +51,7 @@ def bind_function(
     errors: list[Exception] = []
     for dtype in (torch.float64, torch.float32):
         try:
-            bound[dtype] = _bind(function, arguments, x, y, target, dtype, levels, per_row)
+            bound[dtype] = _bind(function, arguments, x, y, target, kind, dtype, levels, per_row)
         except RuntimeError as error:
             errors.append(error)
         else:
@@ -78,21 +85,19 @@ def _bind(
     x: Any,
     y: Any,
     target: str | None,
+    kind: str | None,
     dtype: torch.dtype,
     groups: Groups,
     per_row: dict[str, Any],
 ) -> BoundProgram:
     empty = arguments.batch(coded(groups, x) if groups else x, y, dtype)
-    fields = function, empty, pd.RangeIndex(0), Target(), dtype, arguments, Structure()
+    fields = function, empty, pd.RangeIndex(0), Target(), dtype, arguments, Account(sites={})
     draft = Grouped(*fields, groups).with_plates_found(x, y) if groups else BoundProgram(*fields)
     batch = draft.encode(x, y, **per_row)
-    with poutine.block(), isolated(0, dtype), validation(False), torch.no_grad():
-        structure = find_structure(
-            lambda latents, rows: draft.trace(latents, {}, rows),
-            batch,
-            row_index((x, y), batch.n_rows),
-            target,
-        )
+    draft = replace(draft, batch=batch, index=row_index((x, y), batch.n_rows))
+    structure = draft.read(target)
+    if kind is not None:
+        structure = replace(structure, is_net=kind == "net")
     if y is not None and not structure.observed:
         raise InputError(
             "The model observes nothing: pass y to a site, as pyro.sample(..., obs=y)."
@@ -106,6 +111,22 @@ def _bind(
     return replace(
         draft, batch=batch, index=row_index((x, y), n), target=described, structure=structure
     )
+
+
+def read_packaged(bound: BoundModel) -> Account:
+    """The account of a packaged model's own program, on a few of its rows."""
+    batch = bound.example
+    data = {k: v for k, v in parts_of(batch.x, "x").items() if v is not None} | {"y": batch.y}
+    with poutine.block(), isolated(0, bound.dtype), validation(False), torch.no_grad():
+        return find_structure(
+            lambda latents, rows: bound.trace(latents, {}, rows),
+            batch,
+            bound.index,
+            None,
+            data,
+            tuple(data),
+            tuple(group_levels(bound)),
+        )
 
 
 def _describe(site: handlers.Message) -> Target:

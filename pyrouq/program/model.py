@@ -16,11 +16,12 @@ from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError, UnsupportedError, warn
+from pyrouq.program.account import Account
 from pyrouq.program.arguments import Arguments
 from pyrouq.program.family import Family, OneByOne
-from pyrouq.program.structure import Structure
+from pyrouq.program.structure import find_structure
 from pyrouq.protocols import ROW, BoundModel, Component, Draw, FromDistribution, Outputs, Site
-from pyrouq.protocols.abilities import UserProgram
+from pyrouq.protocols.abilities import UserProgram, group_levels
 from pyrouq.protocols.kind import NET, STATISTICAL, ModelKind
 
 
@@ -56,7 +57,30 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
     """The user's function, with its data in the user's units."""
 
     arguments: Arguments
-    structure: Structure
+    structure: Account
+
+    @cached_property
+    def account(self) -> Account:
+        """The role of each site. A file from before sites had roles is read again."""
+        if self.structure.sites is not None:
+            return self.structure
+        found = replace(self, structure=Account(sites={})).read(self.structure.target)
+        return replace(found, is_net=self.structure.is_net)
+
+    def read(self, target: str | None) -> Account:
+        """Run the program on its training rows, to find the role of each site."""
+        x, y = (*self.arguments.unpack(self.batch), None, None)[:2]
+        data = {k: v for k, v in (parts_of(x, "x") | parts_of(y, "y")).items() if v is not None}
+        with poutine.block(), isolated(0, self.dtype), validation(False), torch.no_grad():
+            return find_structure(
+                lambda latents, rows: self.trace(latents, {}, rows),
+                self.batch,
+                self.index,
+                target,
+                data,
+                self.arguments.per_row,
+                tuple(group_levels(self)),
+            )
 
     def program(self, batch: Batch) -> None:
         self._call(*self.arguments.unpack(batch))
