@@ -6,7 +6,6 @@ takes one of the general families in ``inference/guides``.
 """
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -16,7 +15,6 @@ from numbers import Integral
 from typing import Any, Self
 
 import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
@@ -29,19 +27,22 @@ from pyrouq.bnn.checks import (
     run,
     with_features,
 )
+from pyrouq.bnn.default_prior import FixedPrior, ScaledPrior, default_prior
+from pyrouq.bnn.inputs import Inputs, Ranks
 from pyrouq.bnn.layers import LayerHooks, run_layer, with_multipliers, with_stopped_gradient
 from pyrouq.bnn.network import Network, copy_with, reinitialised, tensors_of
-from pyrouq.bnn.priors import Given, Normal, Prior, SharedSites, assign, check_prior
+from pyrouq.bnn.priors import Normal, Prior, SharedSites, assign, check_prior
 from pyrouq.bnn.weights import Selection, Weight
 from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import require_one_of
 from pyrouq.data.batch import Batch
+from pyrouq.data.encoder import MOST_INDICATORS, Encoder
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
 from pyrouq.heads import Head
 from pyrouq.heads.default import check_head, default_head
 from pyrouq.protocols import ROW, Model
-from pyrouq.protocols.abilities import HasLayers
+from pyrouq.protocols.abilities import HasLayers, HasScales
 from pyrouq.protocols.kind import NET, STATISTICAL, ModelKind
 from pyrouq.protocols.layers import DropoutLayer, Layer, dropout_wrapper, layer_wrapper
 from pyrouq.supervised import Supervised, group_effects
@@ -71,7 +72,8 @@ class BNN(Model, stored_as="bnn.BNN"):
         One of `uq.heads`. With none: `Heteroscedastic` for numbers, `Categorical` for labels.
     prior
         A Pyro distribution, one of `uq.priors`, a function ``(name, shape) -> distribution``
-        that may itself call `pyro.sample`, or a dict from name pattern to any of those.
+        that may itself call `pyro.sample`, or a dict from name pattern to any of those. With none,
+        the MLP has a normal prior whose scales a sampler learns from the data.
     stochastic
         Patterns for the parameters that get a posterior. With none, all that have
         ``requires_grad``. "last" is the last layer. "activations" is a random multiplier on each
@@ -160,20 +162,28 @@ class BNN(Model, stored_as="bnn.BNN"):
             tabular=self.net is None,
             any_length=self.net is not None,
         )
-        widths: tuple[int, ...] = ()
         if self.net is None:
-            rows, features = fields["batch"].x.shape
-            hidden = _default_hidden(rows, features) if self.hidden is None else self.hidden
-            widths = (features, *hidden, fields["head"].n_outputs)
+            return BoundBNN(**fields, **self._mlp_fields(**fields)).checked()
         state = {
             name: t.detach().to("cpu", dtype if t.is_floating_point() else None, copy=True)
             for name, t in own.items()
         }
-        return BoundBNN(**fields, widths=widths, state=state).checked()
+        return BoundBNN(**fields, widths=(), state=state).checked()
+
+    def _mlp_fields(self, encoder: Encoder, batch: Batch, head: Head, **_: Any) -> dict[str, Any]:
+        """Ranks and learnt scales are only for a user who has said nothing about the weights."""
+        hidden = _default_hidden(batch.n_rows) if self.hidden is None else self.hidden
+        ours = self.prior is None and self.stochastic is None and self.frozen is None
+        inputs = Inputs(encoder, Ranks.learn(encoder, batch) if ours and hidden else None)
+        return {
+            "widths": (len(inputs.sources), *hidden, head.n_outputs),
+            "ranks": inputs.ranks,
+            "mlp_prior": default_prior(inputs, len(hidden) + 1, batch.n_rows, scaled=ours),
+        }
 
 
 @dataclass(frozen=True, eq=False)
-class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
+class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
     """A `BNN` bound to its training data.
 
     Attributes
@@ -185,11 +195,15 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
         change when that net is trained further, and reloads with an untrained one.
     coupled
         Whether a row's outputs depend on other rows, as in a graph.
+    ranks, mlp_prior
+        The default MLP's added inputs, and its prior where the user gave none.
     """
 
     widths: tuple[int, ...]
     state: dict[str, Tensor] = field(default_factory=dict)
     coupled: bool = False
+    ranks: Ranks | None = None
+    mlp_prior: FixedPrior = field(default_factory=FixedPrior)
 
     def pyro_model(self, batch: Batch, observe: bool) -> Tensor:
         """The Pyro program. It returns the outputs f, ``(row, output)``.
@@ -219,6 +233,10 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
     def _run_net(self, weights: Mapping[str, Tensor], batch: Batch, training: bool) -> Tensor:
         """``net(x; weights)``, with whatever the method or the settings put round its layers."""
         layers, dropouts = layer_wrapper.get(), dropout_wrapper.get()
+        # A method that wraps the layers needs to see the first one's inputs in full.
+        looks_up = bool(self.encoder.coded) and not (layers or dropouts)
+        if looks_up:
+            layers = self._looking_up
         if training and self.head.n_leading is not None:
             last = self.hooks.layers[-1].name
             layers = with_stopped_gradient(layers or run_layer, last, self.head.n_leading)
@@ -230,8 +248,18 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
                 self._fitted_last_layer, weights, batch.extras["features"]
             )
         with self.hooks.intercepting(layers, dropouts) if layers or dropouts else nullcontext():
-            outputs = self.network(weights, _net_inputs(batch))
+            outputs = self.network(weights, batch.x if looks_up else self._inputs_of(batch))
         return outputs if batch.shared is None else outputs[batch.extras["row"]]
+
+    def _looking_up(self, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        run = self._inputs.linear if layer is self.hooks.layers[0] else layer.apply
+        return run(x, weight, bias)
+
+    def _inputs_of(self, batch: Batch) -> Any:
+        """What the net is called with."""
+        if self.widths:
+            return self._inputs.dense(batch.x)
+        return batch.x if batch.shared is None else batch.shared
 
     def _point_estimate(self, weight: Weight) -> Tensor:
         value = pyro.param(weight.name, weight.value.clone)
@@ -261,7 +289,9 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
         bound = self
         if not self.widths:
             bound = replace(self, coupled=rows_are_coupled(self.network, self.batch))
-            check_outputs(bound.network, _net_inputs(bound._trial), bound._trial.n_rows, self.head)
+            check_outputs(
+                bound.network, bound._inputs_of(bound._trial), bound._trial.n_rows, self.head
+            )
             bound = replace(bound, batch=bound.prepared(self.batch))
         elif isinstance(self.batch.x, Tensor):
             mention_copies(self.batch, self.head)
@@ -304,6 +334,24 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
             0 if self._fitted_last_layer else sum(layer.multiplications for layer in self.layers())
         )
 
+    @property
+    def skipped_weights(self) -> int:
+        coded = (c for c in self.encoder.columns if c.name in self.encoder.coded)
+        return sum((len(c.levels) - MOST_INDICATORS) * self.widths[1] * 9 // 10 for c in coded)
+
+    def with_free_scales(self) -> Self:
+        prior = self.mlp_prior
+        if not isinstance(prior, ScaledPrior) or prior.held is None:
+            return self
+        return replace(self, mlp_prior=replace(prior, held=None))
+
+    def with_held_scales(self, draws: Mapping[str, Tensor] | None) -> Self:
+        prior = self.mlp_prior
+        if not isinstance(prior, ScaledPrior) or (draws is None and prior.held is not None):
+            return self
+        weights = [] if draws is None else list(self.selection.weights.values())
+        return replace(self, mlp_prior=prior.holding(weights, draws or {}))
+
     def layers(self) -> tuple[Layer, ...]:
         return self.hooks.layers
 
@@ -311,7 +359,9 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
         return self.hooks.dropouts
 
     def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
-        parts = parts_of(_net_inputs(self.batch), "x").items()
+        parts = parts_of(
+            self.batch.x if self.batch.shared is None else self.batch.shared, "x"
+        ).items()
         dense = {k: t for k, t in parts if isinstance(t, Tensor) and t.layout == torch.strided}
         return {k: (t, t.shape[:1] == (self.batch.n_rows,)) for k, t in dense.items()}
 
@@ -335,23 +385,27 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
             return Network(self._mlp().requires_grad_(False).eval())
 
     @cached_property
+    def _inputs(self) -> Inputs:
+        return Inputs(self.encoder, self.ranks)
+
+    @cached_property
     def _trial(self) -> Batch:
         return self.batch if self.coupled else self.batch.take(slice(TRIAL_ROWS))
 
     @cached_property
     def selection(self) -> Selection:
-        return Selection(self.source, self.network, _net_inputs(self._trial))
+        return Selection(self.source, self.network, self._inputs_of(self._trial))
 
     @cached_property
     def hooks(self) -> LayerHooks:
         direct = [name for name, (weight, prior) in self.priors.items() if prior.is_direct(weight)]
         return LayerHooks(
-            self.network, _net_inputs(self._trial), {*direct, *self.selection.trained}
+            self.network, self._inputs_of(self._trial), {*direct, *self.selection.trained}
         )
 
     @cached_property
     def _output_layer(self) -> Layer | None:
-        return output_layer(self.network, self.hooks, _net_inputs(self._trial))
+        return output_layer(self.network, self.hooks, self._inputs_of(self._trial))
 
     @cached_property
     def _fitted_last_layer(self) -> Any:
@@ -366,7 +420,7 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
 
     @cached_property
     def _default_prior(self) -> Any:
-        return Given(_mlp_prior) if self.widths else Normal()
+        return self.mlp_prior if self.widths else Normal()
 
     @cached_property
     def priors(self) -> dict[str, tuple[Weight, Prior]]:
@@ -378,24 +432,8 @@ class BoundBNN(Supervised, HasLayers, stored_as="bnn.BoundBNN"):
         return {name: (weight, chosen[name]) for name, weight in every.items()}
 
 
-def _default_hidden(n_rows: int, n_features: int) -> tuple[int, ...]:
+def _default_hidden(n_rows: int) -> tuple[int, ...]:
     """The widths of the hidden layers. For the same cost, depth gains more than width does."""
     if n_rows < 500:
         return (16, 16)
     return (16, 16, 16) if n_rows < 10_000 else (32, 32, 32)
-
-
-def _mlp_prior(name: str, shape: tuple[int, ...]) -> Any:
-    """N(0, 1), narrowed where a unit sums so many inputs that it would always be saturated.
-
-    The first layer narrows faster, as among many columns most say little.
-    """
-    if len(shape) < 2:
-        return dist.Normal(0.0, 1.0)
-    inputs = shape[1]
-    sd = max(8 / inputs, math.sqrt(2 / inputs)) if name == "0.weight" else math.sqrt(16 / inputs)
-    return dist.Normal(0.0, min(sd, 1.0))
-
-
-def _net_inputs(batch: Batch) -> Any:
-    return batch.x if batch.shared is None else batch.shared

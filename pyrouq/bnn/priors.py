@@ -101,7 +101,7 @@ class FanIn(Prior, stored_as="bnn.FanIn"):
         return self.family(self.width(weight))
 
     def sample(self, weight: Weight) -> Tensor:
-        return _sample_whole(weight.name, self.distribution(weight), weight.shape)
+        return sample_whole(weight.name, self.distribution(weight), weight.shape)
 
 
 # Priors with a fixed scale.
@@ -256,7 +256,7 @@ class Pretrained(Prior, stored_as="bnn.Pretrained"):
 
     def sample(self, weight: Weight) -> Tensor:
         sd = self.sd * weight.size if self.relative else self.sd
-        return _sample_whole(weight.name, dist.Normal(weight.value, sd), weight.shape)
+        return sample_whole(weight.name, dist.Normal(weight.value, sd), weight.shape)
 
     def start(self, weight: Weight, value: Tensor) -> dict[str, Tensor]:
         return {weight.name: weight.value.clone()}
@@ -289,11 +289,11 @@ class _NonCentred(FanIn):
         if self.is_direct(weight):
             return super().sample(weight)
         sites = self.hyperpriors(weight).items()
-        values = {key: _sample_whole(f"{weight.name}_{key}", *site) for key, site in sites}
+        values = {key: sample_whole(f"{weight.name}_{key}", *site) for key, site in sites}
         scale = self.combine(weight, **values)
         if "scale" not in values:
             pyro.deterministic(f"{weight.name}_scale", scale)
-        raw = _sample_whole(f"{weight.name}_raw", dist.Normal(0.0, 1.0), weight.shape)
+        raw = sample_whole(f"{weight.name}_raw", dist.Normal(0.0, 1.0), weight.shape)
         return pyro.deterministic(weight.name, self._sd(weight, scale) * raw)
 
     def start(self, weight: Weight, value: Tensor) -> dict[str, Tensor]:
@@ -413,7 +413,7 @@ class Given(Prior, stored_as="bnn.Given"):
 
     def sample(self, weight: Weight) -> Tensor:
         fn = self.distribution(weight)
-        return _sample_whole(weight.name, fn, weight.shape).to(weight.value.dtype)
+        return sample_whole(weight.name, fn, weight.shape).to(weight.value.dtype)
 
 
 def check_prior(prior: Any, nested: bool = False) -> None:
@@ -456,7 +456,7 @@ class SharedSites(Messenger):
         self.values[msg["name"]] = msg["value"]
 
 
-def _sample_whole(name: str, fn: Any, shape: tuple[int, ...]) -> Tensor:
+def sample_whole(name: str, fn: Any, shape: tuple[int, ...]) -> Tensor:
     """One site of this shape, all of it one event."""
     try:
         whole = fn.expand(shape[: len(shape) - fn.event_dim]).to_event()

@@ -19,9 +19,11 @@ from pyrouq.core.settings import check_count, check_probability
 from pyrouq.errors import FitError, UnsupportedError, warn
 from pyrouq.fitting import bind, fit_bound
 from pyrouq.fitting.draws import Draws
+from pyrouq.inference.mcmc.sampler import Sampler
 from pyrouq.inference.method import Method
 from pyrouq.inference.registry import resolve
 from pyrouq.protocols import BoundModel
+from pyrouq.protocols.abilities import free_scales
 from pyrouq.protocols.component import attempt
 
 _PARAMETERS, _PREDICTIONS = 12, 3
@@ -71,8 +73,10 @@ def sbc(
     alpha = check_probability(alpha, "alpha")
     with isolated(seeds.pop()), poutine.block():
         bound = bind(model, x, y, **options)
+        method = resolve(method, bound)
+        bound = free_scales(bound) if isinstance(method, Sampler) else bound
     _require_simulable(bound)
-    run = partial(_replicate, bound, resolve(method, bound), check_count(draws, "draws", 2))
+    run = partial(_replicate, bound, method, check_count(draws, "draws", 2))
     results = run_jobs(run, seeds, "SBC", progress, executor)
     errors = [result for result in results if isinstance(result, str)]
     if len(errors) > replicates / 2:

@@ -27,7 +27,7 @@ from pyrouq.data.scaling import moments, to_tensor
 from pyrouq.data.tensors import has_parts, map_parts, parts_of, plain_tensors
 from pyrouq.errors import InputError, UnsupportedError
 
-_MOST_INDICATORS = 32  # Past this many levels, a look-up is faster than a product with 0s and 1s.
+MOST_INDICATORS = 32  # Past this many levels, a look-up is faster than a product with 0s and 1s.
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ class Encoder(Storable, stored_as="data.Encoder"):
 
     def with_codes(self) -> "Encoder":
         """The same, with a code in place of the features of each category of many levels."""
-        wide = (c.name for c in self.columns if len(c.levels) > _MOST_INDICATORS)
+        wide = (c.name for c in self.columns if len(c.levels) > MOST_INDICATORS)
         return replace(self, coded=tuple(wide))
 
     @property

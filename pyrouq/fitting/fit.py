@@ -169,8 +169,9 @@ def fit_bound(
                 "The model has nothing to fit: no pyro.sample without obs=, and no pyro.param. "
                 "A plain torch net goes in uq.BNN(net)."
             )
-        labels = check_labels(bound, dims, coords)
-        method, density = resolve(method, bound), Density(bound, compile)
+        method = resolve(method, bound)
+        bound = method.prepare(bound, run)
+        labels, density = check_labels(bound, dims, coords), Density(bound, compile)
         if bound.sites or bound.points:
             posterior = _infer(method, density, run)
         else:  # Such as a GP with fixed hyperparameters, which conditions on its data by itself.

@@ -17,7 +17,7 @@ from pyrouq.fitting.prior_draws import prior_draws
 from pyrouq.heads import Heteroscedastic
 from pyrouq.prediction import Prediction
 from pyrouq.protocols import BoundModel, Model
-from pyrouq.protocols.abilities import before_data
+from pyrouq.protocols.abilities import before_data, free_scales
 
 
 def prior_predictive(
@@ -54,7 +54,8 @@ def prior_predictive(
     draws, seed = check_count(draws, "draws"), resolve_seed(seed)
     with isolated(seed):
         packaged = isinstance(model, Model)
-        bound = before_data((_bind_packaged if packaged else _bind_function)(model, x, y, options))
+        bound = (_bind_packaged if packaged else _bind_function)(model, x, y, options)
+        bound = free_scales(before_data(bound))
         bound.check_prediction()
         per_row = {name: options[name] for name in ("y_sd", "offset") if name in options}
         batch = bound.encode(x, **per_row) if packaged else bound.batch

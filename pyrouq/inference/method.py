@@ -17,6 +17,7 @@ from pyrouq.data.limits import require_room_for_draws
 from pyrouq.errors import UnsupportedError
 from pyrouq.inference.checkpoint import Checkpoint
 from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
+from pyrouq.protocols.abilities import hold_scales
 
 _VALUES_KEPT = 20_000_000
 
@@ -92,6 +93,10 @@ class Method(ABC, Storable):
     def oracle(self) -> str:
         """What it gives on a conjugate linear model: "posterior", "meanfield", "mode", ..."""
         return "posterior"
+
+    def prepare(self, model: BoundModel, run: Run) -> BoundModel:
+        """The form of the model that this method fits: by default, with its prior's scales held."""
+        return hold_scales(model)
 
     def check(self, model: BoundModel) -> None:
         """Refuse a model that this method cannot fit, before any work is done."""

@@ -5,7 +5,7 @@ the answer for every other model.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from torch import Tensor
@@ -39,6 +39,11 @@ class HasLayers(ABC):
     def multiplications(self) -> int:
         """Those in one row's outputs, under each draw."""
 
+    @property
+    def skipped_weights(self) -> int:
+        """About how many weights cost a row nothing, as those of levels that it does not have."""
+        return 0
+
 
 def layers_of(model: BoundModel) -> tuple[Layer, ...]:
     return model.layers() if isinstance(model, HasLayers) else ()
@@ -54,7 +59,33 @@ def is_pretrained(model: BoundModel) -> bool:
 
 def row_cost(model: BoundModel, unknowns: int) -> int:
     """The multiplications in one row: one for each unknown, or more where layers reuse weights."""
-    return max(unknowns, model.multiplications if isinstance(model, HasLayers) else 0)
+    if not isinstance(model, HasLayers):
+        return unknowns
+    return max(unknowns, model.multiplications) - model.skipped_weights
+
+
+class HasScales(ABC):
+    """A model whose own prior may have scales, which only a sampler can learn."""
+
+    @abstractmethod
+    def with_free_scales(self) -> Self:
+        """With the scales as latent sites. Itself, where it has none or they are so already."""
+
+    @abstractmethod
+    def with_held_scales(self, draws: Mapping[str, Tensor] | None) -> Self:
+        """With the scales as constants, and each weight a site with a normal prior.
+
+        They are estimated from `draws` ``(chain, draw, ...)`` of the model with free scales.
+        With no draws, held scales stay as they are, and free ones take their defaults.
+        """
+
+
+def free_scales(model: BoundModel) -> BoundModel:
+    return model.with_free_scales() if isinstance(model, HasScales) else model
+
+
+def hold_scales(model: BoundModel, draws: Mapping[str, Tensor] | None = None) -> BoundModel:
+    return model.with_held_scales(draws) if isinstance(model, HasScales) else model
 
 
 class HasGuide(ABC):

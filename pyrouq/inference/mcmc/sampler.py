@@ -13,6 +13,7 @@ from pyrouq.errors import FitError, UnsupportedError, notice, warn
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.optimize import minimise, net_starts
 from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.protocols.abilities import free_scales
 from pyrouq.protocols.kind import ModelKind
 
 _EM_PARTICLES = 32
@@ -44,6 +45,9 @@ class Sampler(Method):
     @abstractmethod
     def sample(self, density: Density, run: Run) -> Samples:
         """Draw from a density that has no free point sites."""
+
+    def prepare(self, model: BoundModel, run: Run) -> BoundModel:
+        return free_scales(model)
 
     def check(self, model: BoundModel) -> None:
         super().check(model)

@@ -1,0 +1,129 @@
+"""What the first layer of the default MLP reads: features, looked-up levels, and ranks."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pyrouq.core.storable import Storable
+from pyrouq.data.batch import Batch
+from pyrouq.data.encoder import Encoder
+
+_PIECES = 8
+_LEAST_ROWS, _LEAST_VALUES = 50, 5
+_ALIKE = 0.92  # A normal column's correlation with its ranks is 0.98, and an exponential's 0.87.
+
+
+@dataclass(frozen=True, eq=False)
+class Ranks(Storable, stored_as="bnn.Ranks"):
+    """A second feature for each long-tailed column: its rank, as a piecewise-linear function.
+
+    Standardised, most of such a column lies in a range too narrow for a smooth net to see into.
+
+    Attributes
+    ----------
+    places
+        ``(column,)``: where each is in the encoded table.
+    knots
+        ``(piece + 1, column)``: its training quantiles.
+    slopes, offsets
+        ``(piece, column)`` and ``(column,)``, such that the result is standardised.
+    """
+
+    places: Tensor
+    knots: Tensor
+    slopes: Tensor
+    offsets: Tensor
+
+    @classmethod
+    def learn(cls, encoder: Encoder, batch: Batch) -> "Ranks | None":
+        """None where no column needs it."""
+        x = batch.x if batch.weights is None else batch.x[batch.weights > 0]
+        if len(x) < _LEAST_ROWS or len(encoder.shape) > 1:
+            return None
+        numbers = _numeric_places(encoder)
+        fitted = {at: _rank_curve(x[:, at].double().numpy()) for at in numbers}
+        if not (curves := {at: curve for at, curve in fitted.items() if curve is not None}):
+            return None
+        parts = (np.stack(part, -1) for part in zip(*curves.values(), strict=True))
+        return cls(torch.tensor(list(curves)), *(torch.tensor(p, dtype=x.dtype) for p in parts))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        values, total = x[:, self.places], self.offsets
+        for low, high, slope in zip(self.knots, self.knots[1:], self.slopes, strict=False):
+            total = total + slope * (values.maximum(low).minimum(high) - low)
+        return total
+
+
+def _numeric_places(encoder: Encoder) -> list[int]:
+    if encoder.form != "table":
+        return list(range(len(encoder.names)))
+    places = encoder.places()
+    return [places[c.name].start for c in encoder.columns if c.kind != "category"]
+
+
+def _rank_curve(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Knots, slopes and offset. None where the tails are light, or the ranks add nothing."""
+    if len(np.unique(values)) < _LEAST_VALUES:
+        return None
+    shares = np.linspace(0, 1, _PIECES + 1)
+    knots = np.quantile(values, shares)
+    heights = np.array([shares[knots == knot].mean() for knot in knots])  # Ties share a rank.
+    ranks = np.interp(values, knots, heights)
+    kurtosis = np.mean(((values - values.mean()) / values.std()) ** 4)
+    if kurtosis <= 3 or np.corrcoef(values, ranks)[0, 1] >= _ALIKE:
+        return None
+    slopes = np.diff(heights) / np.where(np.diff(knots) > 0, np.diff(knots), 1)
+    return knots, slopes / ranks.std(), (heights[0] - ranks.mean()) / ranks.std()
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The first layer's inputs: the encoder's features, and then the ranks."""
+
+    encoder: Encoder
+    ranks: Ranks | None
+
+    @cached_property
+    def sources(self) -> tuple[str, ...]:
+        """The column behind each."""
+        if self.ranks is None:
+            return self.encoder.sources
+        columns = dict(enumerate(self.encoder.sources))
+        columns |= {place.start: name for name, place in self.encoder.places().items()}
+        return (*self.encoder.sources, *(columns[at] for at in self.ranks.places.tolist()))
+
+    def dense(self, x: Tensor) -> Tensor:
+        """``(row, input)`` from an encoded table."""
+        features = self.encoder.expand(x)
+        return features if self.ranks is None else torch.cat([features, self.ranks(x)], 1)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The layer's output on ``dense(x)``, with each coded level's weights looked up."""
+        encoder = self.encoder
+        if not encoder.coded:
+            return functional.linear(self.dense(x), weight, bias)
+        total = x.new_zeros(()) if bias is None else bias
+        inputs, weights = [], []
+        for column, place in zip(encoder.columns, encoder.places().values(), strict=True):
+            span = encoder.span(column)
+            own, its = x[:, place], weight[:, span]
+            if column.name in encoder.coded:
+                n = len(column.levels)
+                levels = its[:, :n]
+                fill, loc = x.new_tensor(column.fill), x.new_tensor(encoder.loc[span][:n].tolist())
+                table = torch.cat([levels.T, (levels * fill).sum(1)[None]]) - (levels * loc).sum(1)
+                total = total + table[(own[:, 0].clamp(0, n) + 0.5).long()]
+                own, its = own[:, 1:], its[:, n:]
+            if own.shape[1]:
+                inputs.append(own)
+                weights.append(its)
+        if self.ranks is not None:
+            inputs.append(self.ranks(x))
+            weights.append(weight[:, len(encoder.names) :])
+        if not inputs:
+            return total
+        return functional.linear(torch.cat(inputs, 1), torch.cat(weights, 1)) + total
