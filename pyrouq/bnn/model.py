@@ -168,7 +168,7 @@ class BNN(Model, stored_as="bnn.BNN"):
             name: t.detach().to("cpu", dtype if t.is_floating_point() else None, copy=True)
             for name, t in own.items()
         }
-        return BoundBNN(**fields, widths=(), state=state).checked()
+        return BoundBNN(**fields, widths=(), state=state, constrained=True).checked()
 
     def _mlp_fields(self, encoder: Encoder, batch: Batch, head: Head, **_: Any) -> dict[str, Any]:
         """Ranks and learnt scales are only for a user who has said nothing about the weights."""
@@ -195,6 +195,8 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         change when that net is trained further, and reloads with an untrained one.
     coupled
         Whether a row's outputs depend on other rows, as in a graph.
+    constrained
+        Whether draws keep to padding rows and norms. False only in files whose draws did not.
     ranks, mlp_prior
         The default MLP's added inputs, and its prior where the user gave none.
     """
@@ -202,6 +204,7 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
     widths: tuple[int, ...]
     state: dict[str, Tensor] = field(default_factory=dict)
     coupled: bool = False
+    constrained: bool = False
     ranks: Ranks | None = None
     mlp_prior: FixedPrior = field(default_factory=FixedPrior)
 
@@ -380,7 +383,7 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
     @cached_property
     def network(self) -> Network:
         if not self.widths:
-            return Network(copy_with(self.source.net, self.state))
+            return Network(copy_with(self.source.net, self.state), self.constrained)
         with isolated(0, self.dtype):
             return Network(self._mlp().requires_grad_(False).eval())
 

@@ -10,13 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from pyrouq.bnn.constraints import rules_of
 from pyrouq.errors import InputError
 
 
 class Network:
-    """Runs `module` with given weights, and leaves it as it was."""
+    """Runs `module` with given weights, and leaves it as it was.
 
-    def __init__(self, module: nn.Module) -> None:
+    With `constrained`, the weights keep to the layers' padding rows and norms.
+    """
+
+    def __init__(self, module: nn.Module, constrained: bool = True) -> None:
         self.module = module
         first = {id(p): name for name, p in module.named_parameters()}
         # One slot for each module and attribute. With two for a module that is registered twice,
@@ -26,15 +30,30 @@ class Network:
             for prefix, child in module.named_modules()
             for attribute, p in child.named_parameters(recurse=False, remove_duplicate=False)
         }
+        self._rules = rules_of(module, self.slots) if constrained else []
+        # Pruning and the old weight_norm leave the weight that they work out on the module.
+        self._derived = [
+            (child, name)
+            for child in module.modules()
+            for name, value in vars(child).items()
+            if isinstance(value, Tensor)
+        ]
 
     def __call__(self, weights: Mapping[str, Tensor], x: Any) -> Tensor:
         """Outputs ``(row, k)``. Parameters that `weights` does not name keep their values."""
         values = {slot: weights[name] for slot, name in self.slots.items() if name in weights}
+        for rule in self._rules:
+            values |= rule(values)
         args, kwargs = _arguments(self.module.forward, x)
-        with _plain_attention():
-            outputs = torch.func.functional_call(
-                self.module, values, args, kwargs, tie_weights=False
-            )
+        before = [getattr(child, name) for child, name in self._derived]
+        try:
+            with _plain_attention():
+                outputs = torch.func.functional_call(
+                    self.module, values, args, kwargs, tie_weights=False
+                )
+        finally:
+            for (child, name), value in zip(self._derived, before, strict=True):
+                vars(child)[name] = value
         return _as_matrix(outputs)
 
     def call_layer(self, layer: str, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
@@ -79,8 +98,9 @@ def reinitialised(net: nn.Module) -> nn.Module:
     for module in fresh.modules():
         if reset := getattr(module, "reset_parameters", None):
             reset()
-        else:
-            for own in module.parameters(recurse=False):
+        for name, own in module.named_parameters(recurse=False):
+            # A layer's rule sets `weight`, and misses what pruning or a norm makes that from.
+            if not reset or name.endswith(("_orig", "_g", "_v")):
                 own.add_(0.5 * own.std(correction=0) * torch.randn_like(own))
     return fresh
 

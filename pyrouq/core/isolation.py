@@ -62,8 +62,14 @@ def resolve_seed(seed: int | None) -> int:
 
 @contextmanager
 def isolated(seed: int | None = None, dtype: torch.dtype | None = None) -> Iterator[None]:
-    """An empty parameter store and, where given, a private random stream and default dtype."""
+    """An empty parameter store and, where given, a private random stream and default dtype.
+
+    Inference mode is left too: a tensor made under it can never be used in a gradient.
+    """
     with _lock(), ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
         stack.enter_context(private_store())
         if dtype is not None:
             stack.enter_context(default_dtype(dtype))
