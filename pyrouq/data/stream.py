@@ -5,6 +5,7 @@ them and keeps a reservoir sample, to which the model is bound. A `Stream` then 
 endless minibatches, reading the rows again on every pass.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -14,6 +15,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
 from pyrouq.core.executors import Ranks
 from pyrouq.core.isolation import isolated
@@ -115,6 +117,20 @@ class Loader:
                 return
             yield chunk
 
+    @property
+    def copies(self) -> int:
+        """How many workers have a copy of the dataset to iterate, and may each give every row."""
+        iterable = isinstance(getattr(self.loader, "dataset", None), IterableDataset)
+        return getattr(self.loader, "num_workers", 1) if iterable else 1
+
+    def with_one_worker(self) -> "Loader":
+        same = "batch_size", "collate_fn", "drop_last", "worker_init_fn", "multiprocessing_context"
+        given: Any = self.loader
+        settings = {name: getattr(given, name) for name in same}
+        single = copy.copy(self)
+        single.loader = DataLoader(given.dataset, num_workers=1, **settings)
+        return single
+
     def _chunks(self) -> Iterator[Rows]:
         held: list[Rows] = []
         n = room = 0
@@ -168,6 +184,8 @@ class Survey:
     ----------
     keys, places
         For each sampled row, its key and its number in its own pass.
+    checksum, cell_checksum
+        Of the rows in any order, and of their cells in any order, which is what a checkpoint holds.
     """
 
     sample: Rows
@@ -175,6 +193,7 @@ class Survey:
     places: np.ndarray
     n_rows: int
     checksum: int
+    cell_checksum: int
 
     @classmethod
     def of(cls, chunks: Iterable[Rows], seed: Sequence[int]) -> "Survey | None":
@@ -184,7 +203,7 @@ class Survey:
             n, first = chunk.n_rows, survey.n_rows if survey else 0
             keys = random.random(n)
             keys[list(new_values.among(chunk))] = _ALWAYS_KEPT
-            new = cls(chunk, keys, first + np.arange(n), n, _checksum(chunk))
+            new = cls(chunk, keys, first + np.arange(n), n, *_checksums(chunk))
             survey = cls.merged([survey, new] if survey else [new])
         return survey
 
@@ -200,6 +219,7 @@ class Survey:
             np.concatenate([survey.places for survey in surveys])[keys < bound],
             sum(survey.n_rows for survey in surveys),
             sum(survey.checksum for survey in surveys) % 2**64,
+            sum(survey.cell_checksum for survey in surveys) % 2**64,
         )
 
     def is_ordered(self, columns: np.ndarray) -> bool:
@@ -253,8 +273,15 @@ def _columns(rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
             yield name, np.asarray(part)
 
 
-def _checksum(rows: Rows) -> int:
-    return sum(int(pd.util.hash_array(values.ravel()).sum()) for _, values in _columns(rows))
+def _checksums(rows: Rows) -> tuple[int, int]:
+    """Sums of a hash of each row, which depends on where each value is in it, and of each cell."""
+    of_rows, of_cells = np.zeros(rows.n_rows, np.uint64), 0
+    for _, values in _columns(rows):
+        cells = pd.util.hash_array(values.ravel()).reshape(rows.n_rows, -1)
+        places = pd.util.hash_array(np.arange(1, cells.shape[1] + 1)) | np.uint64(1)
+        of_rows = pd.util.hash_array(3 * of_rows + (cells * places).sum(1))
+        of_cells += int(cells.sum())
+    return int(of_rows.sum()), of_cells
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,7 +47,33 @@ class Source:
 
     def bind(self, bind: Callable[[Any, Any], BoundModel], seed: int) -> BoundModel:
         """Bind to one sample of all ranks' rows, so that each has the same scales and classes."""
-        surveys = self.ranks.gather(self._survey(seed))
+        source, survey = self._counted_once(self._survey(seed), seed)
+        return source._bound(bind, self.ranks.gather(survey), seed)
+
+    def _counted_once(self, survey: Survey | None, seed: int) -> tuple["Source", Survey | None]:
+        """An `IterableDataset` that does not shard itself gives all its rows to every worker."""
+        if survey is None or self.loader is None or (workers := self.loader.copies) < 2:
+            return self, survey
+        single, share = replace(self, loader=self.loader.with_one_worker()), survey.n_rows / workers
+        alone = single._survey(seed, most=share)
+        if alone is None or alone.n_rows != share:
+            return self, survey
+        if (workers * alone.checksum - survey.checksum) % 2**64:
+            warn(
+                f"Each of the DataLoader's {workers} workers gives as many rows as one does alone. "
+                f"If they are augmented copies of the same rows, each counts {workers} times: "
+                "shard the dataset by torch.utils.data.get_worker_info()."
+            )
+            return self, survey
+        notice(
+            f"Each of the DataLoader's {workers} workers gives all the rows, so one is used. To "
+            "use them all, shard the dataset by torch.utils.data.get_worker_info()."
+        )
+        return single, alone
+
+    def _bound(
+        self, bind: Callable[[Any, Any], BoundModel], surveys: list[Any], seed: int
+    ) -> BoundModel:
         if empty := [rank for rank, survey in enumerate(surveys) if survey is None]:
             raise InputError("x has no rows" + f" on rank {empty[0]}" * (len(surveys) > 1) + ".")
         if len({survey.checksum for survey in surveys}) < len(surveys):
@@ -76,12 +102,21 @@ class Source:
         rows = self._encoded(bound, shards[self.ranks.own])
         # Where a method takes a first look at "all" the rows, the sample stands for them.
         sample = bound.batch._replace(weights=torch.full((held,), n / held, dtype=bound.dtype))
-        stream = Stream(rows, shards, size, survey.checksum, self.ranks)
+        stream = Stream(rows, shards, size, survey.cell_checksum, self.ranks)
         return replace(bound, batch=sample, stream=stream)
 
-    def _survey(self, seed: int) -> Survey | None:
-        chunks = self.loader.chunks(seed) if self.loader else [self.rows]
-        return Survey.of((c for c in chunks if c and c.n_rows), [seed, self.ranks.own])
+    def _survey(self, seed: int, most: float = np.inf) -> Survey | None:
+        """It stops once it has seen more than `most` rows."""
+
+        def chunks() -> Iterator[Rows]:
+            seen = 0
+            for chunk in self.loader.chunks(seed) if self.loader else [self.rows]:
+                if chunk and chunk.n_rows:
+                    yield chunk
+                    if (seen := seen + chunk.n_rows) > most:
+                        return
+
+        return Survey.of(chunks(), [seed, self.ranks.own])
 
     def _repeats(self, survey: Survey, seed: int) -> bool:
         """False where the loader augments its rows."""
@@ -91,13 +126,13 @@ class Source:
     def _encoded(self, bound: BoundModel, n_rows: int) -> Any:
         if (loader := self.loader) is None:
             assert self.rows is not None
-            return bound.encode(*self.rows)
+            return bound.for_training(bound.encode(*self.rows))
 
         def read(seed: int) -> Iterator[Batch]:
             done = 0
             for chunk in loader.chunks(seed):
                 try:
-                    yield bound.encode(*chunk)
+                    yield bound.for_training(bound.encode(*chunk))
                 except InputError as error:
                     where = f"Counting from the DataLoader's row {done:,} as row 0"
                     raise InputError(f"{where}: {error}") from None

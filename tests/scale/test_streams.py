@@ -203,3 +203,57 @@ def test_the_rows_held_do_not_grow_with_the_stream():
         return most
 
     assert peak(300) < 2 * peak(10)
+
+
+class Flipping(TensorDataset):
+    reads = 0
+
+    def __getitem__(self, at):
+        self.reads += 1
+        x, y = super().__getitem__(at)
+        return x.flip(0) if torch.rand(()) < 0.5 else x, y
+
+
+def test_an_augmentation_that_only_moves_values_is_read_on_every_pass():
+    rows = Flipping(torch.tensor(X[:100]), torch.tensor(Y[:100]))
+    fit = uq.fit(linear_model(), DataLoader(rows, 50, shuffle=True), compile=False, **BRIEFLY)
+    assert fit.info["streamed_rows"] == 100 and rows.reads >= 30 * 50
+
+
+def test_a_checksum_knows_each_value_s_row_and_column_but_not_the_rows_order():
+    def checksum(x, y):
+        return Survey.of([loader.Rows.of(x, y)], [0]).checksum
+
+    x, y = np.eye(4), np.arange(4.0)
+    assert checksum(x, y) == checksum(x[::-1], y[::-1])
+    assert len({checksum(x, y), checksum(x[:, ::-1], y), checksum(x, y[[1, 0, 2, 3]])}) == 3
+
+
+class PerWorker(IterableDataset):
+    def __init__(self, sharded, noise=0.0):
+        self.sharded, self.noise = sharded, noise
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        own = slice(worker.id, 90, worker.num_workers) if self.sharded else slice(90)
+        return zip(X[own] + self.noise * torch.randn(()).item(), Y[own], strict=True)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_each_row_counts_once_however_many_workers_give_it(sharded):
+    rows = DataLoader(PerWorker(sharded), 20, num_workers=2)
+    assert uq.fit(linear_model(), rows, compile=False, **BRIEFLY).info["loaded_rows"] == 90
+
+
+def test_workers_that_may_give_augmented_copies_are_doubted():
+    rows = DataLoader(PerWorker(False, noise=0.1), 60, num_workers=2)
+    with pytest.warns(uq.UQWarning, match="each counts 2 times"):
+        uq.fit(linear_model(), rows, method=uq.MAP(steps=3), seed=0, compile=False)
+
+
+def test_a_stacked_gp_streams():
+    model = uq.StackedGP(inducing=4)
+    fit = uq.fit(
+        model, in_batches(X[:800], Y[:800]), method=uq.SVI(steps=4, draws=4), seed=0, compile=False
+    )
+    assert fit.info["streamed_rows"] == 800 and np.isfinite(fit.predict(X[:2]).mean).all()
