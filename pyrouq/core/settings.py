@@ -12,18 +12,19 @@ from pyrouq.errors import InputError
 
 
 def require_counts(owner: Any, *names: str, least: int = 1) -> None:
-    """Each named attribute is None or a whole number of at least `least`."""
+    """Each named attribute is a whole number of at least `least`, or None if it is optional."""
     for name in names:
         value = getattr(owner, name)
-        if value is not None and not _is_count(value, least):
+        if not (_left_out(owner, name) or _is_count(value, least)):
             _refuse(owner, name, f"a whole number of at least {least}")
 
 
 def require_positive(owner: Any, *names: str, below: float = math.inf) -> None:
-    """Each named attribute is None or a number above 0 and under `below`."""
+    """Each named attribute is a number above 0 and under `below`, or None if it is optional."""
     for name in names:
         value = getattr(owner, name)
-        if value is not None and not (isinstance(value, Real) and 0 < float(value) < below):
+        number = isinstance(value, Real) and not isinstance(value, bool)
+        if not (_left_out(owner, name) or (number and 0 < float(value) < below)):
             _refuse(owner, name, "a number above 0" + f" and below {below}" * (below < math.inf))
 
 
@@ -49,6 +50,13 @@ def check_choice(value: Any, name: str, choices: Collection[Any], where: str = "
     if not any(value is c or (isinstance(value, str | Real) and value == c) for c in choices):
         raise InputError(f"{name}={value!r}: {where}choose from {', '.join(map(repr, choices))}.")
     return value
+
+
+def _left_out(owner: Any, name: str) -> bool:
+    """Whether a setting is None, and its default or its annotation allows that."""
+    declared = getattr(owner, "__dataclass_fields__", {}).get(name)
+    optional = declared is None or declared.default is None or "None" in str(declared.type)
+    return optional and getattr(owner, name) is None
 
 
 def _is_count(value: Any, least: int) -> bool:

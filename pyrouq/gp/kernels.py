@@ -46,6 +46,7 @@ __all__ = [
 ]
 
 _FEW_INPUTS = 2
+_BLOCK = 128  # Rows, of which a diagonal that is found from `between` takes all pairs.
 
 
 class Covariance(NamedTuple):
@@ -70,8 +71,8 @@ class Covariance(NamedTuple):
 class Kernel(ABC, Storable):
     """A covariance function: `variance` times a shape.
 
-    A subclass has a field for each hyperparameter, and gives `priors`, `between` and, unless it
-    is 1, `diagonal`. Both take the hyperparameters as keywords.
+    A subclass has a field for each hyperparameter, and gives `priors` and `between`. It may give
+    `diagonal` too, for speed. Both take the hyperparameters as keywords.
 
     Parameters
     ----------
@@ -97,6 +98,12 @@ class Kernel(ABC, Storable):
     lengths: ClassVar[tuple[str, ...]] = ()
     """The hyperparameters that are stated in the units of x."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A parent's diagonal is that of the parent's `between`.
+        if "between" in vars(cls) and "diagonal" not in vars(cls):
+            cls.diagonal = Kernel.diagonal  # type: ignore[method-assign]
+
     def __post_init__(self) -> None:
         check_settings(self, "variance", *self.priors(Space.plain(1)))
 
@@ -110,7 +117,9 @@ class Kernel(ABC, Storable):
 
     def diagonal(self, x: Tensor, **values: Tensor) -> Tensor:
         """k(x, x) / variance, ``(row,)``."""
-        return x.new_ones(len(x))
+        return torch.cat(
+            [self.between(rows, rows, **values).diagonal() for rows in x.split(_BLOCK)]
+        )
 
     def nugget(self, x: Tensor) -> Tensor:
         """The white part of a row's variance, over `variance`."""
@@ -227,6 +236,9 @@ class Constant(Kernel, stored_as="gp.Constant"):
     def between(self, a: Tensor, b: Tensor, **values: Tensor) -> Tensor:
         return a.new_ones(len(a), len(b))
 
+    def diagonal(self, x: Tensor, **values: Tensor) -> Tensor:
+        return x.new_ones(len(x))
+
 
 @dataclass(frozen=True, eq=False)
 class Linear(Kernel, stored_as="gp.Linear"):
@@ -294,6 +306,9 @@ class Radial(Kernel):
         else:
             r2 = _squared_distances(a, b)
         return self.profile(r2, **values)  # type: ignore[arg-type]
+
+    def diagonal(self, x: Tensor, **values: Tensor) -> Tensor:
+        return x.new_ones(len(x))
 
 
 @dataclass(frozen=True, eq=False)
@@ -415,6 +430,9 @@ class Periodic(Kernel, stored_as="gp.Periodic"):
 
         # A chord is 2 sin(angle / 2) long, so this takes a sine for each row, not for each pair.
         return torch.exp(-0.5 * _squared_distances(on_circle(a), on_circle(b)))
+
+    def diagonal(self, x: Tensor, **values: Tensor) -> Tensor:
+        return x.new_ones(len(x))
 
 
 def _joined(op: Any, first: Any, second: Any) -> Any:

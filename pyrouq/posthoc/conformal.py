@@ -18,6 +18,7 @@ from pyrouq.prediction.prediction import check_prediction
 from pyrouq.protocols import ROW
 
 _INTERVALS, _SETS = ("normalized", "absolute", "cqr"), ("lac", "aps")
+_ROUNDING = 4 * np.finfo(np.float64).eps
 
 
 def conformalize(
@@ -140,8 +141,15 @@ class ConformalIntervals(Conformal, stored_as="posthoc.ConformalIntervals"):
         lower, upper, unit = _base_interval(pred, self.method, self.level)
         # CQR may pull the ends of a narrow interval past each other.
         margin = np.maximum(limits * unit, (lower - upper) / 2)
+
+        def end(base: np.ndarray) -> np.ndarray:
+            # A y whose score ties with the threshold is inside, and rounding must not put it out.
+            found = base + margin
+            left_out = (np.nextafter(found, np.inf) - base) / unit <= limits
+            return found + np.where(left_out, _ROUNDING * (np.abs(base) + np.abs(margin)), 0)
+
         label = pred.rows.labelled
-        return label(lower - margin, "lower"), label(upper + margin, "upper")
+        return label(0.0 - end(-lower), "lower"), label(end(upper), "upper")
 
 
 @dataclass(frozen=True, eq=False)

@@ -132,3 +132,12 @@ def test_bad_input():
         uq.conformalize(pred, np.zeros(20), method="aps")
     with pytest.raises(uq.InputError, match="learnt for the numbers"):
         uq.conformalize(pred, np.zeros(20))(probs([0.5]))
+
+
+@pytest.mark.parametrize("method", ["normalized", "absolute", "cqr"])
+def test_rows_that_tie_with_the_threshold_are_inside(method):
+    for mean, sd in np.random.default_rng(0).uniform(0.1, 3, (25, 2)):
+        y = np.tile([0.1, 1.0, 2.0, 3.3], 5)
+        pred = uq.Prediction.from_gaussians(np.full(20, mean), sd=sd)
+        lower, upper = uq.conformalize(pred, y, 0.9, method)(pred)
+        assert ((lower <= y) & (y <= upper)).all()
