@@ -40,6 +40,8 @@ class Column(Storable, stored_as="data.Column"):
         The features of an empty cell: the training median, or each level's training share.
     indicator
         Whether training had empty cells, and so a last feature marks them.
+    zoned
+        Whether its dates had a time zone, and so are counted in UTC.
     """
 
     name: str
@@ -47,6 +49,7 @@ class Column(Storable, stored_as="data.Column"):
     levels: tuple[Any, ...] = ()
     fill: tuple[float, ...] = ()
     indicator: bool = False
+    zoned: bool = False
 
     @classmethod
     def learn(cls, name: str, cells: pd.Series) -> "Column | None":
@@ -68,7 +71,7 @@ class Column(Storable, stored_as="data.Column"):
             shares = np.bincount(codes_of(values, column.levels)) / len(values)
             fill = tuple(shares[column._first :].tolist())
         else:
-            column = cls(name, kind)
+            column = cls(name, kind, zoned=isinstance(cells.dtype, pd.DatetimeTZDtype))
             fill = (float(np.median(column._numbers(values))),)
         if empty.any():
             used = "the training shares" if kind == "category" else "the training median"
@@ -122,6 +125,7 @@ class Column(Storable, stored_as="data.Column"):
         else:
             spans = pd.Series(np.rint(own[:, 0] * 86_400_000).astype("timedelta64[ms]"))
             cells = spans + _EPOCH if self.kind == "date" else spans
+            cells = cells.dt.tz_localize("UTC") if self.zoned else cells
         return cells.mask(features[:, -1] > 0.5) if self.indicator else cells
 
     @property

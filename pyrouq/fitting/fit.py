@@ -14,6 +14,7 @@ from pyrouq.compiler import Compile, Density
 from pyrouq.core.executors import Ranks, check_executor
 from pyrouq.core.isolation import isolated, resolve_seed, validation
 from pyrouq.core.progress import Progress
+from pyrouq.data.schema import Schema
 from pyrouq.errors import DiagnosisWarning, InputError, listening, notice, warn
 from pyrouq.fitting import resuming, streaming
 from pyrouq.fitting.labels import check_labels
@@ -138,7 +139,8 @@ def bind(model: Model | Callable[..., Any], x: Any, y: Any, **options: Any) -> B
             f"{hint}model must be a packaged model such as uq.BNN(), or a Pyro function."
         )
     if not isinstance(model, Model):
-        return bind_function(model, x, y, **options)
+        bound = bind_function(model, x, y, **options)
+        return replace(bound, schema=Schema.learn(x, y, options.get("groups")))
     if "target" in options:
         raise InputError(
             "target= names a site of a hand-written model. Pass the target's values as y."

@@ -103,7 +103,7 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
             )
         if x is not None and self.arguments.arity == 0:
             raise InputError("This model was fitted with no arguments: call fit.predict().")
-        return self.arguments.batch(x, y, self.dtype, **per_row)
+        return self.arguments.batch(self.schema.conform(x), y, self.dtype, **per_row)
 
     @property
     def target_site(self) -> str | None:
