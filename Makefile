@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/python -m pytest -q -n 2 --dist loadfile
+MAIN_JOB ?= tests/fitting/test_main_job.py tests/fitting/test_export.py tests/storage/test_file.py \
+	tests/data tests/cli
 
-.PHONY: demo test test-slow test-all test-newest lint docs benchmarks
+.PHONY: demo test test-slow test-all test-newest test-lowest test-torch lint docs benchmarks
 
 demo: .venv/.package
 	$(BIN)/pyrouq demo
@@ -31,6 +33,22 @@ test-newest: .venv312/.ready
 	OMP_NUM_THREADS=1 MPLBACKEND=Agg .venv312/bin/python -m pytest -q -n 2 -m "not slow" \
 		tests/fitting/test_export.py tests/fitting/test_main_job.py tests/fitting/test_diagnosis.py \
 		tests/inference/test_interruption.py
+
+# The main job on the lowest version of each dependency that pyproject.toml allows.
+test-lowest: .venv-lowest/.ready
+	OMP_NUM_THREADS=1 MPLBACKEND=Agg .venv-lowest/bin/python -m pytest -q -n 2 -m "not slow" $(MAIN_JOB)
+
+# The main job on the newest torch, as a plain `pip install` gets it: a download of several gigabytes.
+test-torch:
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/python -m pip install --quiet --upgrade -e . torch pytest pytest-xdist hypothesis
+	OMP_NUM_THREADS=1 MPLBACKEND=Agg .venv-torch/bin/python -m pytest -q -n 2 -m "not slow" $(MAIN_JOB)
+
+.venv-lowest/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	sed -nE '/^dependencies/,/^]/s/ *"([^>]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .venv-lowest/floors.txt
+	.venv-lowest/bin/python -m pip install --quiet -c .venv-lowest/floors.txt -e . pytest pytest-xdist hypothesis
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

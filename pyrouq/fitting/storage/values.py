@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyrouq.data.batch import Batch
+from pyrouq.data.dates import SEVERAL_ZONES, zone_name
 from pyrouq.fitting.storage.migration import OldBatch
 
 
@@ -73,7 +74,7 @@ def _split_zoned(index: pd.DatetimeIndex) -> list[Any] | None:
 
 
 def _zone(zone: Any) -> str:
-    return getattr(zone, "key", None) or (str(zone) if zone.utcoffset(None) else "UTC")
+    return "UTC" if (name := zone_name(zone)) == SEVERAL_ZONES else name
 
 
 def _distribution_class(library: str, name: str) -> type:
