@@ -21,8 +21,8 @@ _MOST_CHECKED = 500
 _NET_ERROR, _NET_ROWS = 0.3, 100
 
 _ABOUT = {
-    "approximation": "This is an approximation. R-hat says nothing about it: compare with "
-    "method='nuts', or check its calibration on held-out rows.",
+    "approximation": "This is an approximation. R-hat says nothing about it: check its "
+    "calibration on held-out rows too.",
     "members": "These are separate fits, and no posterior sample: R-hat and LOO do not apply.",
     "point": "This is a single point, so its sites add no epistemic uncertainty.",
 }
@@ -89,6 +89,9 @@ def diagnose(fit: FitState) -> Diagnosis:
     else:
         result.table["draws"] = chains * draws
         result.notes.append(_ABOUT[posterior.kind])
+        fidelity = posterior.info.get("fidelity", {})
+        result.table |= fidelity.get("table", {})
+        result.notes += filter(None, [fidelity.get("skipped")])
     if fit.info.get("unadjusted"):
         result.notes.append("This sampler has no accept step, so its draws carry a small bias.")
     if posterior.points and posterior.kind != "point":

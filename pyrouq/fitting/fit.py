@@ -17,6 +17,7 @@ from pyrouq.core.progress import Progress
 from pyrouq.data.schema import Schema
 from pyrouq.errors import DiagnosisWarning, InputError, listening, notice, warn
 from pyrouq.fitting import resuming, streaming
+from pyrouq.fitting.fidelity import judged
 from pyrouq.fitting.labels import check_labels
 from pyrouq.fitting.result import Fit
 from pyrouq.inference.checkpoint import Checkpoint
@@ -113,7 +114,7 @@ def fit(
         bound = source.bind(to_rows, seed) if source else to_rows(x, y)
         if bound.stream:
             method = streaming.for_stream(method, bound, bound.stream)
-    options: dict[str, Any] = {"dims": dims, "coords": coords, "executor": executor}
+    options: dict[str, Any] = {"dims": dims, "coords": coords, "executor": executor, "judge": True}
     result = fit_bound(
         bound, method, seed=seed, progress=progress, compile=compile, checkpoint=saved, **options
     )
@@ -159,12 +160,15 @@ def fit_bound(
     coords: Mapping[str, Any] | None = None,
     executor: Any = None,
     checkpoint: Checkpoint | None = None,
+    judge: bool = False,
 ) -> Fit:
-    """As `fit`, for a model that is already bound, and with no diagnosis."""
+    """As `fit`, for a bound model. It gives no warning, and checks an approximation on `judge`."""
     started, seed = time.perf_counter(), resolve_seed(seed)
     if not (compile == "auto" or isinstance(compile, bool)):
         raise InputError(f"compile={compile!r}: give 'auto', True or False.")
-    run = Run(seed, Progress(progress), check_executor(executor), checkpoint or Checkpoint())
+    run = Run(
+        seed, Progress(progress), check_executor(executor), checkpoint or Checkpoint(), compile
+    )
     with _notices(run.progress) as notices, isolated(seed, bound.dtype), poutine.block():
         if not (bound.sites or bound.points or bound.kind.preferred_method):
             raise InputError(
@@ -178,6 +182,9 @@ def fit_bound(
             posterior = _infer(method, density, run)
         else:  # Such as a GP with fixed hyperparameters, which conditions on its data by itself.
             method, posterior = MAP(), Posterior("point", {})
+        if judge:
+            slow = any(kernel.why_slow for kernel in density.kernels.values())
+            posterior = judged(bound, method, posterior, run, slow)
     backends = _backends(density)
     info = {
         "method": method.name,

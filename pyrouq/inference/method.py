@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrouq.compiler import Density
+from pyrouq.compiler import Compile, Density
 from pyrouq.core.progress import Progress
 from pyrouq.core.storable import Storable
 from pyrouq.data.batch import Batch
@@ -44,6 +44,7 @@ class Run:
     progress: Progress = Progress()  # noqa: RUF009 - it is frozen
     executor: Any = None
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    compile: Compile = "auto"
     done: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def seeds(self, n: int, purpose: int = 0) -> list[int]:

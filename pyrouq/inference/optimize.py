@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from pyrouq.compiler import Density, GradientKernel, compile_gradient
+from pyrouq.core.vectorize import draws_at_once, largest_tensor, map_draws
 from pyrouq.inference.chains import Chains, Segment
-from pyrouq.inference.holdout import Holdout, Trial, as_draws, can_hold_out, reweightable, row_terms
+from pyrouq.inference.holdout import Holdout, Trial, can_hold_out, reweightable
 from pyrouq.inference.method import Run
 from pyrouq.protocols.abilities import is_pretrained
 
@@ -208,13 +209,18 @@ def _stopped_early(
     batch_size = batch_size or default_batch_size(density.model.batch.n_rows)
     gradient = compile_gradient(weighted, starts * steps, batch_size)
     first, seeds = density.start(starts), run.seeds(starts, purpose=1)
-    fixed = {name: value.expand(starts, *value.shape) for name, value in density.fixed.items()}
+
+    def held_out(z: Tensor) -> Tensor:
+        return density.terms(z, rows)[2]
+
+    with torch.no_grad():
+        at_once = draws_at_once(largest_tensor(lambda: held_out(first[0])))
 
     def trial(_: int) -> Trial[Tensor]:
         optimizer.advance(stride, rate=0.01)
         z = optimizer.state.previous.clone()
-        terms = row_terms(density.model, fixed | as_draws(density, z), rows).double()
-        totals = (terms if rows.weights is None else terms * rows.weights).sum(1)
+        with torch.no_grad():
+            totals = map_draws(held_out, z, at_once)
         return Trial(z, totals.nan_to_num(-torch.inf, neginf=-torch.inf))
 
     def best_times(trials: Sequence[Trial[Tensor]]) -> list[int]:
