@@ -31,7 +31,14 @@ def smoothed_weights(log_likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray
         return arviz().psislw(-log_likelihood)
     from arviz_stats.base import array_stats
 
-    return array_stats.psislw(log_likelihood)  # It negates its argument itself.
+    # No Pareto tail can be fitted to equal weights. 1.x raises; 0.x leaves them, with k infinite.
+    n = log_likelihood.shape[1]
+    tail = np.sort(log_likelihood, 1)[:, : int(min(n / 5, 3 * n**0.5))]
+    tied = np.ptp(tail, 1) <= 1e-12 * (1 + np.abs(tail[:, 0]))
+    log_weights, k = -log_likelihood, np.full(len(log_likelihood), np.inf)
+    if not tied.all():  # It negates its argument itself.
+        log_weights[~tied], k[~tied] = array_stats.psislw(log_likelihood[~tied])
+    return log_weights, np.nan_to_num(k, nan=np.inf, posinf=np.inf)
 
 
 def power_scaling(groups: dict[str, xr.Dataset]) -> xr.Dataset:
