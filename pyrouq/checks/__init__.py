@@ -7,6 +7,7 @@ from pyrouq.checks.cross_validation import cross_validate
 from pyrouq.checks.detection import error_detection, ood_detection, risk_coverage
 from pyrouq.checks.disentangling import disentanglement
 from pyrouq.checks.groups import by_group
+from pyrouq.checks.permutation import importance
 from pyrouq.checks.priors import prior_sensitivity
 from pyrouq.checks.result import Check
 from pyrouq.checks.scores import Scores, score
@@ -24,6 +25,7 @@ __all__ = [
     "cross_validate",
     "disentanglement",
     "error_detection",
+    "importance",
     "loo_pit",
     "ood_detection",
     "pit",

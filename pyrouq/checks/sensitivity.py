@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import stats
+from torch import Tensor
 
 from pyrouq.checks.calibration import output_column
 from pyrouq.checks.result import Check
@@ -15,6 +16,7 @@ from pyrouq.data.frames import as_array, as_frame, column_names, has_names, is_t
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.posthoc.augmentation import predictor
 from pyrouq.prediction import Prediction
+from pyrouq.prediction.decomposition import shared_size
 from pyrouq.prediction.mixture import weighted_quantile
 
 _MOST_INPUTS = 200
@@ -30,12 +32,14 @@ def sobol(
     output: Any = None,
     seed: int | None = 0,
 ) -> Check:
-    """Sobol indices of the predicted mean, under each posterior draw (Saltelli et al. 2010).
+    """Sobol indices of the predicted mean, with posterior intervals (Saltelli et al. 2010).
 
     ``first`` is the share of the prediction's variance that an input explains alone, and ``total``
-    includes its interactions. Each has a posterior mean, ``_lower`` and ``_upper``. Inputs are
-    drawn independently from the columns of `x`, so the check fails where two are strongly
-    correlated: the indices then describe rows unlike the data.
+    includes its interactions. Both are of the posterior mean, and have a ``_lower`` and an
+    ``_upper``. A draw's index counts only the part of its variation that follows the posterior
+    mean's: the rest is doubt, and no effect. Inputs are drawn independently from the columns of
+    `x`, so the check fails where two are strongly correlated: the indices then describe rows unlike
+    the data. `importance` is for those.
 
     Parameters
     ----------
@@ -61,13 +65,11 @@ def sobol(
     array = None if is_table(x) else design.to_numpy().reshape(-1, *np.shape(x)[1:])
     pred = predict(design if array is None else array)
     f = _functions(pred, output).reshape(inputs + 2, n, -1).transpose(0, 2, 1)
-    found = stats.sobol_indices(func={"f_A": f[0], "f_B": f[1], "f_AB": f[2:]}, n=n)
     columns, weights = {}, pred.chunks.weights
-    for name, values in {"first": found.first_order, "total": found.total_order}.items():
-        each = torch.tensor(values.reshape(-1, inputs)).clamp_min(0)
-        columns[name] = weights @ each
-        columns[f"{name}_lower"] = weighted_quantile(each, weights, tail)
-        columns[f"{name}_upper"] = weighted_quantile(each, weights, 1 - tail)
+    for name, (centre, each) in _indices(torch.from_numpy(f), weights).items():
+        columns[name] = centre
+        columns[f"{name}_lower"] = weighted_quantile(each, weights, tail).minimum(centre)
+        columns[f"{name}_upper"] = weighted_quantile(each, weights, 1 - tail).maximum(centre)
     names = pd.Index(column_names(table, "x"), name="input")
     result = pd.DataFrame({k: v.numpy() for k, v in columns.items()}, names)
     result = result.sort_values("total", ascending=False)
@@ -82,6 +84,27 @@ def sobol(
     if correlated:
         message += f" But {correlated}, so these indices rest on rows unlike the data."
     return Check("sobol", not correlated, message, result, details={"level": level})
+
+
+def _indices(f: Tensor, weights: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each index of the posterior mean, ``(input,)``, and of each draw, ``(draw, input)``.
+
+    `f` is ``(block, draw, row)``, with the blocks of `_design`.
+    """
+    f = f - f[:2].mean((0, 2), keepdim=True)
+    changes, both = (f[2:] - f[0]).transpose(0, 1), torch.cat([f[0], f[1]], -1)
+    sd, size = shared_size(both, weights)[:, None], shared_size(changes, weights) / 2**0.5
+    variance, own_variance = (weights @ sd).square(), both.square().mean(-1, keepdim=True)
+    total = (weights @ size).square() / variance.clamp_min(1e-300)
+    totals = size.clamp_min(0).square() / own_variance.clamp_min(1e-300)
+    # The first-order variance is E f(B) × change. Each factor in turn is a draw's own.
+    products = (f[1] @ torch.tensordot(weights, changes, 1).T + changes @ (weights @ f[1])) / 2
+    products = products / f.shape[-1]
+    alone = (weights @ products).clamp_min(0)
+    firsts = products.clamp_min(0).square() / (alone * own_variance).clamp_min(1e-300)
+    first = (alone / variance.clamp_min(1e-300)).minimum(total)
+    firsts = firsts.minimum(totals) * (alone > 0)
+    return {"first": (first, firsts.clamp_max(1)), "total": (total, totals.clamp_max(1))}
 
 
 def _table(x: Any) -> pd.DataFrame:

@@ -3,11 +3,13 @@
 import html
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from torch.utils.data import DataLoader
 
 from pyrouq.core.handlers import private_store
@@ -16,14 +18,17 @@ from pyrouq.core.storable import Storable
 from pyrouq.data.rows import require_one_order, row_index
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
-from pyrouq.fitting import design, storage
+from pyrouq.fitting import design, effects, storage
 from pyrouq.fitting.diagnosis import Diagnosis, diagnose
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.export import export
+from pyrouq.fitting.joint import joint_samples
 from pyrouq.fitting.labels import account_table
 from pyrouq.fitting.redraw import redrawn
 from pyrouq.fitting.state import FitState
+from pyrouq.fitting.summary import quantities, summary
 from pyrouq.prediction import Prediction
+from pyrouq.protocols.abilities import HasProcess
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -138,12 +143,44 @@ class Fit(FitState, stored_as="fitting.Fit"):
 
         def predict_with(source: Draws) -> Prediction:
             source = source if x is None else source.for_new_rows()
-            return source.prediction(batch, index, executor)
+            pred = source.prediction(batch, index, executor)
+            pred.screen = partial(self.unusual_rows, batch, x)
+            if isinstance(self.bound, HasProcess) and "x_sd" not in per_row:
+                pred.joint_sampler = partial(joint_samples, source, batch)
+            return pred
 
         if fresh:
             return redrawn(self, predict_with, source, draws, sampling, tolerance)
         return predict_with(source)
 
+    def summary(self, level: float = 0.9) -> pd.DataFrame:
+        """What the fit found, in the units and labels of the data.
+
+        A linear model gives its coefficients, with each level against the first. A GP gives its
+        hyperparameters, a net its noise and each input's relevance, and a hand-written model its
+        sites. ``attrs["note"]`` says how to read them.
+
+        Returns
+        -------
+        DataFrame
+            ``mean``, ``sd``, and the ``lower`` and ``upper`` ends of the credible interval of
+            this `level`. Chains add ``r_hat``, ``ess_bulk`` and ``ess_tail``. A point has only a
+            ``mean``.
+
+        Examples
+        --------
+        >>> import pyrouq as uq
+        >>> x = pd.DataFrame({"dose": np.linspace(0, 10, 50)})
+        >>> y = 20 + 3 * x.dose + np.random.default_rng(0).normal(size=50)
+        >>> model = uq.BNN(hidden=[], head=uq.heads.Gaussian())
+        >>> fit = uq.fit(model, x, y, method="laplace", seed=0)
+        >>> fit.summary()["mean"].round().to_dict()
+        {'Intercept': 20.0, 'dose': 3.0, 'noise_sd': 1.0}
+        """
+        return summary(self, self._quantities, level)
+
+    effect = effects.effect
+    contrast = effects.contrast
     suggest = design.suggest
     sample_functions = design.sample_functions
 
@@ -188,6 +225,10 @@ class Fit(FitState, stored_as="fitting.Fit"):
         notices = "".join(f"<li>{html.escape(text)}</li>" for text in self.info.get("notices", ()))
         title = html.escape(repr(self)[1:-1])
         return f"<div><b>{title}</b><ul>{notices}</ul>{self.diagnose()._repr_html_()}</div>"
+
+    @cached_property
+    def _quantities(self) -> xr.Dataset:
+        return quantities(self)
 
     @cached_property
     def _diagnosis(self) -> Diagnosis:

@@ -30,6 +30,7 @@ def without_rows(fit: State) -> State | None:
         bound=replace(bound, batch=rows, index=pd.RangeIndex(_STAND_INS)),
         coords={k: labels for k, labels in fit.coords.items() if k != fit.labeller.row_dim},
         verdict=vars(diagnose(fit)),
+        remembered=fit.familiar and replace(fit.familiar, neighbours=None),
     )
     example = batch.take(slice(16))
     wanted = fit.evaluator.thinned(4).per_row(example, function_value)

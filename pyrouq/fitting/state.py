@@ -3,14 +3,19 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from torch import Tensor
 
 from pyrouq.core.isolation import cached_property, isolated
 from pyrouq.core.storable import Storable
+from pyrouq.data.batch import Batch
+from pyrouq.data.familiar import Familiar
 from pyrouq.errors import UnsupportedError
 from pyrouq.fitting.draws import Draws
+from pyrouq.fitting.inputs import Inputs
 from pyrouq.fitting.labels import Coords, Dims, Labeller
+from pyrouq.fitting.unusual import familiar_rows, reasons_for
 from pyrouq.inference.method import Method
 from pyrouq.protocols import BoundModel, Posterior
 
@@ -24,6 +29,8 @@ class FitState(Storable):
     verdict
         In a fit that has not kept its training rows, the diagnosis that was made while it had
         them. Its model is then bound to a few stand-ins, which show the program's structure.
+    remembered
+        In such a fit, what the training inputs were like, for telling unusual rows.
     """
 
     bound: BoundModel
@@ -33,6 +40,7 @@ class FitState(Storable):
     dims: Dims = field(default_factory=dict)
     coords: Coords = field(default_factory=dict)
     verdict: dict[str, Any] | None = field(default=None, kw_only=True)
+    remembered: Familiar | None = field(default=None, kw_only=True)
 
     @cached_property
     def posterior(self) -> xr.Dataset:
@@ -62,6 +70,20 @@ class FitState(Storable):
         """The draws, ready to run the model on."""
         draws = Draws.of(self.bound, self._outputs, self.draws, self.info["seed"])
         return replace(draws, compiled=self.info.get("compiled", False))
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """The training inputs, in the user's units and labels."""
+        return Inputs.of(self.bound)
+
+    @cached_property
+    def familiar(self) -> Familiar | None:
+        """What the training inputs were like, where that is known."""
+        return familiar_rows(self.inputs) if self.has_rows else self.remembered
+
+    def unusual_rows(self, batch: Batch, x: Any) -> np.ndarray | None:
+        """Why each row of `x`, whose encoding is `batch`, is unlike those; or an empty string."""
+        return reasons_for(self.familiar, self.inputs, batch, x)
 
     @property
     def labeller(self) -> Labeller:

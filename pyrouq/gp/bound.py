@@ -165,3 +165,8 @@ class BoundGP(Supervised, HasProcess, HasGuide):
     def own_correlation(self, draw: Draw, batch: Batch) -> Callable[[int], Tensor]:
         with poutine.block(), self.points.using(draw), self.pinned(draw):
             return self.residual(batch).correlation
+
+    def own_variance_of_sum(self, draw: Draw, batch: Batch, sds: Tensor) -> Tensor:
+        """``(k,)``: of a sum over rows, whose terms have that correlation and ``(row, k)`` sds."""
+        with poutine.block(), self.points.using(draw), self.pinned(draw):
+            return self.residual(batch).variance_of_sum(sds)

@@ -16,6 +16,7 @@ _JITTER = 1e-6
 LEAST_VARIANCE = 1e-14
 _MOST_ROWS_TO_CLUSTER = 10_000
 _GRID_HALF_WIDTH = 3.0
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,13 @@ class Residual:
         """``(row,)``: the correlation of every row with this one."""
         sd = self.variance()[:, 0].sqrt()
         return (self.columns(slice(row, row + 1))[:, 0] / (sd * sd[row])).clamp(-1, 1)
+
+    def variance_of_sum(self, weights: Tensor) -> Tensor:
+        """Var Σ w z for each column of `weights`, where z is the residual over its own sd."""
+        u = weights / self.variance().sqrt()
+        blocks = zip(self.x.split(_ROWS_AT_ONCE), u.split(_ROWS_AT_ONCE), strict=True)
+        prior = sum((own * (self.covariance.between(x, self.x) @ u)).sum(0) for x, own in blocks)
+        return (prior - (self.explained.T @ u).square().sum(0)).clamp_min(0)
 
     def draw(self, n_outputs: int) -> Tensor:
         """``(row, output)``: a draw that is joint over the rows."""

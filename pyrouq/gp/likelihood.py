@@ -140,8 +140,7 @@ class Integrated(Average):
         nodes = torch.cat([half, -half], -2).movedim(-2, 0)
         self.shape = (2 * pairs, *draws)
         self.inner = component(self.moved(raw, sd * nodes).flatten(0, -3))
-        self.reason, self.caveat = self.inner.reason, self.inner.caveat
-        self.discrete, self.quantile_range = self.inner.discrete, self.inner.quantile_range
+        self.copy_attributes(self.inner)
 
     @staticmethod
     def moved(raw: Tensor, shift: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def describe(target: Target) -> str:
 
 def derived(pred: Prediction, change: Callable[[Mixture], Component], pooled: bool) -> Prediction:
     """A lazy prediction with each chunk changed. A `pooled` one has a single draw."""
-    return Prediction(
+    result = Prediction(
         lambda rows: change(pred.chunks.mixture(rows)),
         pred.index,
         pred.target,
@@ -61,3 +61,5 @@ def derived(pred: Prediction, change: Callable[[Mixture], Component], pooled: bo
         pred.coupled,
         pred.chunks.size,
     )
+    result.screen = pred.screen
+    return result

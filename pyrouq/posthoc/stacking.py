@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -57,7 +58,9 @@ class Stack(Storable, stored_as="posthoc.Stack"):
 
         weights, size = inner.chunks.weights.log(), inner.chunks.size
         index = preds[0].index
-        return Prediction(source, index, inner.target, inner.n_draws, weights, inner.coupled, size)
+        pred = Prediction(source, index, inner.target, inner.n_draws, weights, inner.coupled, size)
+        pred.screen = preds[0].screen
+        return pred
 
     def save(self, path: str | PathLike[str], *, data: bool = True) -> None:
         """Write one netCDF file with every fit, which `uq.load` opens. `data` is as for a fit."""
@@ -163,9 +166,25 @@ def _mix(preds: Sequence[Prediction], weights: Sequence[float]) -> Prediction:
 
     coupled = any(pred.coupled for pred, _ in kept)
     at_once = min(rows_per_chunk(len(shares)), *(pred.chunks.size for pred, _ in kept))
-    return Prediction(
+    mixed = Prediction(
         source, first.index, first.target, len(shares), shares.log(), coupled, at_once
     )
+    mixed.screen = first.screen
+    if any(pred.joint_sampler for pred, _ in kept):
+        mixed.joint_sampler = partial(_each_samples_its_own, [pred for pred, _ in kept])
+    return mixed
+
+
+def _each_samples_its_own(preds: Sequence[Prediction], draws: Tensor) -> Tensor:
+    """``(sample, row)``, under draws that are numbered through all the predictions."""
+    start, places, values = 0, [], []
+    for pred in preds:
+        own = ((draws >= start) & (draws < start + pred.n_draws)).nonzero()[:, 0]
+        if len(own):
+            places.append(own)
+            values.append(pred.sample_under(draws[own] - start).double())
+        start += pred.n_draws
+    return torch.cat(values)[torch.cat(places).argsort()]
 
 
 def _weights(parts: Sequence[Fit | Stack], weights: Any) -> np.ndarray:

@@ -87,3 +87,32 @@ def entropy_split(moments: Moments) -> dict[str, Tensor]:
         "epistemic_entropy": total - aleatoric,
         "total_entropy": total,
     }
+
+
+def own_concentration(component: Component) -> Tensor:
+    """``(draw, row)``: how sure one draw is of its class probabilities p; infinite if certain.
+
+    It is the α of the Dirichlet(α p) with the draw's aleatoric entropy, which is
+    ψ(α + 1) − Σ p ψ(α p + 1). That is exact for an evidential head, and a close match for a GP.
+    """
+    probs, entropy = component.probs().double(), component.aleatoric_entropy().double()
+    unsure = torch.special.entr(probs).sum(-1) - entropy > 1e-9
+    result = torch.full(unsure.shape, torch.inf, dtype=torch.float64)
+    p, wanted = probs.expand(*unsure.shape, -1)[unsure], entropy.expand_as(unsure)[unsure]
+    log_alpha, step = torch.full_like(wanted, 8.0), 8.0
+    for _ in range(20):
+        alpha = log_alpha.exp()
+        found = (alpha + 1).digamma() - (p * (alpha[:, None] * p + 1).digamma()).sum(-1)
+        log_alpha, step = log_alpha + step * (wanted - found).sign(), step / 2
+    result[unsure] = log_alpha.exp()
+    return result
+
+
+def shared_size(values: Tensor, weights: Tensor) -> Tensor:
+    """``(draw, ...)``: the root mean square over the last axis, of what the draws agree on.
+
+    Each draw is projected on the posterior mean. Its own root mean square would count the
+    posterior's doubt too, and never reach zero; this is negative where a draw opposes the rest.
+    """
+    mean = torch.tensordot(weights, values, 1)
+    return (values * mean).mean(-1) / mean.square().mean(-1).sqrt().clamp_min(1e-300)

@@ -6,12 +6,13 @@ from functools import cached_property
 
 import pyro.distributions as dist
 import torch
+from scipy import special
 from torch import Tensor
 from torch.special import ndtri
 
 from pyrouq.core.isolation import isolated
 from pyrouq.errors import UnsupportedError
-from pyrouq.prediction.decomposition import Moments
+from pyrouq.prediction.decomposition import Moments, own_concentration
 from pyrouq.protocols import Component, FromDistribution
 from pyrouq.protocols.component import attempt
 
@@ -66,6 +67,22 @@ class Mixture(Moments):
             return weighted_quantile(self.means, self.weights, q)
         sd = own.sqrt().clamp_min(1e-150)
         return Mixture(FromDistribution(dist.Normal(self.means, sd)), self.weights).quantile(q)
+
+    def quantiles_of_probs(self, levels: list[float]) -> Tensor:
+        """``(row, class, level)``. What a draw itself leaves unsure is taken to be a Dirichlet."""
+        probs = self._for_each_draw(self.component.probs())
+        weights, strength = self.weights, own_concentration(self.component)
+        if strength.isfinite().any():
+            strength = strength.clamp_max(1e9)[..., None]
+            a, b = (strength * probs).clamp_min(1e-12), (strength * (1 - probs)).clamp_min(1e-12)
+            if len(weights) == 1:
+                ends = special.betaincinv(a[0, ..., None].numpy(), b[0, ..., None].numpy(), levels)
+                return torch.from_numpy(ends)
+            copies = -(-_SAMPLES // len(weights))
+            with isolated(0):
+                probs = dist.Beta(a, b).sample((copies,)).flatten(0, 1)
+            weights = weights.repeat(copies) / copies
+        return torch.stack([weighted_quantile(probs, weights, q) for q in levels], -1)
 
     @cached_property
     def location(self) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from pyrouq.core.executors import check_executor
 from pyrouq.core.isolation import cached_property, isolated, resolve_seed
+from pyrouq.core.progress import Progress
 from pyrouq.core.settings import check_count, check_probability
+from pyrouq.data.familiar import describe_unusual
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.prediction import arrays, integrals
@@ -67,6 +69,10 @@ class Prediction:
         self.chunks = Chunks(source, len(index), weights, size, check_executor(executor))
         # Rows may share noise that is right for each alone, and would tie their samples together.
         self._sampled = sampled
+        # A fit sets these. One says why each row is unusual, if it is. The other gives
+        # ``(sample, row)`` values under chosen draws, where one draw leaves the rows dependent.
+        self.screen: Callable[[], np.ndarray | None] = _unscreened
+        self.joint_sampler: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
     def from_gaussians(
@@ -129,15 +135,31 @@ class Prediction:
     def interval(
         self, level: float = 0.9, of: Literal["y", "mean"] = "y"
     ) -> tuple[xr.DataArray, xr.DataArray]:
-        """The central interval ``(lower, upper)`` for a new observation, or for its mean."""
-        self._needs_numbers("interval")
+        """The central interval ``(lower, upper)`` for a new observation, or for its mean.
+
+        For classes, ``of="mean"`` is the credible interval of each probability, ``(row, class)``.
+        """
         tail = (1 - check_probability(level)) / 2
         if of not in ("y", "mean"):
             raise InputError(f"of={of!r}: give 'y' (a new observation) or 'mean' (no noise).")
+        if self.classes is not None:
+            return self._interval_of_probs(tail, of)
         end = Mixture.quantile if of == "y" else Mixture.quantile_of_mean
         ends = self.chunks.collect(lambda m: {"lower": end(m, tail), "upper": end(m, 1 - tail)})
         lower, upper = self._dataset(ends).values()
         return lower, upper
+
+    def _interval_of_probs(self, tail: float, of: str) -> tuple[xr.DataArray, xr.DataArray]:
+        if of == "y":
+            raise UnsupportedError(
+                "This prediction is of classes, and has no interval for y: use probs or label, or "
+                "interval(of='mean') for each probability's."
+            )
+        ends = self.chunks.map(lambda m: m.quantiles_of_probs([tail, 1 - tail]))
+        return (
+            self.rows.labelled(ends[..., 0], "lower", ROW, "class"),
+            self.rows.labelled(ends[..., 1], "upper", ROW, "class"),
+        )
 
     def cdf(self, y: Any) -> xr.DataArray:
         """P(Y ≤ y). `y` has one value for each row, or is one threshold for all."""
@@ -154,14 +176,42 @@ class Prediction:
         return self.rows.labelled(self.chunks.map(compute), "entropy")
 
     def sample(self, n: int = 1, seed: int | None = None) -> xr.DataArray:
-        """``(sample, row)`` values of y. The rows of one sample share a posterior draw."""
+        """``(sample, row)`` values of y.
+
+        The rows of one sample share a posterior draw and, in a GP, one whole function.
+        """
         n = check_count(n, "n")
-        chunks = replace(self.chunks, source=self._sampled) if self._sampled else self.chunks
         with isolated(resolve_seed(seed)):
-            draws = choose_draws(self.chunks.weights, n)
-            values = chunks.map(lambda m: m.sample(draws).movedim(0, 1)).movedim(1, 0)
+            values = self.sample_under(choose_draws(self.chunks.weights, n))
         result = values if self.classes is None else self.rows.labels(values.long())
         return self.rows.labelled(result, "y", *("sample", ROW, "output")[: values.ndim])
+
+    def sample_under(self, draws: Tensor) -> Tensor:
+        """``(sample, row)``, unlabelled: a sample under each of these draws, which may repeat."""
+        if self.joint_sampler is not None:
+            return self.joint_sampler(draws)
+        chunks = replace(self.chunks, source=self._sampled) if self._sampled else self.chunks
+        return chunks.map(lambda m: m.sample(draws).movedim(0, 1)).movedim(1, 0)
+
+    @property
+    def unusual(self) -> xr.DataArray:
+        """1 for a row that is unlike the training rows, else 0. The coordinate ``why`` says how.
+
+        About 1% of rows like the training rows are flagged too.
+        """
+        if self._reasons is None:
+            raise UnsupportedError("This prediction has no training inputs to compare rows with.")
+        flags = self.rows.labelled((self._reasons != "").astype(int), "unusual")
+        return flags.assign_coords(why=(ROW, self._reasons))
+
+    @property
+    def notice(self) -> str | None:
+        """How many rows are unusual, and in which columns. None if no row is."""
+        return None if self._reasons is None else describe_unusual(self._reasons, self.index)
+
+    @cached_property
+    def _reasons(self) -> np.ndarray | None:
+        return self.screen()
 
     @property
     def draws(self) -> xr.Dataset:
@@ -208,23 +258,34 @@ class Prediction:
     def to_dataframe(self, level: float = 0.9) -> pd.DataFrame:
         """One line for each row: mean, sd, interval and split, or label, probabilities and split.
 
-        Columns that the head cannot give are left out. With several targets, each column's name
-        starts with its target's.
+        Last come the ``median`` of a number, and `unusual`, whose `notice` a terminal or a notebook
+        shows. Columns that the head cannot give are left out. With several targets, each column's
+        name starts with its target's.
         """
-        level = check_probability(level)
+        table = self._table(check_probability(level))
+        if self._reasons is not None:
+            table["unusual"] = (self._reasons != "").astype(int)
+        if self.notice:
+            Progress(True).say(self.notice)
+        return table
+
+    def _table(self, level: float) -> pd.DataFrame:
         if self.classes is not None:
             return self.rows.frame(self._class_summary)
         summary = self.chunks.collect(lambda m: _numeric_summary(m, level))
-        return self.rows.frame(summary)
+        medians = {"median": summary.pop("median")} if "median" in summary else {}
+        return self.rows.frame(summary).assign(**_columns(self.rows.frame(medians)))
 
     def __repr__(self) -> str:
         title, table = self._preview()
-        return f"{title}\n{table.to_string(float_format='{:.4g}'.format)}"
+        text = table.to_string(float_format="{:.4g}".format)
+        return "\n".join(filter(None, [title, text, self.notice]))
 
     def _repr_html_(self) -> str:
         title, table = self._preview()
         html = table.to_html(float_format="{:.4g}".format, border=0)
-        return f"<div><p><strong>{escape(title)}</strong></p>{html}</div>"
+        notice = f"<p>{escape(self.notice)}</p>" if self.notice else ""
+        return f"<div><p><strong>{escape(title)}</strong></p>{html}{notice}</div>"
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
         """A title and the first rows, without computing the others."""
@@ -236,7 +297,7 @@ class Prediction:
         if not self.coupled and len(self) > _SHOWN:
             source, log_weights = self.chunks.source, self.chunks.weights.log()
             shown = type(self)(source, self.index[:_SHOWN], self.target, self.n_draws, log_weights)
-        return title, shown.to_dataframe().head(_SHOWN)
+        return title, shown._table(0.9).head(_SHOWN)
 
     @cached_property
     def _moments(self) -> dict[str, Tensor]:
@@ -283,10 +344,19 @@ def check_prediction(pred: Any, name: str = "pred") -> Prediction:
     return pred
 
 
+def _unscreened() -> None:
+    return None
+
+
+def _columns(table: pd.DataFrame) -> dict[str, np.ndarray]:
+    return {str(name): column.to_numpy() for name, column in table.items()}
+
+
 def _numeric_summary(mixture: Mixture, level: float | None = None) -> dict[str, Tensor | None]:
     """Whatever the component can give of the mean, sd, interval of this `level`, and split."""
     found = {"mean": attempt(lambda: mixture.mean), "sd": attempt(lambda: mixture.sd)}
     if level is not None:
         found["lower"] = attempt(lambda: mixture.quantile((1 - level) / 2))
         found["upper"] = attempt(lambda: mixture.quantile((1 + level) / 2))
+        found["median"] = attempt(lambda: mixture.quantile(0.5))
     return {**found, **(attempt(lambda: variance_split(mixture)) or {})}

@@ -111,7 +111,7 @@ def test_quantile_mapping_learns_a_skewed_shape_and_is_a_distribution():
     grid = np.linspace(-6, 20, 20001)
     density = np.exp(mend(gaussians(0 * grid, 0.05)).log_prob(grid))
     assert integrate.trapezoid(density, grid) == pytest.approx(1, abs=5e-3)
-    assert list(one.to_dataframe()) == ["mean", "sd", "lower", "upper"]
+    assert list(one.to_dataframe()) == ["mean", "sd", "lower", "upper", "median"]
     assert {"nll", "crps", "coverage_90"} <= set(uq.score(one, [0.0]))
     with pytest.raises(uq.UnsupportedError, match="no aleatoric and epistemic split"):
         one.decompose()

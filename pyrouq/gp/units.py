@@ -1,0 +1,78 @@
+"""A GP's hyperparameters in one set of units: those of the user's inputs and target."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrouq.gp import kernels, means
+from pyrouq.gp.bound import BoundGP
+from pyrouq.gp.exact import ExactGP
+from pyrouq.gp.hyperparameters import Space
+from pyrouq.protocols import Draw
+
+Labelled = tuple[str, Tensor, str, Sequence[Any]]
+"""A name, its ``(draw, entry)`` values, and the name and labels of the second axis."""
+
+
+def in_users_units(bound: BoundGP, draws: Draw) -> Iterator[Labelled]:
+    """The sites of each kernel and of the mean. What was fixed has no site, and is left out."""
+    target = bound.target
+    # Several targets share a kernel, whose variance then stays a share of each one's own.
+    affine = bound.head.scaling == "affine" and len(target.names) == 1
+    loc, scale = (target.loc[0], target.scale[0]) if affine else (0.0, 1.0)
+    given = bound.source.kernel
+    if isinstance(bound, ExactGP):
+        layers = [("", bound.space)]
+    else:
+        layers = [(layer.prefix, layer.space) for layer in bound.stack]  # type: ignore[attr-defined]
+    each = given if isinstance(given, Sequence) else [given] * len(layers)
+    for i, ((prefix, space), kernel) in enumerate(zip(layers, each, strict=True), 1):
+        unit = scale**2 if i == len(layers) else 1.0
+        yield from _of_kernel(kernel, f"{prefix}kernel", space, draws, unit)
+    yield from _of_mean(bound, draws, loc, scale)
+
+
+def _of_kernel(
+    kernel: Any, name: str, space: Space, draws: Draw, unit: float
+) -> Iterator[Labelled]:
+    if isinstance(kernel, kernels.Combination):
+        # A product has the target's units once, in its first factor whose variance is unknown.
+        for i, part in enumerate(kernel.parts):
+            own = list(_of_kernel(part, f"{name}.{i}", space, draws, unit))
+            yield from own
+            if isinstance(kernel, kernels.Product) and any(
+                k.endswith(".variance") for k, *_ in own
+            ):
+                unit = 1.0
+        return
+    if kernel.columns is not None:
+        space = space.take(space.positions(kernel.columns, name))
+    for key in ("variance", *kernel.priors(space)):
+        if (site := f"{name}.{key}") in draws:
+            values = draws[site].reshape(len(draws[site]), -1) * (unit if key == "variance" else 1)
+            per_input = values.shape[1] == len(space.names)
+            axis = "input" if kernel.columns is None and name[0] == "k" else f"{name}_input"
+            labels = space.names if per_input else range(values.shape[1])
+            yield site, values, axis if per_input else f"{site}_dim", labels
+
+
+def _of_mean(bound: BoundGP, draws: Draw, loc: float, scale: float) -> Iterator[Labelled]:
+    sites = {k: draws[k].reshape(len(draws[k]), -1) for k in bound.sites if k.startswith("mean.")}
+    encoder, mean = bound.encoder, bound.source.mean
+    plain = bound.head.n_outputs == 1 and "net" not in bound.modules
+    if (
+        plain
+        and isinstance(mean, means.Linear)
+        and sites.keys() == {"mean.weight", "mean.intercept"}
+    ):
+        slopes = scale * sites["mean.weight"] / torch.tensor(encoder.scale)
+        level = loc + scale * sites["mean.intercept"] - slopes @ torch.tensor(encoder.loc)[:, None]
+        yield "mean.intercept", level, "", ()
+        yield "mean.weight", slopes, "input", encoder.names
+    elif plain and sites.keys() == {"mean.value"} and bound.head.scaling == "affine":
+        yield "mean.value", loc + scale * sites["mean.value"], "", ()
+    else:
+        for name, values in sites.items():
+            yield f"{name} (standardised)", values, f"{name}_dim", range(values.shape[1])
