@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -10,10 +11,14 @@ from torch import Tensor
 
 from pyrouq.data.batch import Batch
 from pyrouq.data.encoder import Encoder, encoded_sd
+from pyrouq.data.frames import as_frame
 from pyrouq.data.groups import Groups, keyed_uniforms, split_groups
-from pyrouq.data.rows import row_index, training_rows, with_per_row
-from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.heads import Head
+from pyrouq.data.rows import row_index, take_rows, training_rows, with_per_row
+from pyrouq.data.target import has_gaps, without_idle_values
+from pyrouq.errors import InputError, UnsupportedError, warn
+from pyrouq.heads import Head, Heteroscedastic
+from pyrouq.heads.censoring import Censored
+from pyrouq.heads.default import choose_head, measured, mention_wild_targets
 from pyrouq.heads.quadrature import normal_nodes
 from pyrouq.prediction.composite import AverageOverInputs
 from pyrouq.protocols import BoundModel, Component, Draw, Outputs
@@ -30,16 +35,20 @@ class Supervised(BoundModel, HasGroups):
     ----------
     groups
         The columns whose levels add an effect to the function, and are no inputs of it.
+    chose_head
+        Whether the head was chosen from the data. New rows may then have a `y_sd` and an `offset`
+        whatever it is, since the user could not know.
     """
 
     encoder: Encoder
     head: Head
     groups: Groups = field(default_factory=Groups, kw_only=True)
+    chose_head: bool = field(default=False, kw_only=True)
 
     @staticmethod
     def fields_for(
         source: Any,
-        head: Head,
+        head: Head | None,
         x: Any,
         y: Any,
         per_row: dict[str, Any],
@@ -48,19 +57,28 @@ class Supervised(BoundModel, HasGroups):
         standardize: bool = True,
         tabular: bool = True,
         any_length: bool = False,
+        coded: bool = False,
+        flexible: bool = False,
     ) -> dict[str, Any]:
-        """This class's fields, learnt from training data, for a subclass to add its own to."""
+        """This class's fields, learnt from training data, for a subclass to add its own to.
+
+        With no `head`, one is chosen. `flexible` is for a net, as against a linear model or a GP.
+        """
         names = per_row.pop("groups", None)
+        gaps = has_gaps(y)
         x, y, per_row = training_rows(x, y, any_length=any_length, **per_row)
         groups = Groups() if names is None else Groups.learn(x, names)
         x, levels = split_groups(groups, x)
-        encoder = Encoder.learn(x, standardize=standardize, tabular=tabular)
-        head = head.bind(y, standardize)
-        values = head.target.read(y)
-        given = with_per_row(Batch(y=values), torch.float64, **per_row)
-        head.check_per_row(given)
-        head = head.centred(values, given.offset, standardize)
-        batch = Batch(encoder(x, dtype), head.target.encode(y, dtype), groups=levels)
+        n_rows = len(as_frame(y, "y"))
+        given = with_per_row(Batch(torch.empty(n_rows)), torch.float64, **per_row)._replace(x=None)
+        weights = None if given.weights is None else given.weights.numpy()
+        encoder = Encoder.learn(x, standardize=standardize, tabular=tabular, weights=weights)
+        encoder = encoder.with_codes() if coded else encoder
+        inputs, chosen = encoder(x, dtype), head is None
+        y = without_idle_values(y, weights)
+        head = head or choose_head(y, given._replace(x=inputs), encoder.expand, flexible, gaps)
+        head = _bound_head(head, y, given, standardize, flexible)
+        batch = Batch(inputs, head.target.encode(y, dtype), groups=levels)
         return {
             "source": source,
             "batch": with_per_row(batch, dtype, **per_row),
@@ -70,6 +88,7 @@ class Supervised(BoundModel, HasGroups):
             "encoder": encoder,
             "head": head,
             "groups": groups,
+            "chose_head": chosen,
         }
 
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
@@ -87,7 +106,12 @@ class Supervised(BoundModel, HasGroups):
                 raise InputError(f"x has {batch.n_rows:,} rows and y has {len(values):,}.")
             batch = batch._replace(y=values)
         batch = with_per_row(batch, self.dtype, **per_row)
-        self.head.check_per_row(batch)
+        if self.batch.trials is not None and batch.trials is None:
+            raise InputError(
+                "The model was fitted with trials=, so these rows need them too. Pass trials=1 to "
+                "predict the probability of a success."
+            )
+        self.head.check_per_row(self._for_head(batch))
         if self.batch.offset is not None and batch.offset is None:
             raise InputError(
                 "The model was fitted with offset=, so these rows need one too. Pass "
@@ -114,7 +138,25 @@ class Supervised(BoundModel, HasGroups):
         return AverageOverInputs(self.predictive(outputs, draws, copies, rows * _COPIES), _COPIES)
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
-        return self.head.component(outputs, batch)
+        if not torch.is_grad_enabled() and self.head.is_capped(outputs):
+            warn(
+                "Some predictions are too large for floating point, and were cut off, so their "
+                "spread means nothing. Those rows are far outside the training data: check them."
+            )
+        own = self._for_head(batch)
+        component = self.head.component(outputs, own)
+        if own is batch:
+            return component
+        y_sd = batch.y_sd if own.y_sd is None else None
+        return measured(component, self.target, y_sd, batch.offset if own.offset is None else None)
+
+    def _for_head(self, batch: Batch) -> Batch:
+        """Without the `y_sd` and `offset` that a chosen head was not fitted with."""
+        if not self.chose_head or self.target.classes or type(self.head) is Heteroscedastic:
+            return batch
+        new = [n for n in ("y_sd", "offset") if getattr(self.batch, n) is None]
+        left_out: dict[str, Any] = {n: None for n in new if getattr(batch, n) is not None}
+        return batch._replace(**left_out) if left_out else batch
 
     def observe(self, outputs: Tensor, batch: Batch) -> None:
         self.head.observe(outputs, batch)
@@ -122,6 +164,25 @@ class Supervised(BoundModel, HasGroups):
     @property
     def not_a_likelihood(self) -> str | None:
         return self.head.not_a_likelihood
+
+
+def _bound_head(head: Head, y: Any, given: Batch, standardize: bool, flexible: bool) -> Head:
+    """The head, sized and scaled by the rows that count. `given` has their per-row arguments."""
+    if given.censored is not None:
+        head = Censored(head)
+    rows = np.arange(len(as_frame(y, "y")))
+    counted = rows if given.weights is None else np.flatnonzero(given.weights.numpy())
+    whole = len(counted) == len(rows)
+    head = head.bind(y, standardize)
+    if not (whole or head.target.classes):  # A label is a class, whatever its weight.
+        head = head.bind(take_rows(y, counted), standardize)
+    given = given._replace(y=head.target.read(y))
+    head.check_per_row(given)
+    if not head.target.classes:
+        mention_wild_targets(y, head, given)
+    given = given if whole else given.take(torch.from_numpy(counted))
+    head = head.centred(given, standardize)
+    return head.restrained(given) if flexible and standardize else head
 
 
 def group_effects(groups: Groups, rows: dict[str, dict[str, Tensor]], outputs: int) -> Any:

@@ -40,7 +40,7 @@ from pyrouq.data.encoder import MOST_INDICATORS, Encoder
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
 from pyrouq.heads import Head
-from pyrouq.heads.default import check_head, default_head
+from pyrouq.heads.default import check_head, fixed_head
 from pyrouq.protocols import ROW, Model
 from pyrouq.protocols.abilities import HasLayers, HasScales
 from pyrouq.protocols.kind import NET, STATISTICAL, ModelKind
@@ -69,7 +69,8 @@ class BNN(Model, stored_as="bnn.BNN"):
         mode. A tuple or dict of inputs is unpacked where its ``forward`` takes the parts. With
         none, an MLP is sized from the data.
     head
-        One of `uq.heads`. With none: `Heteroscedastic` for numbers, `Categorical` for labels.
+        One of `uq.heads`. With none, it is chosen from y, and a notice says so. With your own
+        `net`, it is `Heteroscedastic` for numbers and `Categorical` for labels.
     prior
         A Pyro distribution, one of `uq.priors`, a function ``(name, shape) -> distribution``
         that may itself call `pyro.sample`, or a dict from name pattern to any of those. With none,
@@ -149,8 +150,9 @@ class BNN(Model, stored_as="bnn.BNN"):
         dtype = torch.float64 if double else torch.float32
         if per_row.get("groups") is not None and getattr(self.head, "outputs", None) == "probs":
             raise InputError("groups= shifts logits: drop the net's softmax, and outputs='probs'.")
-        head = self.head or default_head(y, integers_are_ambiguous=self.net is not None)
-        standardize = self.standardize and not self.pretrained
+        head, standardize = self.head, self.standardize and not self.pretrained
+        if head is None and (self.net is not None or not standardize or y is None):
+            head = fixed_head(y, own_net=self.net is not None)
         fields = Supervised.fields_for(
             self,
             head,
@@ -161,6 +163,8 @@ class BNN(Model, stored_as="bnn.BNN"):
             standardize=standardize,
             tabular=self.net is None,
             any_length=self.net is not None,
+            coded=self.net is None,
+            flexible=self.net is None and self.hidden != (),
         )
         if self.net is None:
             return BoundBNN(**fields, **self._mlp_fields(**fields)).checked()

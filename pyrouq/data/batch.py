@@ -27,6 +27,10 @@ class Batch(NamedTuple):
         Whatever else a model or a method needs with these rows, under a name of its choice, such
         as cached features. A tensor follows its rows into minibatches and compiled code. Any other
         value holds for all the rows.
+    censored
+        0 where y is exact, 1 where the truth is above it, and −1 where the truth is below it.
+    trials
+        How many trials each row's successes are out of.
     """
 
     x: Any = None
@@ -38,6 +42,8 @@ class Batch(NamedTuple):
     fresh_noise: bool = False
     groups: Any = None
     extras: Mapping[str, Any] = {}
+    censored: Tensor | None = None
+    trials: Tensor | None = None
 
     @property
     def n_rows(self) -> int:

@@ -23,11 +23,12 @@ from pyrouq.data.frames import (
     numeric_array,
 )
 from pyrouq.data.limits import require_room_for_table
-from pyrouq.data.scaling import moments, to_tensor
+from pyrouq.data.scaling import mention_wild, moments, to_tensor, wild_cells
 from pyrouq.data.tensors import has_parts, map_parts, parts_of, plain_tensors
 from pyrouq.errors import InputError, UnsupportedError
 
 MOST_INDICATORS = 32  # Past this many levels, a look-up is faster than a product with 0s and 1s.
+_LEFT_OUT = "It is fitted as it is, but has no say in the column's scale."
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,16 +68,28 @@ class Encoder(Storable, stored_as="data.Encoder"):
     coded: tuple[str, ...] = ()
 
     @classmethod
-    def learn(cls, x: Any, *, standardize: bool = True, tabular: bool = True) -> "Encoder":
-        """Learn from training rows. With `tabular`, the result is one ``(row, feature)`` matrix."""
+    def learn(
+        cls,
+        x: Any,
+        *,
+        standardize: bool = True,
+        tabular: bool = True,
+        weights: np.ndarray | None = None,
+    ) -> "Encoder":
+        """Learn from training rows. With `tabular`, the result is one ``(row, feature)`` matrix.
+
+        A row counts `weights` times in the centres and scales, and a wild cell not at all.
+        """
         if is_table(x) or (tabular and isinstance(x, Mapping)):
-            return _of_table(as_frame(x, "x"), standardize)
+            return _of_table(as_frame(x, "x"), standardize, weights)
         if not tabular:
-            return _of_parts(x, standardize) if has_parts(x) else _of_array(x, standardize, "x")
+            if has_parts(x):
+                return _of_parts(x, standardize)
+            return _of_array(x, standardize, "x", weights)
         array = as_array(x, "x")
         if array.dtype.kind not in "biufc":
-            return _of_table(as_frame(array, "x"), standardize)
-        return _of_matrix(_with_rows(numeric_array(array, "x"), "x"), standardize)
+            return _of_table(as_frame(array, "x"), standardize, weights)
+        return _of_matrix(_with_rows(numeric_array(array, "x"), "x"), standardize, weights)
 
     def __call__(self, x: Any, dtype: torch.dtype, what: str = "x") -> Any:
         if self.form == "parts":
@@ -210,7 +223,7 @@ class Encoder(Storable, stored_as="data.Encoder"):
 # Learning an encoder from each form of x.
 
 
-def _of_table(frame: pd.DataFrame, standardize: bool) -> Encoder:
+def _of_table(frame: pd.DataFrame, standardize: bool, weights: np.ndarray | None = None) -> Encoder:
     given = column_names(_with_rows(frame, "x"), "x")
     match_columns(given, given, "x")
     learnt = [(Column.learn(n, frame.iloc[:, i]), frame.iloc[:, i]) for i, n in enumerate(given)]
@@ -230,15 +243,19 @@ def _of_table(frame: pd.DataFrame, standardize: bool) -> Encoder:
         if column.kind == "category":
             loc[start : start + len(column.fill)] = column.fill
         else:
-            loc[start], scale[start] = moments(values)
+            # The cells that stand in for empty ones would hide a gap, or make one.
+            filled = ~empty * (1.0 if weights is None else weights)
+            mention_wild(values, f"Column {column.name!r}", cells.index, filled, _LEFT_OUT)
+            counts = ~wild_cells(values, filled) * (1.0 if weights is None else weights)
+            loc[start], scale[start] = moments(values, weights=counts)
         start += len(column.fill) + column.indicator
         if column.indicator:
-            loc[start - 1] = empty.mean()
+            loc[start - 1] = np.average(empty, weights=weights)
     sources = tuple(column.name for column, _ in kept for _ in column.features)
     return Encoder(names, loc, scale, sources, "table", tuple(c for c, _ in kept), given)
 
 
-def _of_matrix(array: np.ndarray, standardize: bool) -> Encoder:
+def _of_matrix(array: np.ndarray, standardize: bool, weights: np.ndarray | None) -> Encoder:
     if not array.size:
         raise InputError(f"x has shape {array.shape}, with no column to predict from.")
     flat = array.reshape(len(array), -1)
@@ -246,11 +263,11 @@ def _of_matrix(array: np.ndarray, standardize: bool) -> Encoder:
     loc, scale = np.zeros(len(names)), np.ones(len(names))
     if standardize:
         # Pixels share one scale, or a corner that is nearly always blank would dominate.
-        loc[:], scale[:] = moments(flat, 0 if array.ndim <= 2 else (0, 1))
+        loc[:], scale[:] = _moments_of(flat, 0 if array.ndim <= 2 else (0, 1), weights)
     return Encoder(names, loc, scale, names, "matrix", shape=array.shape[1:])
 
 
-def _of_array(x: Any, standardize: bool, what: str) -> Encoder:
+def _of_array(x: Any, standardize: bool, what: str, weights: np.ndarray | None = None) -> Encoder:
     if _is_setting(x) or _is_sparse(x):
         return Encoder()
     array = numeric_array(x, what)
@@ -260,9 +277,22 @@ def _of_array(x: Any, standardize: bool, what: str) -> Encoder:
         return Encoder(names, sources=names, shape=shape)
     # An axis after the rows is known to hold features in a matrix, and channels in an image.
     channels = array.ndim == 2 or (array.ndim >= 4 and shape[0] <= 4)
-    loc, scale = moments(array, tuple(a for a in range(array.ndim) if a != 1 or not channels))
+    axes = tuple(a for a in range(array.ndim) if a != 1 or not channels)
+    loc, scale = _moments_of(array, axes, weights, what)
     aligned = loc.shape + (1,) * (array.ndim - 2) * channels
     return Encoder(names, loc.reshape(aligned), scale.reshape(aligned), names, shape=shape)
+
+
+def _moments_of(
+    array: np.ndarray, axis: int | tuple[int, ...], weights: np.ndarray | None, what: str = "x"
+) -> tuple[np.ndarray, np.ndarray]:
+    """Robust for the columns of a matrix, whose wild cells are named."""
+    weights = weights if weights is None or len(weights) == len(array) else None
+    columns = array.reshape(len(array), -1).T if axis in (0, (0,)) else ()
+    for name, values in zip(_numbered(len(columns)), columns, strict=True):
+        label = f"Column {name!r} of {what}"
+        mention_wild(values.astype(float), label, pd.RangeIndex(len(array)), weights, _LEFT_OUT)
+    return moments(array, axis, weights=weights, robust=True)
 
 
 def _of_parts(x: Any, standardize: bool) -> Encoder:

@@ -23,6 +23,9 @@ from pyrouq.data.target import Target
 from pyrouq.data.tensors import has_parts, map_parts, parts_of
 from pyrouq.errors import InputError, notice
 
+PER_ROW = ("weights", "y_sd", "offset", "censored", "trials")
+"""The arguments that have a number for each row, and a field of `Batch`."""
+
 _LEAST_DISTINCT = 25
 
 
@@ -79,13 +82,13 @@ def training_rows(
 
 
 def with_per_row(batch: Batch, dtype: torch.dtype, **per_row: Any) -> Batch:
-    """Check `weights`, `y_sd` and `offset`, and add those given to the batch, unscaled.
+    """Check the `PER_ROW` arguments, and add those given to the batch, unscaled.
 
     Each is one number, or one for each row. `y_sd` and `offset` may have a column for each target.
     """
     given = {name: value for name, value in per_row.items() if value is not None}
-    if unknown := given.keys() - {"weights", "y_sd", "offset"}:
-        raise InputError(f"{min(unknown)}= is not one of weights=, y_sd= and offset=.")
+    if unknown := given.keys() - set(PER_ROW):
+        raise InputError(f"{min(unknown)}= is not one of {'=, '.join(PER_ROW)}=.")
     tensors: dict[str, Any] = {
         name: to_tensor(_per_row(name, v, batch), dtype, name) for name, v in given.items()
     }
@@ -136,14 +139,21 @@ def _per_row(name: str, value: Any, batch: Batch) -> np.ndarray:
     if array.shape[1:] == (1,):
         array = array[:, 0]
     like_y = array.ndim == 2 if batch.y is None else array.shape == batch.y.shape
-    if len(array) != batch.n_rows or not (array.ndim == 1 or (like_y and name != "weights")):
+    by_cell = like_y and name in ("y_sd", "offset")
+    if len(array) != batch.n_rows or not (array.ndim == 1 or by_cell):
         raise InputError(
             f"{name} has shape {array.shape}, but needs a value for each of {batch.n_rows:,} rows."
         )
-    if name != "offset" and (array < 0).any():
-        at = int(np.argwhere(array < 0)[0, 0])
+    bad, rule = (array < 0) & (name != "offset"), "cannot be negative"
+    if name == "censored":
+        bad = ~np.isin(array, (-1, 0, 1))
+        rule = "must be 0 (exact), 1 (the truth is above y) or -1 (it is below)"
+    elif name == "trials":
+        bad, rule = bad | (array % 1 != 0), "must be a whole number, from 0 up"
+    if bad.any():
+        at = int(np.argwhere(bad)[0, 0])
         where = row_at(row_index(value, len(array)), at)
-        raise InputError(f"{name} is {array[at]} in {where}, but cannot be negative.")
+        raise InputError(f"{name} is {array[at]} in {where}, but {rule}.")
     if name == "weights" and not array.any():
         raise InputError("weights is zero in every row: at least one needs a positive weight.")
     return array

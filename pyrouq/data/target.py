@@ -12,11 +12,13 @@ from torch import Tensor
 from pyrouq.core.storable import Storable
 from pyrouq.data.columns import codes_of, kind_of, levels_of
 from pyrouq.data.frames import (
+    as_array,
     as_frame,
     column_names,
     counted,
     empty_cells,
     has_names,
+    is_table,
     listing,
     match_columns,
     numeric_array,
@@ -24,7 +26,7 @@ from pyrouq.data.frames import (
     show,
 )
 from pyrouq.data.limits import MAX_CLASSES
-from pyrouq.data.scaling import moments
+from pyrouq.data.scaling import moments, wild_cells
 from pyrouq.errors import InputError
 
 Scaling = Literal["affine", "scale", "none"]
@@ -53,14 +55,24 @@ class Target(Storable, stored_as="data.Target"):
     resolution: tuple[float, ...] = (0.0,)
 
     @classmethod
-    def of_numbers(cls, y: Any, scaling: Scaling = "affine") -> "Target":
-        """Learn from training values: "affine" centres and scales, "scale" only scales."""
+    def of_numbers(
+        cls,
+        y: Any,
+        scaling: Scaling = "affine",
+        weights: Tensor | None = None,
+        robust: bool = False,
+    ) -> "Target":
+        """Learn from training values: "affine" centres and scales, "scale" only scales.
+
+        `weights` and `robust` are those of `moments`.
+        """
         table = _columns(y)
         values = _numbers(table)
-        loc, scale = moments(values, centre=scaling == "affine")
+        counts = None if weights is None else weights.numpy()
+        loc, scale = moments(values, 0, scaling == "affine", counts, robust)
         if scaling == "none":
             scale = np.ones_like(scale)
-        steps = tuple(resolution(column) for column in values.T)
+        steps = tuple(resolution(column[~wild_cells(column)]) for column in values.T)
         names = column_names(table, "y")
         return cls(names, None, tuple(loc.tolist()), tuple(scale.tolist()), steps)
 
@@ -88,7 +100,8 @@ class Target(Storable, stored_as="data.Target"):
         """
         table = _columns(y)
         numbered = self.names == tuple(f"y{i}" for i in range(len(self.names)))
-        if table.shape[1] > 1 and has_names(table) and not numbered:
+        same = set(column_names(table, "y")) == set(self.names)
+        if table.shape[1] > 1 and (same or (has_names(table) and not numbered)):
             table = table.iloc[:, match_columns(self.names, column_names(table, "y"), "y")]
         if table.shape[1] != len(self.names):
             raise InputError(
@@ -133,6 +146,28 @@ def holds_labels(y: Any) -> bool:
 def holds_integers(y: Any) -> bool:
     """Whether `y` has an integer type, which may be a count, a class or a measurement."""
     return all(pd.api.types.infer_dtype(column) == "integer" for _, column in _columns(y).items())
+
+
+def has_gaps(y: Any) -> bool:
+    """Whether `y` is a table with an empty cell, which turns its integers into floats."""
+    return is_table(y) and bool(as_frame(y, "y").isna().to_numpy().any())
+
+
+def without_idle_values(y: Any, weights: np.ndarray | None) -> Any:
+    """`y`, but a row of weight 0 that is unlike those that count has the first of theirs.
+
+    Zero times a log density of −∞ is no number, so such a row could otherwise still end a fit.
+    """
+    if weights is None or weights.all() or holds_labels(y):
+        return y
+    table, counted = _columns(y), weights > 0
+    values = _numbers(table)
+    like = (values >= values[counted].min(0)) & (values <= values[counted].max(0))
+    like &= (values % 1 == 0) | (values[counted] % 1 != 0).any(0)
+    if like.all():
+        return y
+    places = np.where(like.all(1), np.arange(len(table)), counted.argmax())
+    return table.iloc[places].set_axis(table.index) if is_table(y) else as_array(y, "y")[places]
 
 
 def _columns(y: Any) -> pd.DataFrame:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pyrouq.bnn import BNN
 from pyrouq.core.isolation import isolated, resolve_seed
 from pyrouq.core.settings import check_count
 from pyrouq.data.frames import as_array, as_frame, is_table
@@ -14,7 +15,7 @@ from pyrouq.data.tensors import has_parts, parts_of
 from pyrouq.errors import InputError
 from pyrouq.fitting.fit import bind
 from pyrouq.fitting.prior_draws import prior_draws
-from pyrouq.heads import Heteroscedastic
+from pyrouq.heads import Gaussian, Heteroscedastic
 from pyrouq.prediction import Prediction
 from pyrouq.protocols import BoundModel, Model
 from pyrouq.protocols.abilities import before_data, free_scales
@@ -57,7 +58,7 @@ def prior_predictive(
         bound = (_bind_packaged if packaged else _bind_function)(model, x, y, options)
         bound = free_scales(before_data(bound))
         bound.check_prediction()
-        per_row = {name: options[name] for name in ("y_sd", "offset") if name in options}
+        per_row = {name: options[name] for name in ("y_sd", "offset", "trials") if name in options}
         batch = bound.encode(x, **per_row) if packaged else bound.batch
     sampled = prior_draws(bound, draws, seed)
     return sampled.prediction(batch, row_index(x, batch.n_rows) if packaged else bound.index)
@@ -72,13 +73,13 @@ def _bind_packaged(model: Any, x: Any, y: Any, options: dict[str, Any]) -> Bound
             rows = np.arange(len(y)) * n // len(y)
             x = as_frame(x, "x").iloc[rows] if is_table(x) else as_array(x, "x")[rows]
         return bind(model, x, y, **options)
-    head = model.head or Heteroscedastic()
-    bound: Any = bind(model, x, head.stand_in(n), **options)
+    head = model.head or (Heteroscedastic() if isinstance(model, BNN) else Gaussian())
+    given = model if model.head else replace(model, head=head)
+    bound: Any = bind(given, x, head.stand_in(n), **options)
     if bound.target.classes:
         return bound
     # The stand-in must leave no trace, and a head that was never bound has the unit scale.
-    plain = model.head or type(bound.head)()
-    return replace(bound, head=plain, target=plain.target)
+    return replace(bound, head=head, target=head.target)
 
 
 def _bind_function(model: Any, x: Any, y: Any, options: dict[str, Any]) -> BoundModel:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -16,7 +16,8 @@ from torch.nn.functional import softplus
 
 from pyrouq.core.settings import require_counts, require_one_of
 from pyrouq.data.batch import Batch
-from pyrouq.data.frames import as_frame, has_names
+from pyrouq.data.columns import levels_of
+from pyrouq.data.frames import as_frame, has_names, listing
 from pyrouq.data.target import Target, holds_labels
 from pyrouq.errors import InputError
 from pyrouq.heads.head import Head, require_rows
@@ -160,6 +161,89 @@ class Bernoulli(Categorical, stored_as="heads.Bernoulli"):
                 "net ends in a sigmoid, and a second one would flatten its probabilities. Use "
                 "head=uq.heads.Bernoulli(outputs='probs'), or drop the net's sigmoid."
             )
+
+
+@dataclass(frozen=True, eq=False)
+class Ordinal(LabelHead, stored_as="heads.Ordinal"):
+    """P(y ≤ k) = sigmoid(cₖ − f(x)), for ordered classes: proportional odds (McCullagh 1980).
+
+    It needs one output, to which an `offset` is added. The site ``cutpoint_gaps`` holds the
+    differences of the cₖ, each log-normal about what the classes' shares suggest. The mean of the
+    cₖ is fixed, as f has an intercept. The site ``cutpoints`` holds the cₖ themselves.
+
+    Parameters
+    ----------
+    classes
+        The labels, lowest first. By default, an ordered categorical's, or the numbers in y.
+
+    Examples
+    --------
+    >>> Ordinal(["low", "mid", "high"]).bind(["high", "low", "mid"]).target.classes
+    ('low', 'mid', 'high')
+    """
+
+    base: tuple[float, ...] = field(default=(), kw_only=True, repr=False)
+
+    takes = ("offset",)
+
+    def bind(self, y: Any, standardize: bool = True) -> Self:
+        classes = self.classes or ordered_levels(y)
+        target = Target.of_classes(y, classes)
+        if classes is None and any(isinstance(label, str) for label in target.classes or ()):
+            raise InputError(
+                f"y holds labels with no order: {listing(target.classes or ())}. List them, lowest "
+                "first, as Ordinal(classes=[...]), or make y an ordered categorical."
+            )
+        return replace(self, target=target)
+
+    def centred(self, rows: Batch, standardize: bool) -> Self:
+        assert rows.y is not None
+        counts = rows.y.bincount(rows.weights, self.n_classes).double() + 0.5
+        base = (counts.cumsum(0)[:-1] / counts.sum()).logit()
+        return replace(self, base=tuple(base.tolist())) if standardize else self
+
+    @property
+    def n_outputs(self) -> int:
+        return 1
+
+    @cached_property
+    def _constants(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The cutpoints' mean, their likely log gaps, and a matrix from gaps to cutpoints."""
+        k = self.n_classes
+        even = (torch.arange(1, k, dtype=torch.float64) / k).logit()
+        base = torch.tensor(self.base, dtype=torch.float64) if self.base else even
+        steps = torch.ones(k - 2, k - 1, dtype=torch.float64).triu(1)
+        return base.mean(), base.diff().log(), steps - steps.mean(-1, keepdim=True)
+
+    def own_outputs(self) -> Tensor | None:
+        if self.n_classes == 2:
+            return None
+        middle, log_gaps, steps = (t.to(torch.get_default_dtype()) for t in self._constants)
+        # A predictor spreads the classes further apart than their shares alone would.
+        gaps = pyro.sample("cutpoint_gaps", dist.LogNormal(log_gaps + 0.5, 1.0).to_event(1))
+        pyro.deterministic("cutpoints", middle + gaps @ steps.to(gaps.dtype), event_dim=1)
+        return gaps.log()
+
+    def distribution(self, outputs: Tensor) -> Any:
+        middle, _, steps = (t.to(outputs.dtype) for t in self._constants)
+        below = middle - outputs[..., :1]
+        if self.n_classes == 2:
+            return dist.Categorical(logits=torch.cat([below, torch.zeros_like(below)], -1))
+        gaps = outputs[..., 1:].clamp(-15, 10).exp()
+        below = below + gaps @ steps
+        # σ(b) − σ(a) = σ(b) σ(−a) (1 − exp(a − b)), which keeps its digits in both tails.
+        under, over = -softplus(-below), -softplus(below)
+        between = under[..., 1:] + over[..., :-1] + (-(-gaps).expm1()).log()
+        return dist.Categorical(logits=torch.cat([under[..., :1], between, over[..., -1:]], -1))
+
+
+def ordered_levels(y: Any) -> tuple[Any, ...] | None:
+    """The levels of an ordered categorical, used or not. None for any other y."""
+    table = as_frame(y, "y")
+    kind = table.dtypes.iloc[0] if table.shape[1] == 1 else None
+    if isinstance(kind, pd.CategoricalDtype) and kind.ordered:
+        return levels_of(pd.Series(pd.Categorical(kind.categories, dtype=kind)))
+    return None
 
 
 def _log(probs: Tensor) -> Tensor:

@@ -33,6 +33,15 @@ class Columns:
         columns = values if values.ndim > 1 else values.unsqueeze(-1)
         return columns if self.n > 1 else columns.squeeze(-1)
 
+    def less_offset(self, rows: Batch) -> Tensor:
+        """What the rows' offset leaves of y."""
+        assert rows.y is not None
+        return rows.y if rows.offset is None else rows.y - self.like_y(rows.offset)
+
+    def total(self, values: Tensor, rows: Batch) -> Tensor:
+        """The sum over the rows of values shaped like y, with the weights counted."""
+        return (values if rows.weights is None else values * self.like_y(rows.weights)).sum(0)
+
     @cached_property
     def unit(self) -> Tensor:
         """One of the model's units, in the user's."""

@@ -1,4 +1,4 @@
-"""Heads for counts. The output is a log rate, to which an `offset`, log(exposure), is added."""
+"""Heads for counts: of events at some rate, or of successes in some number of trials."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,30 +9,37 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.handlers import unwrapped
+from pyrouq.core.settings import require_counts
+from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
-from pyrouq.errors import warn
+from pyrouq.errors import InputError, warn
+from pyrouq.heads import families
 from pyrouq.heads.head import Head
+from pyrouq.heads.link import LogLink, greatest_log
+from pyrouq.protocols import Component, FromDistribution
 
 
 @dataclass(frozen=True, eq=False)
-class _Counts(Head):
+class _Counts(LogLink):
     """`base` is the log of the overall rate, so that an output of 0 is a sound first guess."""
 
     base: tuple[float, ...] = field(default=(0.0,), kw_only=True, repr=False)
 
     scaling = "none"
-    takes = ("offset",)
 
-    def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
-        log_exposure = (
-            torch.zeros_like(y) if offset is None else self._columns.like_y(offset).expand_as(y)
-        )
-        if log_exposure.max() - log_exposure.min() > 25:
+    def centred(self, rows: Batch, standardize: bool) -> Self:
+        assert rows.y is not None
+        columns, log_exposure = self._columns, torch.zeros_like(rows.y)
+        if rows.offset is not None:
+            log_exposure = log_exposure + columns.like_y(rows.offset)
+        if (most := log_exposure.max()) - log_exposure.min() > 25:
             warn(
-                f"offset runs from {log_exposure.min():.3g} to {log_exposure.max():.3g}, and is "
-                "added to the log rate. If these are exposures, pass offset=np.log(exposure)."
+                f"offset runs from {log_exposure.min():.3g} to {most:.3g}, and is added to the "
+                "log rate. If these are exposures, pass offset=np.log(exposure)."
             )
-        base = y.sum(0).clamp_min(0.5).log() - log_exposure.logsumexp(0)
+        exposure = columns.total((log_exposure - most).exp(), rows)
+        base = columns.total(rows.y, rows).clamp_min(0.5).log() - exposure.log() - most
         return replace(self, base=tuple(base.reshape(-1).tolist())) if standardize else self
 
     @property
@@ -40,12 +47,12 @@ class _Counts(Head):
         return self.n_targets
 
     @cached_property
-    def _base(self) -> Tensor:
-        return Target.column_tensor(self.base)
+    def _link(self) -> tuple[Tensor, Tensor]:
+        return Target.column_tensor(self.base), torch.ones((), dtype=torch.float64)
 
     def log_rate(self, raw: Tensor) -> Tensor:
         # In float64, since for large counts the log mass is a small difference of large terms.
-        return (raw.double() + self._base).clamp(-30, 30)
+        return (raw.double() + self._link[0]).clamp(-30, greatest_log(raw))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +68,7 @@ class Poisson(_Counts, stored_as="heads.Poisson"):
 
     def distribution(self, outputs: Tensor) -> Any:
         (raw,) = self._columns.split(outputs)
-        return self._columns.joint(dist.Poisson(self.log_rate(raw).exp()))
+        return self._columns.joint(families.Poisson(self.log_rate(raw).exp()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,5 +90,81 @@ class NegativeBinomial(_Counts, stored_as="heads.NegativeBinomial"):
     def distribution(self, outputs: Tensor) -> Any:
         raw, log_dispersion = self._columns.split(outputs)
         log_size = -2 * log_dispersion.double().clamp(-7, 4)
-        fn = dist.NegativeBinomial(log_size.exp(), logits=self.log_rate(raw) - log_size)
+        fn = families.NegativeBinomial(log_size.exp(), logits=self.log_rate(raw) - log_size)
         return self._columns.joint(fn)
+
+
+@dataclass(frozen=True, eq=False)
+class Binomial(Head, stored_as="heads.Binomial"):
+    """y ~ Binomial(n, sigmoid(f(x) + offset)): successes in n trials. One output for each target.
+
+    Parameters
+    ----------
+    trials
+        n, where all rows have the same. Otherwise give ``trials=`` to `uq.fit` and to ``predict``.
+        With ``trials=1`` at prediction, the mean is the probability of a success.
+
+    Examples
+    --------
+    >>> import torch
+    >>> Binomial(trials=10).bind([0, 3, 10]).distribution(torch.zeros(1, 1)).mean.item()
+    5.0
+    """
+
+    trials: int = 1
+    base: tuple[float, ...] = field(default=(0.0,), kw_only=True, repr=False)
+
+    scaling = "none"
+    takes = ("offset", "trials")
+
+    def __post_init__(self) -> None:
+        if hasattr(self.trials, "__len__"):
+            raise InputError("Trials that differ between rows go in uq.fit(..., trials=).")
+        require_counts(self, "trials", least=1)
+
+    def bind(self, y: Any, standardize: bool = True) -> Self:
+        # The trials may come with the rows, so `check_per_row` checks the upper limit.
+        return replace(self, target=Poisson().bind(y).target)
+
+    def centred(self, rows: Batch, standardize: bool) -> Self:
+        assert rows.y is not None
+        columns = self._columns
+        won, lost = (columns.total(n, rows) + 0.5 for n in (rows.y, self._trials(rows) - rows.y))
+        base = (won / lost).log()
+        if rows.offset is not None:
+            base = base - columns.like_y(rows.offset).mean(0)
+        return replace(self, base=tuple(base.reshape(-1).tolist())) if standardize else self
+
+    @property
+    def n_outputs(self) -> int:
+        return self.n_targets
+
+    @cached_property
+    def _constants(self) -> tuple[Tensor, Tensor]:
+        return Target.column_tensor(self.base), torch.tensor(self.trials, dtype=torch.float64)
+
+    def _trials(self, batch: Batch) -> Tensor:
+        given = batch.trials
+        return self._constants[1] if given is None else self._columns.like_y(given).double()
+
+    def distribution(self, outputs: Tensor) -> Any:
+        logits = self._columns.split(outputs)[0].double() + self._constants[0]
+        return self._columns.joint(dist.Binomial(self._constants[1], logits=logits))
+
+    def component(self, outputs: Tensor, batch: Batch) -> Component:
+        fn = self.distribution(self._columns.add_offset(outputs, batch))
+        if batch.trials is not None:
+            fn = self._columns.joint(
+                dist.Binomial(self._trials(batch), logits=unwrapped(fn).logits)
+            )
+        return FromDistribution(fn)
+
+    def check_per_row(self, batch: Batch) -> None:
+        super().check_per_row(batch)
+        if batch.y is not None and (over := batch.y > self._trials(batch)).any():
+            at = tuple(over.nonzero()[0].tolist())
+            raise InputError(
+                f"y is {batch.y[at]:g} at position {at[0]}, which is more successes than its "
+                f"{self._trials(batch).expand_as(over)[at]:g} trial(s). Give each row's trials as "
+                "trials=, or one number for all as Binomial(trials=...)."
+            )

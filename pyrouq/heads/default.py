@@ -1,16 +1,66 @@
-"""The head that a target gets when the user names none."""
+"""The head that a target gets when the user names none.
 
-from typing import Any
+The values give the support, and so a few heads to choose among. The plainest of them stands unless
+another is clearly better in a `Trial` on held-out training rows.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor
 
-from pyrouq.data.target import holds_integers, holds_labels
+from pyrouq.data.batch import Batch
+from pyrouq.data.frames import as_frame
+from pyrouq.data.scaling import mention_wild, wild_cells
+from pyrouq.data.target import Target, holds_integers, holds_labels
 from pyrouq.errors import InputError, notice, warn
-from pyrouq.heads.classes import Categorical
+from pyrouq.heads.amounts import Gamma, LogNormal
+from pyrouq.heads.atoms import Bounded, ZeroInflated
+from pyrouq.heads.classes import Categorical, Ordinal, ordered_levels
+from pyrouq.heads.columns import Columns
+from pyrouq.heads.counts import Binomial, NegativeBinomial
 from pyrouq.heads.gaussian import Heteroscedastic
 from pyrouq.heads.head import Head
+from pyrouq.heads.proportions import Proportions
+from pyrouq.heads.tails import StudentT
+from pyrouq.heads.trial import Trial, clearly_better
+from pyrouq.protocols import Component, FromDistribution
+from pyrouq.protocols.component import Rescaled
 
 _MOST_CODES = 20
+_LEAST_ROWS, _MOST_ROWS = 20, 2000
+_NEAR = 2  # A bound within this many sds of the values is in a prediction's reach.
+_SURE_COUNTS, _LARGEST_COUNTS = 100, 1000  # Medians.
+_HEAVY_DF = 5
+_UNBOUNDED = (-math.inf, math.inf)
+_as_flags = ContextVar("as_flags", default=False)
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Inside the block, notices name a head as the command line does."""
+    token = _as_flags.set(True)
+    try:
+        yield
+    finally:
+        _as_flags.reset(token)
+
+
+def _argument(*names: str) -> str:
+    """How the user asks for one of these heads."""
+    if _as_flags.get():
+        flags = (re.sub(r"(?<=[a-z])\(?(?=[A-Z])", "-", n).strip("()").lower() for n in names)
+        return "--head " + " or ".join(flags)
+    return "head=uq.heads." + " or ".join(
+        n.replace("(", "(uq.heads.", n.count("(") - 1) for n in names
+    )
 
 
 def check_head(head: Any) -> None:
@@ -21,27 +71,208 @@ def check_head(head: Any) -> None:
         raise InputError(f"head={head!r}: give one of uq.heads, such as uq.heads.Gaussian().")
 
 
-def default_head(y: Any, integers_are_ambiguous: bool = False) -> Head:
-    """`Categorical` for labels and for 0 and 1, and `Heteroscedastic` for other numbers."""
+def fixed_head(y: Any, own_net: bool = False) -> Head:
+    """The head by y's type alone, for a user's net, whose outputs are set, or with no scaling."""
     if y is None:
         raise InputError("y is missing: this model needs a target to size and scale itself.")
     if holds_labels(y):
         return Categorical()
-    if not holds_integers(y):
-        return Heteroscedastic()
-    if integers_are_ambiguous:
+    if own_net and holds_integers(y):
         raise InputError(
             "y holds integers, which may be classes, counts or measurements, and the net's outputs "
             "do not say which. Pass head=uq.heads.Categorical(), Poisson() or Heteroscedastic()."
         )
-    values = np.unique(np.asarray(y, dtype=float))
-    values = values[np.isfinite(values)].tolist()
-    if values == [0, 1] and np.size(y) == len(y):
-        notice("y holds only 0 and 1, so it is read as classes, with the Categorical head.")
-        return Categorical()
-    codes = len(values) <= _MOST_CODES and values == list(range(len(values)))
-    (warn if codes else notice)(
-        "y holds integers, read as measurements with the Heteroscedastic head. For classes, pass "
-        "head=uq.heads.Categorical(); for counts, Poisson() or NegativeBinomial()."
-    )
+    if holds_integers(y) and _is_binary(np.asarray(y, float)):
+        return _binary()
     return Heteroscedastic()
+
+
+def _is_binary(values: np.ndarray) -> bool:
+    return values.size == len(values) and set(np.unique(values).tolist()) == {0, 1}
+
+
+def _binary() -> Head:
+    notice(
+        "y holds only 0 and 1, so it is read as classes, with the Categorical head. For a mean "
+        f"and an sd, pass {_argument('Binomial()')}."
+    )
+    return Categorical(classes=(0, 1))
+
+
+class _Choice(NamedTuple):
+    """`name` is the head as it is written, and `reading` what y is then taken for."""
+
+    name: str
+    reading: str
+    bounds: tuple[float, float] = _UNBOUNDED
+
+
+_HEADS: dict[str, Head] = {
+    "Heteroscedastic()": Heteroscedastic(),
+    "StudentT()": StudentT(),
+    "Gamma()": Gamma(),
+    "LogNormal()": LogNormal(),
+    "Proportions()": Proportions(),
+    "NegativeBinomial()": NegativeBinomial(),
+}
+_HEADS |= {f"ZeroInflated({name})": ZeroInflated(head) for name, head in list(_HEADS.items())[2:]}
+_MEASURES = ("Heteroscedastic()", "StudentT()")
+
+
+def choose_head(
+    y: Any, rows: Batch, expand: Callable[[Tensor], Tensor], flexible: bool, had_gaps: bool
+) -> Head:
+    """The head for these training rows, with a notice of it.
+
+    `rows` has the per-row arguments, and inputs that `expand` turns into ``(row, feature)``.
+    """
+    if ordered_levels(y):
+        notice(
+            "y is an ordered categorical, so it has the Ordinal head. To ignore the order, pass "
+            f"{_argument('Categorical()')}."
+        )
+        return Ordinal()
+    if holds_labels(y):
+        return Categorical()
+    target = Target.of_numbers(y, "none")
+    rows = rows._replace(y=target.read(y).reshape(-1, len(target.names)))
+    rows = rows if rows.weights is None else rows.take(rows.weights > 0)
+    assert rows.y is not None
+    values, integers = rows.y.numpy(), holds_integers(y)
+    binary = _is_binary(values) and rows.y_sd is None and rows.offset is None
+    if rows.trials is not None or (binary and not (integers or had_gaps)):
+        notice(
+            "y is read as successes in trials, with the Binomial head. For classes, pass "
+            f"{_argument('Categorical()')}."
+        )
+        return Binomial()
+    if _is_binary(values) and (binary or integers):
+        return _binary()
+    sums_to_one = np.allclose(values.sum(1), 1, rtol=0, atol=0.011) and len(values) >= _LEAST_ROWS
+    if sums_to_one and ((values > 0) & (values < 1)).all() and rows.y_sd is None is rows.offset:
+        return _announced([_Choice("Proportions()", "shares of a whole")], "", False)
+    choices = [_choose(rows, column, expand, flexible) for column in range(len(target.names))]
+    # Several targets share one head, and extra zeros are for one target.
+    if len(choices) > 1 and (len(set(choices)) > 1 or choices[0].name[0] in "ZP"):
+        choices = [_measurements(_bounds(column)) for column in values.T]
+    if (values % 1 != 0).any():
+        return _announced(choices, "", False)
+    distinct, counts = np.unique(values, return_counts=True)
+    # Counts thin out towards their largest value, and class codes do not.
+    codes = len(distinct) <= _MOST_CODES and distinct.tolist() == list(range(len(distinct)))
+    others = (
+        f" It holds integers: for classes, pass {_argument('Categorical()')}; for ordered ones, "
+        f"{_argument('Ordinal()')}; for counts, {_argument('Poisson()', 'NegativeBinomial()')}."
+    )
+    return _announced(choices, others, integers and codes and 3 * counts[-1] > counts.mean())
+
+
+def _announced(choices: list[_Choice], others: str, doubtful: bool) -> Head:
+    name, reading = choices[0].name, choices[0].reading
+    lower, upper = zip(*(choice.bounds for choice in choices), strict=True)
+    bounded = bool(np.isfinite([lower, upper]).any())
+    if name == _MEASURES[0] and not (bounded or others):
+        return Heteroscedastic()
+    limits = "from 0 to 1" if np.isfinite(upper).all() else "at 0 or above"
+    limits = limits if len(set(lower)) == 1 == len(set(upper)) else "in each column's range"
+    plain = name == _MEASURES[0] and not bounded
+    (warn if doubtful else notice)(
+        f"y is read as {reading}, with the {name.replace('()', '')} head"
+        f"{f', and predictions are kept {limits}' * bounded}."
+        f"{f' For plain Gaussian errors, pass {_argument(_MEASURES[0])}.' * (not plain)}{others}"
+    )
+    return Bounded(_HEADS[name], lower, upper) if bounded else _HEADS[name]
+
+
+def _measurements(bounds: tuple[float, float], heavy: bool = False) -> _Choice:
+    return _Choice(_MEASURES[heavy], "measurements" + " with outliers" * heavy, bounds)
+
+
+def _bounds(y: np.ndarray) -> tuple[float, float]:
+    """0 and 1, where the values keep within them and come near them."""
+    tame = y[~wild_cells(y)]
+    reach = _NEAR * tame.std()
+    # A bounded head works in the user's units, which must suit float32.
+    if len(y) < _LEAST_ROWS or y.min() < 0 or not 1e-12 < reach < 1e12:
+        return _UNBOUNDED
+    share = y.max() <= 1 and tame.max() + reach > 1
+    return 0.0 if share or tame.min() < reach else -math.inf, 1.0 if share else math.inf
+
+
+def _choose(
+    rows: Batch, column: int, expand: Callable[[Tensor], Tensor], flexible: bool
+) -> _Choice:
+    assert rows.y is not None
+    y, offset = rows.y[:, column].numpy(), rows.offset
+    if offset is not None:
+        offset = offset if offset.ndim == 1 else offset[:, column]
+    bounds, least, middle = _bounds(y), y.min(), np.median(y)
+    if rows.y_sd is not None:  # Only Gaussian errors add up with it. They may also pass a bound.
+        return _measurements(bounds if bounds[0] < least <= y.max() < bounds[1] else _UNBOUNDED)
+    counts = least >= 0 and not (y % 1).any() and middle < _LARGEST_COUNTS and y.max() > least
+    counts = counts and (offset is None or offset.abs().max() < 25)
+    as_counts = _Choice("NegativeBinomial()", "counts")
+    usable = np.flatnonzero(np.ones(len(y)) if rows.censored is None else rows.censored == 0)
+    if len(usable) < _LEAST_ROWS or np.ptp(y[usable]) == 0 or abs(y).max() > 1e100:
+        return as_counts if counts and least < 3 else _measurements(bounds)
+
+    # A random sample, in which the wild rows are sure to be.
+    keys = np.random.default_rng(0).random(len(usable)) - wild_cells(y[usable]) / 2
+    tried = np.sort(usable[keys.argsort()[:_MOST_ROWS]])
+    x = expand(rows.x[tried]).double().numpy()
+    trial = Trial(x, y[tried], bounds, flexible, 0.0 if offset is None else offset[tried].numpy())
+    measurement = _measurements(bounds)
+    scores = {measurement: trial.measurement(heavy=False)[0]}
+    heavy, df = trial.measurement(heavy=True)
+    # The trial's own misfit makes tails look somewhat heavier than they are.
+    if trial.wild.any() or (df < _HEAVY_DF and clearly_better(heavy, scores[measurement])):
+        measurement = _measurements(bounds, heavy=True)
+        scores = {measurement: heavy}
+    plainest = measurement
+    if counts:
+        scores[as_counts] = trial.count(inflated=False)
+        if least == 0 and clearly_better(extra := trial.count(inflated=True), scores[as_counts]):
+            del scores[as_counts]
+            as_counts = _Choice("ZeroInflated(NegativeBinomial())", "counts with extra zeros")
+            scores[as_counts] = extra
+        plainest = as_counts if middle < _SURE_COUNTS else plainest
+    if least >= 0 and offset is None and not (counts and middle < _SURE_COUNTS and least == 0):
+        names = ["Gamma", "LogNormal"] if bounds[1] > 1 else ["Proportions"] * bool(y.max() < 1)
+        for name in names if least > 0 or bounds[0] == 0 else ():
+            reading = "shares" if name == "Proportions" else "positive amounts"
+            choice = _Choice(f"{name}()", reading)
+            if least == 0:
+                choice = _Choice(f"ZeroInflated({name}())", f"zeros and {reading}")
+            scores[choice] = trial.amount(name)
+    better = [choice for choice in scores if clearly_better(scores[choice], scores[plainest])]
+    return max(better, key=lambda choice: scores[choice].sum(), default=plainest)
+
+
+def mention_wild_targets(y: Any, head: Head, rows: Batch) -> None:
+    """Name each column's wild cells, with what the bound `head` does about them."""
+    assert rows.y is not None
+    outcome = (
+        "The head's heavy tails allow for it."
+        if head.robust
+        else f"It may widen every interval, which {_argument('StudentT()')} would prevent."
+    )
+    index, weights = as_frame(y, "y").index, None if rows.weights is None else rows.weights.numpy()
+    for name, values in zip(head.target.names, rows.y.reshape(len(index), -1).T, strict=True):
+        what = "y" if name == "y" else f"The target {name!r}"
+        mention_wild(values.numpy(), what, index, weights, outcome)
+
+
+def measured(
+    component: Component, target: Target, y_sd: Tensor | None, offset: Tensor | None
+) -> Component:
+    """y plus an offset and a Gaussian error, for a head that was fitted with neither.
+
+    With an error, each draw is the Gaussian with the sum's mean and variance. So it is for a count
+    whose offset is no whole number.
+    """
+    columns, zero = Columns(target), torch.zeros((), dtype=torch.float64)
+    error, shift = (zero if v is None else columns.on_model_scale(v, zero) for v in (y_sd, offset))
+    if not error.any() and not (component.discrete and (shift % 1).any()):
+        return Rescaled(component, shift, zero + 1) if shift.any() else component
+    sd = (component.total_var() + error**2).sqrt()
+    return FromDistribution(columns.joint(dist.Normal(component.mean() + shift, sd)))

@@ -10,10 +10,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.handlers import unwrapped
 from pyrouq.core.settings import require_one_of, require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
-from pyrouq.errors import InputError
+from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.heads.head import Head
 from pyrouq.protocols import Component, FromDistribution
 
@@ -28,18 +29,26 @@ class _Normal(Head):
     @abstractmethod
     def mean_and_sd(self, outputs: Tensor) -> tuple[Tensor, Tensor]: ...
 
-    def measured(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The mean and sd, with the rows' offset and measurement error."""
-        mean, sd = self.mean_and_sd(self._columns.add_offset(outputs, batch))
-        if batch.y_sd is not None:
-            sd = torch.sqrt(sd**2 + self._columns.on_model_scale(batch.y_sd, sd) ** 2)
-        return mean, sd
-
     def distribution(self, outputs: Tensor) -> Any:
         return self._columns.joint(dist.Normal(*self.mean_and_sd(outputs)))
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
-        return FromDistribution(self._columns.joint(dist.Normal(*self.measured(outputs, batch))))
+        fn = self.distribution(self._columns.add_offset(outputs, batch))
+        if batch.y_sd is None:
+            return FromDistribution(fn)
+        normal = self._normal(fn, "y_sd=")
+        error = self._columns.on_model_scale(batch.y_sd, normal.scale)
+        measured = dist.Normal(normal.loc, torch.sqrt(normal.scale**2 + error**2))
+        return FromDistribution(self._columns.joint(measured))
+
+    def _normal(self, fn: Any, needed_by: str) -> Any:
+        """`fn` as a Normal, which a subclass's `distribution` need not be."""
+        if not isinstance(normal := unwrapped(fn), torch.distributions.Normal):
+            raise UnsupportedError(
+                f"{needed_by} needs a Normal distribution, and the {type(self).__name__} head "
+                f"gives a {type(normal).__name__}. Drop it."
+            )
+        return normal
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +84,10 @@ class Gaussian(_Normal, stored_as="heads.Gaussian"):
         elif getattr(self.noise_sd.support, "lower_bound", -1) < 0:
             raise InputError("The prior on noise_sd allows values below 0: try HalfNormal(1.0).")
 
-    def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
-        left = y if offset is None else y - self._columns.like_y(offset)
-        spread = (1.0,) if standardize else Target.of_numbers(left).scale
-        return replace(super().centred(y, offset, standardize), spread=spread)
+    def centred(self, rows: Batch, standardize: bool) -> Self:
+        left = Target.of_numbers(self._columns.less_offset(rows), weights=rows.weights)
+        spread = (1.0,) if standardize else left.scale
+        return replace(super().centred(rows, standardize), spread=spread)
 
     @property
     def n_outputs(self) -> int:
@@ -167,13 +176,15 @@ class Heteroscedastic(_Normal, stored_as="heads.Heteroscedastic"):
         return mean, self._columns.noise_sd(raw_sd)
 
     def observe(self, outputs: Tensor, batch: Batch) -> None:
-        mean, sd = self.measured(outputs, batch)
-        if self.beta or self.faithful:
-            weight = sd.detach() ** (2 if self.faithful else 2 * self.beta)
-            # Unnormalised, a small σ would shrink the data's pull against the prior's.
-            weight = weight / weight.mean(-2 if self.n_targets > 1 else -1, keepdim=True)
-            mean = _with_gradient_times(weight, mean)
-            sd = sd if self.faithful else _with_gradient_times(weight, sd)
+        if not (self.beta or self.faithful):
+            return super().observe(outputs, batch)
+        normal = self._normal(self.component(outputs, batch).distribution(), "beta= or faithful=")
+        mean, sd = normal.loc, normal.scale
+        weight = sd.detach() ** (2 if self.faithful else 2 * self.beta)
+        # Unnormalised, a small σ would shrink the data's pull against the prior's.
+        weight = weight / weight.mean(-2 if self.n_targets > 1 else -1, keepdim=True)
+        mean = _with_gradient_times(weight, mean)
+        sd = sd if self.faithful else _with_gradient_times(weight, sd)
         pyro.sample("y", self._columns.joint(dist.Normal(mean, sd)), obs=batch.y)
 
 

@@ -23,6 +23,7 @@ from pyrouq.protocols import Component, FromDistribution
 _WHO_TAKES = {
     "y_sd": "Gaussian, Heteroscedastic, MultivariateGaussian or Mixture",
     "offset": "Poisson, NegativeBinomial, Bernoulli, Gaussian or another head with a location",
+    "trials": "Binomial",
 }
 
 
@@ -36,12 +37,12 @@ class Head(ABC, Storable):
     Examples
     --------
     >>> import pyro.distributions as dist, torch
-    >>> class Gamma(Head):
+    >>> class Lifetime(Head):
     ...     n_outputs = 2
     ...     def distribution(self, outputs):
     ...         shape, rate = (torch.nn.functional.softplus(outputs) + 1e-6).unbind(-1)
-    ...         return dist.Gamma(shape, rate)
-    >>> Gamma().bind([1.0, 7.0]).target.scale
+    ...         return dist.Weibull(1 / rate, shape)
+    >>> Lifetime().bind([1.0, 7.0]).target.scale
     (5.0,)
     """
 
@@ -51,7 +52,10 @@ class Head(ABC, Storable):
     """How y is standardised: "affine", "scale" or "none". By default, as its support allows."""
 
     takes: ClassVar[tuple[str, ...]] = ()
-    """Which of "y_sd" and "offset" the head honours. The others are refused."""
+    """Which of "y_sd", "offset" and "trials" the head honours. The others are refused."""
+
+    robust: ClassVar[bool] = False
+    """True where the likelihood shrugs off a wild y, which then must not set the scale either."""
 
     has_symmetries: ClassVar[bool] = False
     """True where different outputs give one distribution, as a mixture's labels do."""
@@ -89,15 +93,21 @@ class Head(ABC, Storable):
         scaling = (self.scaling or _scaling_for(support)) if standardize else "none"
         return replace(self, target=Target.of_numbers(y, scaling))
 
-    def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
-        """A bound copy for which outputs of 0 suit `y`, both it and `offset` in the user's units.
+    def centred(self, rows: Batch, standardize: bool) -> Self:
+        """A bound copy for which outputs of 0 suit the training `rows`, in the user's units.
 
-        With an offset, it is what the offset leaves over that is standardised.
+        Weights are counted. With an offset, it is what that leaves over that is standardised.
         """
-        if offset is None or not standardize or self.scaling != "affine":
+        if not standardize or self.target.classes:
             return self
-        left = Target.of_numbers(y - self._columns.like_y(offset))
+        scaling = self.scaling or _scaling_for(example_distribution(self).support)
+        values = self._columns.less_offset(rows) if self.scaling == "affine" else rows.y
+        left = Target.of_numbers(values, scaling, rows.weights, self.robust)
         return replace(self, target=replace(self.target, loc=left.loc, scale=left.scale))
+
+    def restrained(self, rows: Batch) -> Self:
+        """A centred copy for a net, whose outputs may be far out where the `rows` are few."""
+        return self
 
     @property
     def n_targets(self) -> int:
@@ -154,8 +164,14 @@ class Head(ABC, Storable):
                 "head" + ": uq.heads.Gaussian() needs only the mean" * only_means + "."
             )
 
+    def is_capped(self, outputs: Tensor) -> bool:
+        """Whether any of these outputs is so large that `distribution` cuts it off."""
+        return False
+
     def check_per_row(self, batch: Batch) -> None:
-        """Refuse a `y_sd` or an `offset` that the head would not honour."""
+        """Refuse a per-row argument that the head would not honour."""
+        if batch.censored is not None and (self.target.classes or self.n_targets > 1):
+            raise UnsupportedError("censored= needs y to be one column of numbers. Drop it.")
         for name, others in _WHO_TAKES.items():
             if (value := getattr(batch, name)) is None:
                 continue
@@ -197,7 +213,7 @@ def _scaling_for(support: Any) -> Scaling:
 def _require_in_support(support: Any, values: Tensor, y: Any, head: str) -> None:
     """Refuse the first row of `values` outside the support, naming it as `y` does."""
     words = {
-        constraints.positive: "numbers above 0. Shift y, or use Heteroscedastic",
+        constraints.positive: "numbers above 0. For zeros, put it in uq.heads.ZeroInflated(...)",
         constraints.nonnegative_integer: "counts: 0, 1, 2, ... For rates, pass the counts and "
         "offset=log(exposure)",
     }

@@ -11,15 +11,16 @@ from torch import Tensor
 from pyrouq.core.handlers import unwrapped
 from pyrouq.core.settings import require_positive
 from pyrouq.data.batch import Batch
-from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.heads.head import Head, example_distribution
+from pyrouq.errors import UnsupportedError
+from pyrouq.heads.head import example_distribution
+from pyrouq.heads.wrapper import Wrapper
 from pyrouq.protocols import Component
 
 _TERMS = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Penalized(Head, stored_as="heads.Penalized"):
+class Penalized(Wrapper, stored_as="heads.Penalized"):
     """Another head, trained with a penalty against miscalibration.
 
     For numbers it is the Cramér-von Mises distance of the batch's F(y) from uniform. For classes it
@@ -42,12 +43,10 @@ class Penalized(Head, stored_as="heads.Penalized"):
     0.3
     """
 
-    head: Head
     strength: float | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.head, Head):
-            raise InputError(f"head={self.head!r}: give a head, such as uq.heads.Categorical().")
+        super().__post_init__()
         if self.strength is not None:
             require_positive(self, "strength")
 
@@ -67,7 +66,7 @@ class Penalized(Head, stored_as="heads.Penalized"):
         return 2 * torch.stack(terms).square().sum()
 
     def bind(self, y: Any, standardize: bool = True) -> Self:
-        bound = self._around(self.head.bind(y, standardize))
+        bound = super().bind(y, standardize)
         if bound.target.classes:
             return replace(bound, strength=self.strength or 0.3)
         fn = unwrapped(example_distribution(bound.head))
@@ -83,41 +82,3 @@ class Penalized(Head, stored_as="heads.Penalized"):
     @property
     def not_a_likelihood(self) -> str:
         return "the calibration penalty is no density of y"
-
-    # The rest is the inner head's.
-
-    def _around(self, head: Head) -> Self:
-        return replace(self, head=head, target=head.target)
-
-    def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
-        return self._around(self.head.centred(y, offset, standardize))
-
-    @property
-    def n_outputs(self) -> int:
-        return self.head.n_outputs
-
-    @property
-    def n_leading(self) -> int | None:
-        return self.head.n_leading
-
-    @property
-    def has_symmetries(self) -> bool:  # type: ignore[override]
-        return self.head.has_symmetries
-
-    def distribution(self, outputs: Tensor) -> Any:
-        return self.head.distribution(outputs)
-
-    def extend(self, outputs: Tensor) -> Tensor:
-        return self.head.extend(outputs)
-
-    def own_outputs(self) -> Tensor | None:
-        return self.head.own_outputs()
-
-    def component(self, outputs: Tensor, batch: Batch) -> Component:
-        return self.head.component(outputs, batch)
-
-    def check_outputs(self, outputs: Tensor) -> None:
-        self.head.check_outputs(outputs)
-
-    def check_per_row(self, batch: Batch) -> None:
-        self.head.check_per_row(batch)

@@ -43,6 +43,7 @@ class Quantile(Head, stored_as="heads.Quantile"):
 
     scaling = "affine"
     takes = ("offset",)
+    robust = True
 
     def __post_init__(self) -> None:
         given = list(self.levels) if hasattr(self.levels, "__iter__") else []

@@ -1,8 +1,7 @@
-"""Heads for noise that is not Gaussian: heavy tails, and positive targets."""
+"""Heads for noise with heavier tails than a Gaussian's."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -10,10 +9,8 @@ import torch
 from torch import Tensor
 
 from pyrouq.core.settings import require_positive
-from pyrouq.data.batch import Batch
-from pyrouq.data.target import Target
+from pyrouq.heads import families
 from pyrouq.heads.head import Head
-from pyrouq.protocols import Component, FromDistribution
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +35,7 @@ class StudentT(Head, stored_as="heads.StudentT"):
 
     scaling = "affine"
     takes = ("offset",)
+    robust = True
 
     def __post_init__(self) -> None:
         require_positive(self, "df")
@@ -56,53 +54,36 @@ class StudentT(Head, stored_as="heads.StudentT"):
         location, raw_scale, *own = self._columns.split(outputs)
         # Past e⁷ the tails are Gaussian, and the normaliser is lost to rounding.
         df = 2 + own[0].clamp(-7, 7).exp() if own else torch.full_like(location, self.df or 0)
-        return self._columns.joint(dist.StudentT(df, location, self._columns.noise_sd(raw_scale)))
+        fn = families.StudentT(df, location, self._columns.noise_sd(raw_scale))
+        return self._columns.joint(fn)
 
 
 @dataclass(frozen=True, eq=False)
-class LogNormal(Head, stored_as="heads.LogNormal"):
-    """log y ~ Normal(μ(x), σ(x)), for positive targets whose errors are in proportion.
+class Laplace(Head, stored_as="heads.Laplace"):
+    """y ~ Laplace(μ(x), b), with one b for all rows: the absolute loss, so μ is the median.
 
-    It needs two outputs for each target. It is log y that is standardised, and an `offset` is
-    added to it.
+    It needs one output for each target. The site ``noise_scale``, b, is HalfNormal(1) on the
+    standardised scale, and the noise sd is √2 b.
 
     Examples
     --------
-    >>> LogNormal().bind([0.1, 3.0, 900.0]).n_outputs
-    2
+    >>> Laplace().bind([0.1, 0.3, 9.0]).n_outputs
+    1
     """
 
-    of_log: Target = field(default=Target(), kw_only=True, repr=False)
-
-    scaling = "scale"
+    scaling = "affine"
     takes = ("offset",)
-
-    def centred(self, y: Tensor, offset: Tensor | None, standardize: bool) -> Self:
-        columns = self._columns
-        logs = (y / columns.unit).log() - (0 if offset is None else columns.like_y(offset))
-        return replace(self, of_log=Target.of_numbers(logs)) if standardize else self
 
     @property
     def n_outputs(self) -> int:
-        return 2 * self.n_targets
+        return self.n_targets
 
-    @cached_property
-    def _constants(self) -> tuple[Tensor, ...]:
-        loc, scale, step = (
-            Target.column_tensor(values)
-            for values in (self.of_log.loc, self.of_log.scale, self.target.resolution)
-        )
-        return loc, scale, step / self._columns.unit / 12**0.5
-
-    def component(self, outputs: Tensor, batch: Batch) -> Component:
-        outputs = self._columns.add_offset(outputs, batch, unit=self._constants[1])
-        return FromDistribution(self.distribution(outputs))
+    def own_outputs(self) -> Tensor:
+        prior = dist.HalfNormal(1.0).expand([self.n_targets]).to_event(1)
+        return pyro.sample("noise_scale", prior).log()
 
     def distribution(self, outputs: Tensor) -> Any:
-        raw_mean, raw_sd = self._columns.split(outputs)
-        loc, scale, rounding = (t.to(outputs.dtype) for t in self._constants)
-        mean = (loc + scale * raw_mean).clamp(-70, 70)
-        # The rounding error is relative on the log scale.
-        floor = (rounding * (-mean).exp()).clamp(1e-5, 0.3)
-        sd = scale * self._columns.noise_sd(raw_sd, floor / scale)
-        return self._columns.joint(dist.LogNormal(mean, sd.clamp_max(10)))
+        location, log_scale = self._columns.split(outputs)
+        floor = self._columns.noise_floor.to(outputs.dtype)
+        scale = torch.sqrt((2 * log_scale.clamp(-30, 30)).exp() + floor**2 / 2)
+        return self._columns.joint(dist.Laplace(location, scale))

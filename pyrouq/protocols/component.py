@@ -210,7 +210,27 @@ def marginal_cdf(fn: Any, y: Tensor) -> Tensor:
         return torch.special.erfc(((fn.loc - y) / fn.scale).mul_(0.5**0.5)).mul_(0.5)
     lower = getattr(fn.support, "lower_bound", -torch.inf)
     upper = getattr(fn.support, "upper_bound", torch.inf)
-    return fn.cdf(y).where(y > lower, 0.0).where(y < upper, 1.0)
+    return fn.cdf(y).where(y >= lower, 0.0).where(y < upper, 1.0)
+
+
+def just_below(y: Tensor) -> Tensor:
+    """A float under y, and far enough from 0 that a change of units cannot round it to 0."""
+    return y.nextafter(y - 1 - y.abs()).minimum(y - 1e-200)
+
+
+def cdf_below(component: Component, y: Tensor) -> Tensor:
+    """P(Y < y), which is less than the cdf for a count, and at a bound that has a probability."""
+    return component.cdf(y - 1 if component.discrete else just_below(y))
+
+
+def censored_log_prob(component: Component, y: Tensor, censored: Tensor | None) -> Tensor:
+    """``(draw, row)``: the log density, or for a censored row the log probability of its tail."""
+    exact = component.log_prob(y)
+    if censored is None or not censored.any():
+        return exact
+    tail = cdf_below(component, y).where(censored < 0, 1 - component.cdf(y))
+    # A cdf within 1e-16 of 1 has no digits left, and must not make a possible row impossible.
+    return exact.where(censored == 0, tail.clamp_min(1e-300).log().maximum(exact.clamp_max(-37)))
 
 
 class Composite(Component, ABC):

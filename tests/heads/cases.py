@@ -9,6 +9,7 @@ import pyro.distributions as dist
 import torch
 
 from pyrouq import heads
+from pyrouq.heads.atoms import Bounded
 
 rng = np.random.default_rng(0)
 N = 40
@@ -20,6 +21,7 @@ COUNTS = rng.poisson(6 * np.exp(0.3 * X))
 LABELS = np.array(["ant", "bee", "cat"])[np.digitize(X[:, 0] + rng.normal(size=N), [-0.6, 0.6])]
 SHARES = rng.dirichlet([6, 9, 12], N)
 VOTES = pd.DataFrame(rng.multinomial(5, SHARES), columns=["ant", "bee", "cat"])
+SOME = np.where(np.arange(N) % 3, 1, 0)
 
 
 class Gamma(heads.Head):
@@ -47,6 +49,11 @@ CASES = {
     "Heteroscedastic": Case(heads.Heteroscedastic(), REAL),
     "StudentT": Case(heads.StudentT(), REAL),
     "LogNormal": Case(heads.LogNormal(), POSITIVE),
+    "Laplace": Case(heads.Laplace(), REAL),
+    "Gamma": Case(heads.Gamma(), POSITIVE),
+    "ZeroInflated": Case(heads.ZeroInflated(heads.Poisson()), COUNTS[:, 0] * SOME),
+    "Binomial": Case(heads.Binomial(trials=30), COUNTS[:, 0]),
+    "Ordinal": Case(heads.Ordinal(["cat", "bee", "ant"]), LABELS),
     "Poisson": Case(heads.Poisson(), COUNTS[:, 0]),
     "NegativeBinomial": Case(heads.NegativeBinomial(), COUNTS[:, 0]),
     "MultivariateGaussian": Case(heads.MultivariateGaussian(), PAIR),
@@ -74,6 +81,13 @@ VARIANTS = {
     "two-Heteroscedastic": Case(heads.Heteroscedastic(), PAIR),
     "two-StudentT": Case(heads.StudentT(df=12), PAIR),
     "two-LogNormal": Case(heads.LogNormal(), np.stack([POSITIVE, SHARES[:, 0]], 1)),
+    "two-Gamma": Case(heads.Gamma(), np.stack([POSITIVE, SHARES[:, 0]], 1)),
+    "two-Binomial": Case(heads.Binomial(trials=30), COUNTS),
+    "two-levels": Case(heads.Ordinal(), LABELS == "cat"),
+    "zeros-and-amounts": Case(heads.ZeroInflated(heads.Gamma()), POSITIVE * SOME),
+    "zeros-and-shares": Case(heads.ZeroInflated(heads.Proportions()), SHARES[:, 0] * SOME),
+    "bounded": Case(Bounded(heads.Heteroscedastic(), (0,), (1,)), (0.5 + X[:, 0] / 3).clip(0, 1)),
+    "bounded-tails": Case(Bounded(heads.StudentT(df=12)), POSITIVE),
     "two-Poisson": Case(heads.Poisson(), COUNTS),
     "two-NegativeBinomial": Case(heads.NegativeBinomial(), COUNTS),
     "two-Mixture": Case(heads.Mixture(2), PAIR),

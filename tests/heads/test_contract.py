@@ -86,7 +86,7 @@ def check_classes(fit, pred, case):
 
 
 def check_numbers(fit, pred, case):
-    discrete = isinstance(case.head, uq.heads.Poisson | uq.heads.NegativeBinomial)
+    discrete = pred.chunks.first.component.discrete
     samples = pred.sample(SAMPLES, seed=0).values
     for q in (0.05, 0.5, 0.95):
         quantile = pred.quantile(q).values
@@ -94,7 +94,8 @@ def check_numbers(fit, pred, case):
         if discrete:
             assert (pred.cdf(quantile - 1) < q).all() and (at >= q).all()
         else:
-            assert np.allclose(at, q, atol=1e-6)
+            assert (pred.cdf(quantile - 1e-12) < q + 1e-6).all() and (at > q - 1e-6).all()
+            assert np.allclose(at, q, atol=1e-6) or np.isin(quantile, (0, 1)).any()
         seen = (samples <= quantile).mean(0)
         assert (np.abs(seen - at) < 5 * np.sqrt(at * (1 - at) / SAMPLES) + 1e-4).all()
     if "density" in case.lacks:
@@ -111,6 +112,10 @@ def total_mass(fit, pred, case, discrete):
     edge = np.geomspace(1e-4, 0.05, 8)
     ends = pred.quantile(np.r_[edge, 0.25, 0.5, 0.75, 1 - edge[::-1]]).values[:, 0]
     ends = ends.reshape(len(ends), -1)[:, :2].T
+    # A bound that the values reach has a probability of its own, beside the density.
+    atoms = [] if discrete else [v for v in (0, 1) if (np.asarray(case.y) == v).any()]
+    if atoms:
+        ends = ends.clip(1e-9, 1 - 1e-9 if 1 in atoms else None)
     if discrete:
         axes = [np.arange(column[-1] + 1) for column in ends]
     else:
@@ -123,7 +128,7 @@ def total_mass(fit, pred, case, discrete):
     density = density.reshape([len(axis) for axis in axes])
     for axis in reversed(axes):
         density = density.sum(-1) if discrete else integrate.trapezoid(density, axis)
-    return density
+    return density + sum(np.exp(pred.log_prob(value).values[0]) for value in atoms)
 
 
 def check_split(pred, case):

@@ -147,10 +147,16 @@ def test_per_row_arguments_are_honoured_or_refused(name, argument):
         return
     plain, given = component(bound), component(bound, **{argument: values})
     column = torch.tensor(values)[:, None] if bound.head.n_targets > 1 else torch.tensor(values)
-    if argument == "y_sd":
+    if name.startswith("bounded"):  # They act on the value before it is clipped.
+        before, after = plain.fn.fn, given.fn.fn
+        moved = after.variance - before.variance if argument == "y_sd" else after.loc - before.loc
+        assert np.allclose(moved, column ** (1 + (argument == "y_sd")), rtol=1e-4)
+    elif argument == "y_sd":
         assert np.allclose(given.aleatoric_var() - plain.aleatoric_var(), column**2, rtol=1e-4)
     elif bound.target.classes:
-        assert np.allclose(given.probs()[..., 1].logit() - plain.probs()[..., 1].logit(), column)
+        assert np.allclose(given.probs()[..., -1].logit() - plain.probs()[..., -1].logit(), column)
+    elif "Binomial" in name and "Negative" not in name:
+        assert np.allclose((given.mean() / 30).logit() - (plain.mean() / 30).logit(), column)
     elif "mean" in case.lacks:
         moved = given.parameters()["quantile"] - plain.parameters()["quantile"]
         assert np.allclose(moved, column[..., None])

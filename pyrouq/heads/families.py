@@ -1,0 +1,59 @@
+"""Pyro's distributions, where a head needs more speed or range than they have.
+
+A log gamma function and its derivative cost more than a small net's whole row, and in float32 they
+lose the digits that matter. Stirling's series has neither fault.
+"""
+
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_EXACT_COUNTS = 1e15
+
+
+def stirling_error(k: Tensor) -> Tensor:
+    """log Γ(k) − ((k − ½) log k − k + ½ log 2π), to 1e-6 in float32 and 1e-7 in float64."""
+    if k.dtype == torch.float64:
+        return k.lgamma() - (k - 0.5) * k.log() + k - _HALF_LOG_TWO_PI
+    # The series is for k + 3, and the recurrence of Γ leads back from there.
+    t = 1 / (k + 3)
+    series = t * (1 / 12 - t**2 * (1 / 360 - t**2 / 1260))
+    return series + (k + 0.5) * (3 / k).log1p() - 3 - ((1 - t) * (1 - 2 * t)).log()
+
+
+class Gamma(dist.Gamma):
+    support = dist.constraints.positive
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        k = self.concentration
+        ratio = value * self.rate / k
+        normaliser = 0.5 * k.log() - _HALF_LOG_TWO_PI - stirling_error(k)
+        return k * (ratio.log() - (ratio - 1)) - value.log() + normaliser
+
+
+class StudentT(dist.StudentT):
+    def log_prob(self, value: Tensor) -> Tensor:
+        half, z = self.df / 2, (value - self.loc) / self.scale
+        errors = stirling_error(half + 0.5) - stirling_error(half)
+        normaliser = half * (0.5 / half).log1p() - 0.5 + errors - _HALF_LOG_TWO_PI
+        return normaliser - self.scale.log() - (half + 0.5) * (z**2 / self.df).log1p()
+
+
+class Poisson(dist.Poisson):
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return _poisson(self.rate.detach().expand(self._extended_shape(sample_shape)))
+
+
+class NegativeBinomial(dist.NegativeBinomial):
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        rate = dist.Gamma(self.total_count, (-self.logits).exp(), validate_args=False)
+        return _poisson(rate.sample(sample_shape))
+
+
+def _poisson(rate: Tensor) -> Tensor:
+    """Torch's counts overflow. Long before that, the noise is negligible beside the rate."""
+    return torch.poisson(rate.clamp_max(_EXACT_COUNTS)).where(rate < _EXACT_COUNTS, rate.round())
