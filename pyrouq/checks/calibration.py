@@ -30,13 +30,20 @@ _GRID = (0.01, *(np.arange(1, 20) / 20).tolist(), 0.99)
 
 
 def pit(
-    pred: Prediction, y: Any, *, output: str | None = None, alpha: float = ALPHA, seed: int = 0
+    pred: Prediction,
+    y: Any,
+    *,
+    output: str | None = None,
+    alpha: float = ALPHA,
+    seed: int = 0,
+    censored: Any = None,
 ) -> Check:
     """Is F(y) uniform over held-out rows? This sees bias as well as the wrong width.
 
     The probability integral transform (Dawid 1984) is randomised for counts and classes, by
     `seed`. `output` names the target where there are several, and `alpha` is the chance of
-    failing a correct model. ``details["values"]`` has each row's F(y).
+    failing a correct model. ``details["values"]`` has each row's F(y). A row that is `censored`,
+    as in `uq.fit`, gets a random place within its tail.
 
     Examples
     --------
@@ -44,7 +51,7 @@ def pit(
     >>> [pit(Prediction.from_gaussians(0 * y + bias, 1), y).ok for bias in (0, 1)]
     [True, False]
     """
-    return _uniformity("pit", uniforms(pred, y, output, seed), alpha)
+    return _uniformity("pit", uniforms(pred, y, output, seed, censored), alpha)
 
 
 def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: int = 0) -> Check:
@@ -71,23 +78,34 @@ def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: 
         raise UnsupportedError("LOO-PIT needs one separate target a row. Use held-out rows.")
     loo, jitter = leave_one_out(fit), jitter_for(y, seed)
     weights = torch.from_numpy(np.exp(loo.log_weights).T.copy())
+    with loo.draws.running():
+        censored = bound.censoring(bound.batch)
+    rows = (y, jitter, weights) + (() if censored is None else (censored,))
 
-    def weighted(component: Any, y: Tensor, jitter: Tensor, weights: Tensor) -> Tensor:
-        cdf = torch.atleast_3d(jittered_cdf(component, y, jitter))[..., column]
+    def weighted(
+        component: Any, y: Tensor, jitter: Tensor, weights: Tensor, *censored: Tensor
+    ) -> Tensor:
+        cdf = torch.atleast_3d(jittered_cdf(component, y, jitter, *censored))[..., column]
         return (weights * cdf.T).sum(1)
 
     if isinstance(bound, Conditioned):
         with loo.draws.running():
-            u = weighted(bound.left_out(loo.draws.values), y, jitter, weights)
+            u = weighted(bound.left_out(loo.draws.values), *rows)
     else:
         chunks = loo.draws.prediction(bound.batch, bound.index).chunks
-        u = chunks.map(lambda m, *rest: weighted(m.component, *rest), y, jitter, weights)
+        u = chunks.map(lambda m, *rest: weighted(m.component, *rest), *rows)
     loo.doubt("this fit")
     return _uniformity("loo_pit", u.numpy(), alpha, pareto_k=loo.pareto_k)
 
 
 def coverage(
-    pred: Prediction, y: Any, *, output: str | None = None, alpha: float = ALPHA, seed: int = 0
+    pred: Prediction,
+    y: Any,
+    *,
+    output: str | None = None,
+    alpha: float = ALPHA,
+    seed: int = 0,
+    censored: Any = None,
 ) -> Check:
     """Do central intervals of every level hold that share of held-out targets?
 
@@ -101,7 +119,7 @@ def coverage(
     'Intervals are too narrow'
     """
     _needs_numbers(pred, "coverage")
-    depth = np.abs(2 * uniforms(pred, y, output, seed) - 1)
+    depth = np.abs(2 * uniforms(pred, y, output, seed, censored) - 1)
     least, most = pred.chunks.first.component.quantile_range
     levels = tuple(v for v in _GRID if v <= 2 * min(0.5 - least, most - 0.5) + 1e-9)
     table, p_value = ecdf_band(depth, check_probability(alpha, "alpha"), levels or (0.5,))
@@ -120,7 +138,13 @@ def coverage(
 
 
 def qq(
-    pred: Prediction, y: Any, *, output: str | None = None, alpha: float = ALPHA, seed: int = 0
+    pred: Prediction,
+    y: Any,
+    *,
+    output: str | None = None,
+    alpha: float = ALPHA,
+    seed: int = 0,
+    censored: Any = None,
 ) -> Check:
     """Are the normalised errors standard normal? This is the check that sees the tails.
 
@@ -135,7 +159,7 @@ def qq(
     False
     """
     _needs_numbers(pred, "qq")
-    u = uniforms(pred, y, output, seed).clip(*special.ndtr([-8, 8]))
+    u = uniforms(pred, y, output, seed, censored).clip(*special.ndtr([-8, 8]))
     table, p_value = order_band(u, check_probability(alpha, "alpha"))
     z = special.ndtri(u)
     message = (
@@ -210,11 +234,13 @@ def output_column(target: Target, output: str | None) -> int:
     return target.names.index(check_choice(output, "output", target.names, "name one target; "))
 
 
-def uniforms(pred: Prediction, y: Any, output: str | None, seed: int) -> np.ndarray:
+def uniforms(
+    pred: Prediction, y: Any, output: str | None, seed: int, censored: Any = None
+) -> np.ndarray:
     """The PIT of one target."""
     values = check_prediction(pred).rows.read(y)
     column = output_column(pred.target, output)
-    return pit_values(pred, values, seed).reshape(len(pred), -1)[:, column]
+    return pit_values(pred.with_censoring(censored), values, seed).reshape(len(pred), -1)[:, column]
 
 
 def _uniformity(name: str, u: np.ndarray, alpha: float, **details: Any) -> Check:

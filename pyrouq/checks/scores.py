@@ -14,7 +14,7 @@ from pyrouq.prediction import Prediction, integrals
 from pyrouq.prediction.decomposition import class_entropy
 from pyrouq.prediction.mixture import Mixture
 from pyrouq.prediction.prediction import check_prediction
-from pyrouq.protocols.component import attempt
+from pyrouq.protocols.component import attempt, cdf_below
 
 Binning = Literal["width", "mass"]
 # Scores that are the root of the mean of their rows' terms.
@@ -52,6 +52,7 @@ def score(
     level: float = 0.9,
     bins: int = 15,
     metrics: Collection[str] | None = None,
+    censored: Any = None,
 ) -> Scores:
     """Score a prediction on rows that the fit did not see.
 
@@ -70,6 +71,10 @@ def score(
     metrics
         The keys to compute, if not all. ``crps`` is by far the slowest. Numbers get ``entropy``,
         the differential entropy, only when it is named here.
+    censored
+        As for `uq.fit`; by default, what the prediction was made with. A censored row's ``nll`` is
+        that of its tail, and it counts as covered by the share of that tail in the interval. Scores
+        that need the exact y are then left out.
 
     Examples
     --------
@@ -77,7 +82,9 @@ def score(
     >>> round(scores["rmse"], 3), scores["coverage_90"], scores.se["coverage_90"]
     (1.414, 0.5, 0.5)
     """
-    return Scores.of(row_terms(pred, y, level, bins, metrics))
+    return Scores.of(
+        row_terms(check_prediction(pred).with_censoring(censored), y, level, bins, metrics)
+    )
 
 
 def row_terms(
@@ -92,6 +99,8 @@ def row_terms(
     level = check_probability(level)
     check_count(bins, "bins")
     rules = _CLASS_RULES if pred.classes else _numeric_rules(level)
+    if (censored := pred.censored_rows(values)) is not None:
+        rules, values = _censored_rules(level), torch.stack([values, censored.double()], -1)
     binned = _BINNED_RULES if pred.classes else {}
     if pred.classes:
         values = _shares(values, len(pred.classes))
@@ -159,6 +168,29 @@ def _numeric_rules(level: float) -> Mapping[str, Callable[[Mixture, Tensor], Ten
         f"pinball_{percent}": pinball,
         "sharpness": lambda m, y: m.sd**2,
         "entropy": lambda m, y: integrals.entropy(m),
+    }
+
+
+def _censored_rules(level: float) -> Mapping[str, Callable[[Mixture, Tensor], Tensor]]:
+    """Each takes ``(row, 2)``: y, and its code."""
+    exact, tail, percent = _numeric_rules(level), (1 - level) / 2, f"{100 * level:g}"
+
+    def coverage(m: Mixture, rows: Tensor) -> Tensor:
+        y, censored = rows.unbind(-1)
+        start = m.cdf(y).where(censored > 0, 0.0)
+        stop = m.average(cdf_below(m.component, y)).where(censored < 0, 1.0)
+        least, most = (
+            m.average(cdf_below(m.component, m.quantile(tail))),
+            m.cdf(m.quantile(1 - tail)),
+        )
+        shared = (stop.minimum(most) - start.maximum(least)).clamp_min(0)
+        inside = exact[f"coverage_{percent}"](m, y).double()
+        return inside.where(censored == 0, shared / (stop - start).clamp_min(1e-300))
+
+    return {
+        "nll": lambda m, rows: -m.log_prob(*rows.unbind(-1)),
+        f"coverage_{percent}": coverage,
+        **{name: exact[name] for name in (f"width_{percent}", "sharpness", "entropy")},
     }
 
 

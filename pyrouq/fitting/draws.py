@@ -119,7 +119,16 @@ class Draws:
 
         sampled = partial(source, outputs=self.outputs, apart=True) if self._unfitted else None
         layout = size is None, size, sampled, executor
-        return Prediction(source, index, self.bound.target, len(self), self.log_weights, *layout)
+        pred = Prediction(source, index, self.bound.target, len(self), self.log_weights, *layout)
+        pred.censoring = partial(self._censoring, batch)
+        return pred
+
+    def _censoring(self, batch: Batch, y: Tensor) -> Tensor | None:
+        """A model may tell which rows are censored from y itself, which new rows come without."""
+        if batch.y is None and y.is_floating_point():
+            batch = batch._replace(y=self.bound.target.encode(y, self.bound.dtype))
+        with self.running():
+            return self.bound.censoring(batch)
 
     @property
     def _unfitted(self) -> dict[str, Site]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyrouq import __version__
 from pyrouq.core import handlers
-from pyrouq.data.rows import row_index
+from pyrouq.data.rows import PER_ROW, row_index
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting.arviz_compat import container
 from pyrouq.fitting.draws import Draws
@@ -200,7 +200,7 @@ class _Exporter:
     def constant_data(self) -> xr.Dataset:
         """The inputs as the program saw them: standardised, for a packaged model."""
         bound, labeller = self.fit.bound, self.fit.labeller
-        extras = {name: getattr(bound.batch, name) for name in ("weights", "y_sd", "offset")}
+        extras = {name: getattr(bound.batch, name) for name in PER_ROW}
         inputs = bound.constant_data() | {k: (v, True) for k, v in extras.items() if v is not None}
         group = labeller.rows({"_": torch.zeros(len(bound.index))}, lead=False).drop_vars("_")
         for path, (value, per_row) in inputs.items():

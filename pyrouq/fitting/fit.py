@@ -47,6 +47,8 @@ def fit(
     y_sd: Any = None,
     offset: Any = None,
     groups: Any = None,
+    censored: Any = None,
+    trials: Any = None,
 ) -> Fit:
     """Fit a model to data, by any method.
 
@@ -81,6 +83,11 @@ def fit(
         index fill them by default.
     weights, y_sd, offset
         For each row: how many times it counts, its known measurement error, and its exposure.
+    censored
+        For each row: 0 where y is exact, 1 (or True) where the truth is above it, and −1 where it
+        is below. A Pyro function declares this as ``infer={"censored": c}`` on its site.
+    trials
+        For the `Binomial` head: how many trials each row's successes are out of.
     groups
         A column of `x` whose levels are integer-coded, and label the plate of that name.
 
@@ -105,6 +112,7 @@ def fit(
     saved, progress = Checkpoint(checkpoint, writes=ranks.own == 0), progress and ranks.own == 0
     seed = ranks.gather(resolve_seed(saved.header.get("seed") if seed is None else seed))[0]
     per_row = {"weights": weights, "y_sd": y_sd, "offset": offset, "groups": groups}
+    per_row |= {"censored": censored, "trials": trials}
     source = streaming.Source.of(x, y, ranks, **per_row)
 
     def to_rows(x: Any, y: Any) -> BoundModel:
@@ -140,6 +148,11 @@ def bind(model: Model | Callable[..., Any], x: Any, y: Any, **options: Any) -> B
             f"{hint}model must be a packaged model such as uq.BNN(), or a Pyro function."
         )
     if not isinstance(model, Model):
+        if own := options.keys() & {"censored", "trials"}:
+            raise InputError(
+                f"{min(own)}= is for a packaged model. A Pyro function reads it from x, and "
+                "declares censoring as infer={'censored': c} on the observed site."
+            )
         bound = bind_function(model, x, y, **options)
         return replace(bound, schema=Schema.learn(x, y, options.get("groups")))
     if "target" in options:

@@ -61,5 +61,5 @@ def derived(pred: Prediction, change: Callable[[Mixture], Component], pooled: bo
         pred.coupled,
         pred.chunks.size,
     )
-    result.screen = pred.screen
+    result.screen, result.censoring = pred.screen, pred.censoring
     return result

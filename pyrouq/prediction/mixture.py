@@ -14,11 +14,11 @@ from pyrouq.core.isolation import isolated
 from pyrouq.errors import UnsupportedError
 from pyrouq.prediction.decomposition import Moments, own_concentration
 from pyrouq.protocols import Component, FromDistribution
-from pyrouq.protocols.component import attempt
+from pyrouq.protocols.component import attempt, censored_log_prob, just_below
 
 EXACT = 1e-9
 """The error that is allowed in a quantile's level, as a share of the nearer tail."""
-_SECANT_STEPS = 12
+_STEPS_BEFORE_ATOMS, _SECANT_STEPS = 4, 12
 _MAX_STEPS = 400
 _SAMPLES = 4000
 _VALUES_AT_ONCE = 2**21
@@ -31,8 +31,9 @@ class Mixture(Moments):
         super().__init__(component, weights)
         self._quantiles: dict[tuple[float, float], Tensor] = {}
 
-    def log_prob(self, y: Tensor) -> Tensor:
-        return (self.component.log_prob(y) + self.weights.log()[:, None]).logsumexp(0)
+    def log_prob(self, y: Tensor, censored: Tensor | None = None) -> Tensor:
+        each = censored_log_prob(self.component, y, censored)
+        return (each + self.weights.log()[:, None]).logsumexp(0)
 
     def cdf(self, y: Tensor) -> Tensor:
         return self.average(self.component.cdf(y)).clamp(0, 1)
@@ -158,7 +159,7 @@ def invert_cdf(
     mixtures, kept inside a bracket that bisection closes where they fail.
     """
     q = torch.as_tensor(q, dtype=centre.dtype, device=centre.device)
-    z = ndtri(q)
+    z, zero = ndtri(q), centre.new_zeros(())
     spread = spread.clamp_min(0.5) if discrete else spread.where(spread > 0, 1.0)
     y = (centre + z * spread).round() if discrete else centre + z * spread
     lower, upper = torch.full_like(y, -torch.inf), torch.full_like(y, torch.inf)
@@ -174,11 +175,20 @@ def invert_cdf(
             slope = (gap - gap_before) / (y - y_before)
         guess = y - gap / slope
         if discrete:
-            hit, closed = torch.zeros_like(done), upper <= lower + 1
+            hit, closed = (
+                torch.zeros_like(done),
+                upper <= (lower + 1).maximum(lower.nextafter(upper)),
+            )
             guess = guess.ceil().clamp(lower + 1, upper - 1).where(guess.isfinite(), torch.nan)
         else:
             hit = (p - q).abs() <= tolerance * q.minimum(1 - q) + 4e-16
             hit, closed = hit | ((guess == y) & (gap.abs() < 1e-3)), lower.nextafter(upper) >= upper
+            if step >= _STEPS_BEFORE_ATOMS:
+                for atom in (zero, zero + 1):  # Bisection would take 64 steps to close on a jump.
+                    under = just_below(atom)
+                    closed = closed | ((upper == atom) & (lower == under))
+                    guess = guess.where((upper != atom) | (lower > under), under)
+                    guess = guess.where((lower >= atom) | (upper <= atom) | upper.isinf(), atom)
         answer = answer.where(done | ~(hit | closed), y.where(hit, upper))
         done = done | hit | closed | p.isnan()
         if done.all():

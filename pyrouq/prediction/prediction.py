@@ -1,7 +1,9 @@
 """Prediction: what every model and method returns, and what every check takes."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from html import escape
 from typing import Any, Literal
 
@@ -15,7 +17,9 @@ from pyrouq.core.executors import check_executor
 from pyrouq.core.isolation import cached_property, isolated, resolve_seed
 from pyrouq.core.progress import Progress
 from pyrouq.core.settings import check_count, check_probability
+from pyrouq.data.batch import Batch
 from pyrouq.data.familiar import describe_unusual
+from pyrouq.data.rows import with_per_row
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.prediction import arrays, integrals
@@ -73,6 +77,8 @@ class Prediction:
         # ``(sample, row)`` values under chosen draws, where one draw leaves the rows dependent.
         self.screen: Callable[[], np.ndarray | None] = _unscreened
         self.joint_sampler: Callable[[Tensor], Tensor] | None = None
+        # From the rows' y to which of them are censored, or None if none is known to be.
+        self.censoring: Callable[[Tensor], Tensor | None] = partial(_constant, None)
 
     @classmethod
     def from_gaussians(
@@ -166,9 +172,36 @@ class Prediction:
         self._needs_numbers("cdf")
         return self.rows.labelled(self.chunks.map(Mixture.cdf, self._values(y)), "cdf")
 
-    def log_prob(self, y: Any) -> xr.DataArray:
-        """The log predictive density or probability of each row, joint over its outputs."""
-        return self.rows.labelled(self.chunks.map(Mixture.log_prob, self._values(y)), "log_prob")
+    def log_prob(self, y: Any, censored: Any = None) -> xr.DataArray:
+        """The log predictive density or probability of each row, joint over its outputs.
+
+        It is −inf for an impossible value. For a `censored` row it is that of the tail.
+        """
+        values = self._values(y)
+        codes = self.with_censoring(censored).censored_rows(values)
+        found = self.chunks.map(Mixture.log_prob, values, *(() if codes is None else (codes,)))
+        return self.rows.labelled(found, "log_prob")
+
+    def with_censoring(self, censored: Any) -> "Prediction":
+        """The same prediction, for scores and checks to treat these rows' y as censored.
+
+        `censored` is 0 for an exact row, 1 (or True) where the truth is above y, and −1 where it is
+        below. ``fit.predict(x, censored=...)`` does the same.
+        """
+        if censored is None:
+            return self
+        if self.classes is not None or len(self.target.names) > 1:
+            raise UnsupportedError("censored= needs y to be one column of numbers. Drop it.")
+        given = self.rows.aligned(censored, "censored") if np.ndim(censored) else censored
+        rows = with_per_row(Batch(torch.empty(len(self))), torch.float64, censored=given)
+        result = copy(self)
+        result.censoring = partial(_constant, rows.censored)
+        return result
+
+    def censored_rows(self, y: Tensor) -> Tensor | None:
+        """The code of each row, or None where all are exact."""
+        codes = self.censoring(y)
+        return codes if codes is not None and codes.any() else None
 
     def entropy(self) -> xr.DataArray:
         """The mixture's entropy in nats: differential, for a continuous target."""
@@ -333,6 +366,21 @@ class Prediction:
 
     def _dataset(self, values: dict[str, Tensor]) -> xr.Dataset:
         return xr.Dataset({name: self.rows.labelled(v, name) for name, v in values.items()})
+
+
+def _constant(codes: Tensor | None, y: Tensor) -> Tensor | None:
+    return codes
+
+
+def exact_values(pred: Prediction, y: Any, what: str) -> Tensor:
+    """The rows' targets, for something that cannot allow for censored ones."""
+    values = check_prediction(pred).rows.read(y)
+    if pred.censored_rows(values) is not None:
+        raise UnsupportedError(
+            f"{what} needs exact values of y, and some of these are censored. uq.score and "
+            "uq.checks.pit allow for that."
+        )
+    return values
 
 
 def check_prediction(pred: Any, name: str = "pred") -> Prediction:

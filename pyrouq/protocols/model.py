@@ -22,7 +22,7 @@ from pyrouq.data.stream import Stream
 from pyrouq.data.target import Target
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
-from pyrouq.protocols.component import Component, in_units
+from pyrouq.protocols.component import Component, censored_log_prob, in_units
 from pyrouq.protocols.kind import STATISTICAL, ModelKind
 from pyrouq.protocols.sites import ROW, Draw, TracedProgram
 
@@ -144,6 +144,10 @@ class BoundModel(TracedProgram, Storable):
         """Whether an observed site has one log density for each row."""
         return any(frame.name == ROW for frame in site["cond_indep_stack"])
 
+    def censoring(self, batch: Batch) -> Tensor | None:
+        """``(row,)``: 0 where y is exact, 1 where the truth is above it, −1 where it is below."""
+        return batch.censored
+
     def start(self) -> dict[str, Tensor]:
         """Random starting values for latent sites, where the model knows good ones."""
         return {}
@@ -180,7 +184,8 @@ class BoundModel(TracedProgram, Storable):
     def log_likelihood(self, outputs: Outputs, draws: Draw, batch: Batch) -> Tensor:
         """``(draw, row)``, unweighted and in the target's units, for LOO on the training rows."""
         assert batch.y is not None
-        return self.predictive(outputs, draws, batch).log_prob(self.target.decode(batch.y))
+        component, y = self.predictive(outputs, draws, batch), self.target.decode(batch.y)
+        return censored_log_prob(component, y, batch.censored)
 
     def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
         """The components of many draws, in float64 and in the target's units.
