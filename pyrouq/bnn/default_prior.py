@@ -121,7 +121,7 @@ class NetPrior(ScaledPrior, stored_as="bnn.NetPrior"):
     """Scales for what matters and for how smooth it is (Neal 1996).
 
     first layer:    LogNormal(0, 1) for the layer × Exponential(1) for each column
-    hidden layers:  LogNormal(0, 1) for each
+    hidden layers:  Uniform(0, 2) for each
     last layer:     Exponential(1) for each output, so that the noise can be constant
 
     Attributes
@@ -146,11 +146,13 @@ class NetPrior(ScaledPrior, stored_as="bnn.NetPrior"):
             return {}
         if name == self.last:
             return {f"{name}_scale": (dist.Exponential(1.0), weight.shape[:1])}
-        layer = {f"{name}_scale": (dist.LogNormal(0.0, 1.0), ())}
         if name != FIRST:
-            return layer
-        n_groups = self.n_columns + len(self.ranked)
-        return layer | {f"{name}_local": (dist.Exponential(1.0), (n_groups,))}
+            # Unbounded, it turns the units into steps on a coarse target, and the chains stall.
+            return {f"{name}_scale": (dist.Uniform(0.0, 2.0), ())}
+        return {
+            f"{name}_scale": (dist.LogNormal(0.0, 1.0), ()),
+            f"{name}_local": (dist.Exponential(1.0), (self.n_columns + len(self.ranked),)),
+        }
 
     def scale(self, weight: Weight, *sites: Tensor) -> Tensor:
         if weight.name == FIRST:

@@ -58,6 +58,8 @@ class Chains(Generic[State]):
         How many random numbers a step takes.
     particles
         For one chain on a random objective, how many estimates of it are averaged in a step.
+    after_segment
+        Edits the state in place at the end of each segment of a plan. It is not compiled.
     taken
         The steps already taken, whose minibatches are skipped.
     together
@@ -75,6 +77,7 @@ class Chains(Generic[State]):
         noise_size: int = 0,
         jacobian: bool = True,
         particles: int = 1,
+        after_segment: Callable[[State], None] | None = None,
         taken: int = 0,
         together: tuple[int, int] | None = None,
     ) -> None:
@@ -82,6 +85,7 @@ class Chains(Generic[State]):
         self._gradient, self._taken = gradient, taken
         n_in_all, shuffle = together = together or (n, seeds[0])
         settings: dict[str, Any] = {"steps": steps, "noise_size": noise_size, "jacobian": jacobian}
+        self._after_segment = settings["after_segment"] = after_segment
         self._like = partial(Chains, update=update, together=together, **settings)
         self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         z, lead = state[0], (particles,) if particles > 1 else ()
@@ -177,6 +181,8 @@ class Chains(Generic[State]):
         for segment in plan:
             self.advance(segment.steps, **segment.values)
             on_steps(segment.steps)
+            if self._after_segment:
+                self._after_segment(self.state)
             if segment.keep:
                 snapshots.append(tuple(getattr(self.state, name).clone() for name in fields))
         return snapshots
