@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,7 +144,7 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
     def __post_init__(self) -> None:
         require_counts(self, "chains", "draws", "steps", "cycles", "batch_size")
         require_positive(self, "step_size")
-        if not 0 <= self.momentum < 1:
+        if not (isinstance(self.momentum, Real) and 0 <= self.momentum < 1):
             raise InputError(f"SGHMC(momentum={self.momentum!r}): it must be from 0 to under 1.")
 
     def sizes(self, density: Density) -> tuple[int, int, int]:
