@@ -59,6 +59,12 @@ def mask_of(fn: dist.MaskedDistribution) -> Tensor | bool:
     return fn._mask
 
 
+def hmm_factors(fn: dist.GaussianHMM) -> tuple[Any, Any, Any]:
+    """The Gaussians of its first state, of each transition and of each observation."""
+    factors = fn._init, fn._trans, fn._obs
+    return tuple(f.to_gaussian() if hasattr(f, "to_gaussian") else f for f in factors)
+
+
 def elementwise(support: Any) -> Any:
     """The support of one entry, under any ``independent`` or mixture around it."""
     while hasattr(support, "base_constraint"):

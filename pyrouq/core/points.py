@@ -20,6 +20,8 @@ class Points:
     They are never written to. `using` puts other values in their place, so two fits of one
     module cannot disturb each other. Values are unconstrained, as Pyro's optimisers hold them.
 
+    `in_use` has those that are in place now.
+
     Parameters
     ----------
     program
@@ -30,6 +32,7 @@ class Points:
         with private_store() as self._store, torch.enable_grad():
             trace = poutine.trace(program, param_only=True).get_trace()
         self._leaves: dict[str, Tensor] = {}
+        self.in_use: Mapping[str, Tensor] = {}
         for name in trace.param_nodes:
             for i, leaf in enumerate(_autograd_leaves(trace.nodes[name]["value"])):
                 if not any(leaf is known for known in self._leaves.values()):
@@ -46,8 +49,13 @@ class Points:
     def using(self, values: Mapping[str, Tensor]) -> Iterator[None]:
         """Run the program with the point sites that `values` names set to those values."""
         swaps = {id(leaf): values[name] for name, leaf in self._leaves.items() if name in values}
-        with private_store(self._store), _Swap(swaps) if swaps else nullcontext():
-            yield
+        before = self.in_use
+        self.in_use = {**before, **{k: values[k] for k in self._leaves if k in values}}
+        try:
+            with private_store(self._store), _Swap(swaps) if swaps else nullcontext():
+                yield
+        finally:
+            self.in_use = before
 
 
 class _Swap(TorchFunctionMode):
