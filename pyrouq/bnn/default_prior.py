@@ -82,12 +82,15 @@ class ScaledPrior(FixedPrior):
         """Add whatever is worth reading of those sites to the posterior."""
 
     def holding(self, weights: list[Weight], draws: Mapping[str, Tensor]) -> Self:
-        """With the scales held at their means over ``(chain, draw, ...)``."""
+        """With the scales held at their geometric means over ``(chain, draw, ...)``.
+
+        The data fix the product of the layers' scales, which plain means would overstate.
+        """
         held = {}
         for weight in weights:
             if sites := [draws[name].flatten(0, 1) for name in self.hyperpriors(weight)]:
                 scales = torch.vmap(lambda *one, w=weight: self.scale(w, *one))(*sites)
-                held[weight.name] = scales.mean(0)
+                held[weight.name] = scales.log().mean(0).exp()
         return replace(self, held=held)
 
     def is_direct(self, weight: Weight) -> bool:
