@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 from pyrouq import fitting
 from pyrouq.bnn import BNN
 from pyrouq.data.columns import codes_of
+from pyrouq.data.pairing import require_one_order
 from pyrouq.errors import InputError
 from pyrouq.fitting.storage.codec import Reader, Writer
 from pyrouq.fitting.storage.supplied import Supplied
@@ -71,9 +72,7 @@ class _Estimator(BaseEstimator):
         if len(names) and set(names) == set(X.columns):
             X = X[list(names)]
         validate_data(self, X, reset=reset, skip_check_array=True)
-        return (
-            X if all(isinstance(name, str) for name in X) else X.set_axis(range(X.shape[1]), axis=1)
-        )
+        return X
 
     def _targets(self, y: Any, dtype: Any) -> np.ndarray:
         if y is None:
@@ -129,9 +128,15 @@ class UQRegressor(RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A weight of 2 counts a row twice in the likelihood."""
+        _check_labels(X, y, sample_weight)
         x, y = self._inputs(X, reset=True), self._targets(y, np.float64)
         self._column = y.shape[1:] == (1,)
         return self._fit(x, y[:, 0] if self._column else y, sample_weight)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² of the predictive mean."""
+        _check_labels(X, y, sample_weight)
+        return super().score(X, y, sample_weight)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean and, if asked, the total predictive sd, noise included."""
@@ -169,12 +174,18 @@ class UQClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A weight of 2 counts a row twice in the likelihood."""
+        _check_labels(X, y, sample_weight)
         x, y = self._inputs(X, reset=True), column_or_1d(self._targets(y, None), warn=True)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         packaged = isinstance(self._model(), Model)
         labels = pd.Categorical.from_codes(codes, self.classes_.tolist()) if packaged else codes
         return self._fit(x, labels, sample_weight)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy of the most probable label."""
+        _check_labels(X, y, sample_weight)
+        return super().score(X, y, sample_weight)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """``(row, class)``, averaged over the posterior."""
@@ -190,6 +201,11 @@ class UQClassifier(ClassifierMixin, _Estimator):
         """The most probable label."""
         codes = self.predict_proba(X).argmax(1)
         return self.classes_[codes]
+
+
+def _check_labels(X: Any, y: Any, sample_weight: Any) -> None:
+    """scikit-learn pairs rows by position whatever their labels, so nothing is refused."""
+    require_one_order({"X": X, "y": y, "sample_weight": sample_weight}, refuse=False)
 
 
 def _method_settings(method: Any) -> Any:

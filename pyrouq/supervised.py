@@ -13,8 +13,11 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.encoder import Encoder, encoded_sd
 from pyrouq.data.frames import as_frame
 from pyrouq.data.groups import Groups, keyed_uniforms, split_groups
+from pyrouq.data.pairing import require_one_order
 from pyrouq.data.rows import row_index, take_rows, training_rows, with_per_row
+from pyrouq.data.schema import Schema
 from pyrouq.data.target import has_gaps, without_idle_values
+from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.heads import Head, Heteroscedastic
 from pyrouq.heads.censoring import Censored
@@ -67,6 +70,8 @@ class Supervised(BoundModel, HasGroups):
         names = per_row.pop("groups", None)
         gaps = has_gaps(y)
         x, y, per_row = training_rows(x, y, any_length=any_length, **per_row)
+        schema = Schema.learn(x, y, names, tabular)
+        x, per_row = schema.conform(x), schema.per_row(per_row)
         groups = Groups() if names is None else Groups.learn(x, names)
         x, levels = split_groups(groups, x)
         n_rows = len(as_frame(y, "y"))
@@ -85,6 +90,7 @@ class Supervised(BoundModel, HasGroups):
             "index": row_index(x, batch.n_rows),
             "target": head.target,
             "dtype": dtype,
+            "schema": schema,
             "encoder": encoder,
             "head": head,
             "groups": groups,
@@ -92,6 +98,9 @@ class Supervised(BoundModel, HasGroups):
         }
 
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
+        if y is not None:
+            require_one_order(parts_of(x, "x") | {"y": y}, refuse=False)
+        x, per_row = self.schema.conform(x), self.schema.per_row(per_row)
         x, levels = split_groups(self.groups, x)
         inputs, x_sd = self.encoder(x, self.dtype), per_row.pop("x_sd", None)
         if x_sd is None:

@@ -34,7 +34,7 @@ from pyrouq.bnn.network import Network, copy_with, reinitialised, tensors_of
 from pyrouq.bnn.priors import Normal, Prior, SharedSites, assign, check_prior
 from pyrouq.bnn.weights import Selection, Weight
 from pyrouq.core.isolation import isolated
-from pyrouq.core.settings import require_one_of
+from pyrouq.core.settings import require_each, require_one_of
 from pyrouq.data.batch import Batch
 from pyrouq.data.encoder import MOST_INDICATORS, Encoder
 from pyrouq.data.tensors import parts_of
@@ -114,6 +114,9 @@ class BNN(Model, stored_as="bnn.BNN"):
         check_prior(self.prior)
         require_one_of(self, "standardize", (True, False))
         require_one_of(self, "pretrained", (True, False))
+        require_each(self, "stochastic", lambda v: isinstance(v, str), "a pattern of names")
+        if not isinstance(self.frozen, bool):
+            require_each(self, "frozen", lambda v: isinstance(v, str), "True, False, a pattern")
         self._check_activation()
         if self.net is None:
             self._check_mlp()

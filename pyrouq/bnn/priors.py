@@ -253,6 +253,7 @@ class Pretrained(Prior, stored_as="bnn.Pretrained"):
 
     def __post_init__(self) -> None:
         require_positive(self, "sd")
+        require_one_of(self, "relative", (True, False))
 
     def sample(self, weight: Weight) -> Tensor:
         sd = self.sd * weight.size if self.relative else self.sd

@@ -12,6 +12,7 @@ from pyrouq.checks.calibration import output_column
 from pyrouq.checks.result import ALPHA, Check
 from pyrouq.checks.scores import row_terms, standard_error, summarise
 from pyrouq.core.settings import check_probability
+from pyrouq.data.pairing import same_targets
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting import Fit
 from pyrouq.fitting.loo import check_fit, leave_one_out
@@ -123,7 +124,7 @@ def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
     for name, fit in fits.items():
         check_fit(fit, f"With no y, fits[{name!r}]").require_rows("LOO")
         observed = fit.bound.observed
-        if observed is not None and not _same(observed, reference.bound.observed):
+        if observed is not None and not same_targets(observed, reference.bound.observed):
             raise InputError(
                 f"{first!r} and {name!r} were fitted to different targets, so their LOO scores "
                 "cannot be compared. Give held-out rows."
@@ -152,7 +153,7 @@ def _mixes_kinds(predictions: Iterable[Prediction]) -> bool:
 
 def was_trained_on(fit: Fit, y: Any) -> bool:
     """Whether `y` is the fit's own training target."""
-    return _same(training_target(fit), fit.bound.target.read(y))
+    return same_targets(training_target(fit), fit.bound.target.read(y))
 
 
 def training_target(fit: Fit) -> torch.Tensor | None:
@@ -162,13 +163,6 @@ def training_target(fit: Fit) -> torch.Tensor | None:
     except UnsupportedError:
         return None
     return fit.bound.observed
-
-
-def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
-    if a is None or b is None or a.shape != b.shape:
-        return False
-    # A float32 model gives its targets back only to about seven digits of their spread.
-    return bool(((a - b).abs() <= 1e-5 * (b.max() - b.min())).all())
 
 
 def baseline(

@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> None:
         raise
     # Both are whole on the disk before either takes the place of an earlier one.
     with replacing(page) as new_page:
-        report.save(new_page)
+        new_page.write_bytes(report.html.encode())
         _with_formats(saved, schema, chosen).save(file)
     print(report.verdict, note, "", report.scores, "", fit.diagnose(), sep="\n")
     print(f"\nWrote {file} and {page}")

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any
 
@@ -32,6 +32,14 @@ def require_one_of(owner: Any, name: str, choices: Collection[Any]) -> None:
     """The named attribute is among `choices`."""
     if getattr(owner, name) not in list(choices):
         _refuse(owner, name, "one of " + ", ".join(map(repr, choices)))
+
+
+def require_each(owner: Any, name: str, accepts: Callable[[Any], bool], wanted: str) -> None:
+    """The named attribute is None, one value that `accepts` takes, or a collection of them."""
+    value = getattr(owner, name)
+    several = isinstance(value, Collection) and not isinstance(value, str)
+    if value is not None and not all(map(accepts, value if several else [value])):
+        _refuse(owner, name, f"{wanted}, or a list of them")
 
 
 def check_count(value: Any, name: str, least: int = 1) -> int:

@@ -18,6 +18,7 @@ from pyrouq.data.frames import (
     numeric_array,
     row_at,
 )
+from pyrouq.data.pairing import require_one_order
 from pyrouq.data.scaling import to_tensor
 from pyrouq.data.target import Target
 from pyrouq.data.tensors import has_parts, map_parts, parts_of
@@ -93,19 +94,6 @@ def with_per_row(batch: Batch, dtype: torch.dtype, **per_row: Any) -> Batch:
         name: to_tensor(_per_row(name, v, batch), dtype, name) for name, v in given.items()
     }
     return batch._replace(**tensors)
-
-
-def require_one_order(named: dict[str, Any]) -> None:
-    """Rows are paired by position, which is a mistake if their labels say otherwise."""
-    tables = [(n, v.index) for n, v in named.items() if isinstance(v, pd.DataFrame | pd.Series)]
-    for name, index in tables[1:]:
-        first, labels = tables[0]
-        if len(index) == len(labels) and not index.equals(labels) and set(index) == set(labels):
-            raise InputError(
-                f"{first} and {name} have the same row labels in different orders. Pass "
-                f"{name}.loc[{first}.index] to pair rows by label, or {name}.to_numpy() to pair "
-                "them by position."
-            )
 
 
 def take_rows(value: Any, rows: np.ndarray) -> Any:

@@ -100,7 +100,7 @@ class Target(Storable, stored_as="data.Target"):
         """
         table = _columns(y)
         numbered = self.names == tuple(f"y{i}" for i in range(len(self.names)))
-        same = set(column_names(table, "y")) == set(self.names)
+        same = is_table(y) and set(column_names(table, "y")) == set(self.names)
         if table.shape[1] > 1 and (same or (has_names(table) and not numbered)):
             table = table.iloc[:, match_columns(self.names, column_names(table, "y"), "y")]
         if table.shape[1] != len(self.names):

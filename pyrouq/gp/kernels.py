@@ -23,11 +23,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyrouq.core.settings import require_each
 from pyrouq.core.storable import Storable
 from pyrouq.errors import InputError
 from pyrouq.gp.hyperparameters import Hyperparameter, Setting, Space, check_settings, log_normal
@@ -106,6 +108,7 @@ class Kernel(ABC, Storable):
 
     def __post_init__(self) -> None:
         check_settings(self, "variance", *self.priors(Space.plain(1)))
+        require_each(self, "columns", _is_column, "a column's name or position")
 
     def priors(self, space: Space) -> dict[str, Any]:
         """The default prior of each hyperparameter but `variance`, at its full shape."""
@@ -433,6 +436,10 @@ class Periodic(Kernel, stored_as="gp.Periodic"):
 
     def diagonal(self, x: Tensor, **values: Tensor) -> Tensor:
         return x.new_ones(len(x))
+
+
+def _is_column(column: Any) -> bool:
+    return isinstance(column, str) or (isinstance(column, Integral) and int(column) >= 0)
 
 
 def _joined(op: Any, first: Any, second: Any) -> Any:

@@ -12,6 +12,7 @@ from scipy import special
 from torch import Tensor
 
 from pyrouq.core.storable import Storable
+from pyrouq.data.pairing import same_targets
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting import Fit, fit
 from pyrouq.posthoc.learned import derived, describe, same_target
@@ -133,7 +134,7 @@ def stack(
     preds = [part.predict(x, **per_row) for part in parts]
     y = preds[0].rows.aligned(y, "y")
     values, numbers = preds[0].target.read(y), preds[0].classes is None  # Labels can recur.
-    if numbers and any(_same(leaf.bound.observed, values) for leaf in _leaves(parts)):
+    if numbers and any(same_targets(leaf.bound.observed, values) for leaf in _leaves(parts)):
         warn("A fit was trained on this y, so the stack will favour overfitting. Give new rows.")
     if meta is not None:
         return Stack(parts, None, _meta_fit(meta, preds, y, method, seed))
@@ -263,13 +264,7 @@ def _leaves(parts: Sequence[Fit | Stack]) -> list[Fit]:
 def _same_rows(parts: Sequence[Fit | Stack]) -> bool:
     """Whether all were trained on the same targets, in the same order."""
     first, *others = (leaf.bound.observed for leaf in _leaves(parts))
-    return all(y is first or _same(first, y) for y in others)
-
-
-def _same(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None or first.shape != second.shape:
-        return False
-    return bool((first - second).abs().max() <= 1e-5 * first.abs().max())
+    return all(y is first or same_targets(first, y) for y in others)
 
 
 def vote(pred: Prediction) -> Prediction:

@@ -10,8 +10,9 @@ import xarray as xr
 from torch import Tensor
 
 from pyrouq.core.isolation import cached_property
+from pyrouq.data.pairing import in_order_of
 from pyrouq.data.target import Target
-from pyrouq.errors import InputError, warn
+from pyrouq.errors import InputError
 from pyrouq.protocols import ROW
 
 
@@ -50,24 +51,7 @@ class RowLabels:
                 f"{name} has {len(values)} rows and the prediction has {len(self.index)}: give "
                 "the values for the rows that were predicted."
             )
-        if not isinstance(values, pd.Series | pd.DataFrame) or values.index.equals(self.index):
-            return values
-        # 0, 1, 2, ... may be labels or mere positions, so it is no evidence of either order.
-        positions = pd.RangeIndex(len(values))
-        labelled = not (positions.equals(values.index) or positions.equals(self.index))
-        if self.index.isin(values.index).all() and values.index.isin(self.index).all():
-            if labelled and values.index.is_unique:
-                return values.loc[self.index]
-            raise InputError(
-                f"{name} has the prediction's row labels in another order. Pass "
-                f"{name}.loc[pred.index] to match by label, or {name}.to_numpy() by position."
-            )
-        if labelled:
-            warn(
-                f"{name}'s row labels are not the prediction's, so they may be for other rows. "
-                f"They were matched by position; pass {name}.to_numpy() if that is meant."
-            )
-        return values
+        return in_order_of(self.index, values, name)
 
     def labels(self, codes: Tensor) -> np.ndarray:
         """Class codes as the user's own labels."""

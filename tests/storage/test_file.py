@@ -157,14 +157,13 @@ def test_a_file_can_name_only_what_is_listed(node, path):
 
 
 KILLED = """
-import os, signal, sys, numpy, xarray
+import os, pathlib, signal, sys, numpy
 from pyrouq.fitting.storage import save
-whole = xarray.DataTree.to_netcdf
-def half(tree, path, **options):
-    whole(tree, path, **options)
-    os.truncate(path, os.path.getsize(path) // 2)
+whole = pathlib.Path.write_bytes
+def half(path, data):
+    whole(path, data[: len(data) // 2])
     os.kill(os.getpid(), signal.SIGKILL)
-xarray.DataTree.to_netcdf = half
+pathlib.Path.write_bytes = half
 save(numpy.ones(10**5), sys.argv[1])
 """
 
