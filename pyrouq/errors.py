@@ -9,6 +9,7 @@ from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent)
 _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+_command_line = ContextVar("command_line", default=False)
 
 
 class InputError(ValueError):
@@ -53,3 +54,17 @@ def listening(listener: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    """Inside the block, a message may name flags in place of arguments."""
+    token = _command_line.set(True)
+    try:
+        yield
+    finally:
+        _command_line.reset(token)
+
+
+def is_on_command_line() -> bool:
+    return _command_line.get()

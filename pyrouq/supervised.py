@@ -154,6 +154,7 @@ class Supervised(BoundModel, HasGroups):
             )
         own = self._for_head(batch)
         component = self.head.component(outputs, own)
+        component.chosen = self.chose_head
         if own is batch:
             return component
         y_sd = batch.y_sd if own.y_sd is None else None

@@ -13,7 +13,7 @@ from pyrouq.data.frames import numeric_array
 from pyrouq.errors import InputError
 from pyrouq.posthoc.reliability import uncertainty
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.prediction import check_prediction
+from pyrouq.prediction.prediction import exact_values
 
 
 def error_detection(
@@ -139,7 +139,7 @@ def _roc(name: str, negatives: np.ndarray, positives: np.ndarray, what: str, alp
 
 
 def _losses(pred: Prediction, y: Any, output: str | None) -> np.ndarray:
-    values = check_prediction(pred).rows.read(y).numpy()
+    values = exact_values(pred, y, "A row's error").numpy()
     if pred.classes:
         return (pred.probs.to_numpy().argmax(1) != values).astype(float)
     errors = (pred.mean.to_numpy() - values).reshape(len(pred), -1)

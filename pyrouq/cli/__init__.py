@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from pyrouq.cli.arguments import parser
-from pyrouq.errors import FitError, InputError, UQWarning, listening
+from pyrouq.errors import FitError, InputError, UQWarning, listening, on_command_line
 
 __all__ = ["main"]
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0, or 2 for bad input, or 1 for a fit that failed."""
     arguments = parser().parse_args(argv)
     try:
-        with warnings.catch_warnings(), listening(_say):
+        with warnings.catch_warnings(), listening(_say), on_command_line():
             warnings.simplefilter("default", UQWarning)
             warnings.showwarning = _show_warning
             # A command imports torch only once its input has been found to be good.

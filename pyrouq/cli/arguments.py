@@ -36,13 +36,19 @@ def parser() -> argparse.ArgumentParser:
         default="bnn",
         help="bnn (the default), linear, gp, stacked-gp, or a .py file that defines `model`",
     )
-    add("--head", metavar="NAME", help="a packaged model's likelihood: poisson, student-t, ...")
+    add(
+        "--head",
+        metavar="NAME",
+        help="a packaged model's likelihood: poisson, gamma, ... (default: chosen)",
+    )
     add("--seed", metavar="N", type=int, default=0, help="(default: 0)")
     add("--drop", metavar="COLUMN", action="append", default=[], help="leave this column out")
     add("--categorical", metavar="COLUMN", action="append", default=[], help="read it as labels")
     add("--weights", metavar="COLUMN", help="how many times each row counts")
     add("--offset", metavar="COLUMN", help="a known term; for counts, the log of the exposure")
     add("--y-sd", metavar="COLUMN", help="the target's known measurement error")
+    add("--censored", metavar="COLUMN", help="0 if exact; 1 if the truth is above, -1 if below")
+    add("--trials", metavar="COLUMN", help="how many trials the target's successes are out of")
     add("--groups", metavar="COLUMN", action="append", default=[], help="such as school or site")
     held = fit.add_mutually_exclusive_group().add_argument
     held(
@@ -66,6 +72,7 @@ def parser() -> argparse.ArgumentParser:
     add("--keep", metavar="COLUMN", action="append", default=[], help="copy it to the output")
     add("--offset", metavar="COLUMN", help="(default: the fit's column, if it had one)")
     add("--y-sd", metavar="COLUMN", help="add this measurement error to the prediction")
+    add("--trials", metavar="COLUMN", help="(default: the fit's column, if it had one)")
     add("--seed", metavar="N", type=int, help="(default: the fit's)")
     _add_reading(predict)
 

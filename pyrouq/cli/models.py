@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -94,12 +95,14 @@ def _head(name: str) -> Any:
     from pyrouq.heads import Head
 
     kinds = {n.lower(): getattr(uq.heads, n) for n in uq.heads.__all__}
-    heads = {
+    heads: dict[str, Any] = {
         n: kind
         for n, kind in kinds.items()
         if isinstance(kind, type) and issubclass(kind, Head) and not inspect.isabstract(kind)
         if all(p.default is not p.empty for p in inspect.signature(kind).parameters.values())
     }
+    for inner in ("poisson", "negativebinomial", "binomial", "gamma", "lognormal", "proportions"):
+        heads[f"zeroinflated{inner}"] = partial(uq.heads.ZeroInflated, heads[inner]())
     if (key := name.lower().replace("-", "").replace("_", "")) not in heads:
         raise InputError(f"--head {name}: choose one of {', '.join(heads)}.")
     return heads[key]()

@@ -28,7 +28,9 @@ def run(arguments: Namespace) -> None:
         raise InputError(f"{path} was fitted with a prepare(table): give its file as --model.")
     used = [] if chosen.prepare else used_columns(fit.bound)
     fitted = fit.info.get("per_row_columns", {})
-    named = {k: v for k, v in fitted.items() if k == "offset"} | per_row_columns(arguments)
+    named = {k: v for k, v in fitted.items() if k in ("offset", "trials")} | per_row_columns(
+        arguments
+    )
     if fit.bound.batch.offset is not None and "offset" not in named:
         raise InputError(f"{path} was fitted with an offset: name its column with --offset.")
     options = reading_options(arguments)

@@ -20,6 +20,8 @@ from pyrouq.errors import InputError
 # A signed number, a telephone number or a lone sign calls no function.
 _HARMLESS = re.compile(r"[-+][-+\d .,%()/:]*(?:[eE][-+]?\d+)?")
 
+_PER_ROW = ("weights", "offset", "y_sd", "censored", "trials")
+
 
 def reading_options(arguments: Namespace) -> Options:
     given: dict[str, Any] = {f.name: getattr(arguments, f.name, f.default) for f in fields(Options)}
@@ -28,8 +30,8 @@ def reading_options(arguments: Namespace) -> Options:
 
 
 def per_row_columns(arguments: Namespace) -> dict[str, str]:
-    """The column that each of the flags for weights, an offset and known errors names."""
-    named = {name: vars(arguments).get(name) for name in ("weights", "offset", "y_sd")}
+    """The column that each of the flags for a per-row argument names."""
+    named = {name: vars(arguments).get(name) for name in _PER_ROW}
     return {name: column for name, column in named.items() if column is not None}
 
 
@@ -45,7 +47,10 @@ def per_row_values(table: pd.DataFrame, named: Mapping[str, str]) -> dict[str, p
         what = f"Column {column.name!r} (--{name.replace('_', '-')})"
         if column.notna().any():
             kind_of(column.dropna(), what)  # It finds a stray word among numbers.
-        if (negative := numeric_array(column, what) < 0).any() and name != "offset":
+        if (negative := numeric_array(column, what) < 0).any() and name not in (
+            "offset",
+            "censored",
+        ):
             raise InputError(
                 f"{what} is negative in {row_at(table.index, int(negative.argmax()))}."
             )

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -106,4 +105,6 @@ class LogNormal(_Amounts, stored_as="heads.LogNormal"):
         return torch.cat([raw, inverse_softplus.where(variance > room, raw_sd)], -1)
 
     def distribution(self, outputs: Tensor) -> Any:
-        return self._columns.joint(dist.LogNormal(*self.log_and_relative_sd(outputs, least=1e-5)))
+        return self._columns.joint(
+            families.LogNormal(*self.log_and_relative_sd(outputs, least=1e-5))
+        )

@@ -23,6 +23,7 @@ from pyrouq.data.rows import take_rows
 from pyrouq.data.target import Target, holds_labels
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.heads.censoring import Tails, log_tails
+from pyrouq.heads.families import Average, spread_out
 from pyrouq.heads.head import Head, example_distribution
 from pyrouq.heads.wrapper import Wrapper
 from pyrouq.protocols import Component, FromDistribution
@@ -149,6 +150,9 @@ class _WithZeros(dist.TorchDistribution):
         zero, other = -softplus(-self.logit), -softplus(self.logit)
         return zero + softplus(other + below - zero), other + above
 
+    def stretched(self, factor: Tensor, average: Average) -> "_WithZeros":
+        return _WithZeros(self.fn.stretched(factor, average), self.scale, self.logit)
+
     def cdf(self, value: Tensor) -> Tensor:
         zero = self.logit.sigmoid()
         return zero + (1 - zero) * marginal_cdf(self.fn, value / self.scale)
@@ -199,8 +203,7 @@ class Bounded(_InUsersUnits, stored_as="heads.Bounded"):
     def _unbounded(self, outputs: Tensor, batch: Batch) -> Any:
         fn = unwrapped(self.head.component(outputs, batch).distribution())
         loc, scale = (t.to(outputs.dtype) for t in self._units)
-        shape = (fn.df,) if hasattr(fn, "df") else ()
-        return type(fn)(*shape, loc + scale * fn.loc, scale * fn.scale)
+        return _moved(fn, loc + scale * fn.loc, scale * fn.scale)
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         fn = Clipped(self._unbounded(outputs, batch), *self._bounds)
@@ -210,6 +213,11 @@ class Bounded(_InUsersUnits, stored_as="heads.Bounded"):
         if self.reached or batch.y is None:
             return super().observe(outputs, batch)
         pyro.sample("y", self._columns.joint(self._unbounded(outputs, batch)), obs=batch.y)
+
+
+def _moved(fn: Any, loc: Tensor, scale: Tensor) -> Any:
+    """A Normal or a Student-t like `fn`, with this location and scale."""
+    return type(fn)(*((fn.df,) if hasattr(fn, "df") else ()), loc, scale)
 
 
 class Clipped(dist.TorchDistribution):
@@ -235,6 +243,10 @@ class Clipped(dist.TorchDistribution):
 
     def log_tails(self, y: Tensor) -> Tails:
         return log_tails(self.fn, y)
+
+    def stretched(self, factor: Tensor, average: Average) -> "Clipped":
+        fn = _moved(self.fn, spread_out(self.fn.loc, factor, average), factor * self.fn.scale)
+        return Clipped(fn, self.lower, self.upper)
 
     def cdf(self, value: Tensor) -> Tensor:
         return (

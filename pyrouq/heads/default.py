@@ -6,9 +6,7 @@ another is clearly better in a `Trial` on held-out training rows.
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +18,7 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.frames import as_frame
 from pyrouq.data.scaling import mention_wild, wild_cells
 from pyrouq.data.target import Target, holds_integers, holds_labels
-from pyrouq.errors import InputError, notice, warn
+from pyrouq.errors import InputError, is_on_command_line, notice, warn
 from pyrouq.heads.amounts import Gamma, LogNormal
 from pyrouq.heads.atoms import Bounded, ZeroInflated
 from pyrouq.heads.classes import Categorical, Ordinal, ordered_levels
@@ -40,27 +38,14 @@ _NEAR = 2  # A bound within this many sds of the values is in a prediction's rea
 _SURE_COUNTS, _LARGEST_COUNTS = 100, 1000  # Medians.
 _HEAVY_DF = 5
 _UNBOUNDED = (-math.inf, math.inf)
-_as_flags = ContextVar("as_flags", default=False)
-
-
-@contextmanager
-def naming_flags() -> Iterator[None]:
-    """Inside the block, notices name a head as the command line does."""
-    token = _as_flags.set(True)
-    try:
-        yield
-    finally:
-        _as_flags.reset(token)
 
 
 def _argument(*names: str) -> str:
     """How the user asks for one of these heads."""
-    if _as_flags.get():
-        flags = (re.sub(r"(?<=[a-z])\(?(?=[A-Z])", "-", n).strip("()").lower() for n in names)
+    if is_on_command_line():
+        flags = (re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name).strip("()").lower() for name in names)
         return "--head " + " or ".join(flags)
-    return "head=uq.heads." + " or ".join(
-        n.replace("(", "(uq.heads.", n.count("(") - 1) for n in names
-    )
+    return "head=uq.heads." + " or ".join(names)
 
 
 def check_head(head: Any) -> None:
@@ -214,7 +199,8 @@ def _choose(
     as_counts = _Choice("NegativeBinomial()", "counts")
     usable = np.flatnonzero(np.ones(len(y)) if rows.censored is None else rows.censored == 0)
     if len(usable) < _LEAST_ROWS or np.ptp(y[usable]) == 0 or abs(y).max() > 1e100:
-        return as_counts if counts and least < 3 else _measurements(bounds)
+        small = least < 3 and len(np.unique(y)) < len(y)
+        return as_counts if counts and small else _measurements(bounds)
 
     # A random sample, in which the wild rows are sure to be.
     keys = np.random.default_rng(0).random(len(usable)) - wild_cells(y[usable]) / 2

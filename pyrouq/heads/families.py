@@ -2,14 +2,20 @@
 
 A log gamma function and its derivative cost more than a small net's whole row, and in float32 they
 lose the digits that matter. Stirling's series has neither fault.
+
+A bounded family also has ``stretched(factor, average)``: itself with about `factor` times the
+spread, both within each draw and between them, and the same support. `average` is over the draws.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+
+Average = Callable[[Tensor], Tensor]
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _EXACT_COUNTS = 1e15
@@ -25,6 +31,23 @@ def stirling_error(k: Tensor) -> Tensor:
     return series + (k + 0.5) * (3 / k).log1p() - 3 - ((1 - t) * (1 - 2 * t)).log()
 
 
+def spread_out(values: Tensor, factor: Tensor, average: Average) -> Tensor:
+    """`factor` times as far from their average."""
+    return factor * values + (1 - factor) * average(values)
+
+
+class LogNormal(dist.LogNormal):
+    def stretched(self, factor: Tensor, average: Average) -> "LogNormal":
+        return LogNormal(spread_out(self.loc, factor, average), factor * self.scale)
+
+
+class Beta(dist.Beta):
+    def stretched(self, factor: Tensor, average: Average) -> "Beta":
+        a, b = self.concentration1, self.concentration0
+        logit, total = spread_out(a.log() - b.log(), factor, average), (a + b) / factor**2
+        return Beta(total * logit.sigmoid() + 1e-6, total * (-logit).sigmoid() + 1e-6)
+
+
 class Gamma(dist.Gamma):
     support = dist.constraints.positive
 
@@ -33,6 +56,10 @@ class Gamma(dist.Gamma):
         ratio = value * self.rate / k
         normaliser = 0.5 * k.log() - _HALF_LOG_TWO_PI - stirling_error(k)
         return k * (ratio.log() - (ratio - 1)) - value.log() + normaliser
+
+    def stretched(self, factor: Tensor, average: Average) -> "Gamma":
+        shape = self.concentration / factor**2
+        return Gamma(shape, shape / spread_out(self.mean.log(), factor, average).exp())
 
 
 class StudentT(dist.StudentT):

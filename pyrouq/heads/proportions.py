@@ -13,6 +13,7 @@ from torch import Tensor
 from pyrouq.core.settings import require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target, holds_labels
+from pyrouq.heads import families
 from pyrouq.heads.head import Head, require_rows
 from pyrouq.protocols import Component, FromDistribution
 
@@ -78,7 +79,7 @@ class Proportions(Head, stored_as="heads.Proportions"):
         return (
             dist.Dirichlet(concentration)
             if self.n_targets > 1
-            else dist.Beta(*concentration.unbind(-1))
+            else families.Beta(*concentration.unbind(-1))
         )
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:

@@ -14,7 +14,7 @@ from pyrouq.core.settings import check_choice, check_probability
 from pyrouq.errors import InputError, warn
 from pyrouq.posthoc.learned import Learned
 from pyrouq.prediction import Prediction
-from pyrouq.prediction.prediction import check_prediction
+from pyrouq.prediction.prediction import exact_values
 from pyrouq.protocols import ROW
 
 _INTERVALS, _SETS = ("normalized", "absolute", "cqr"), ("lac", "aps")
@@ -65,7 +65,7 @@ def conformalize(
     >>> [float(end[0]) for end in bounds(held_out)]
     [-7.0, 7.0]
     """
-    values = check_prediction(pred).rows.read(y).numpy()
+    values = exact_values(pred, y, "Conformal prediction").numpy()
     level, seed = check_probability(level), resolve_seed(seed)
     codes, found = (np.zeros(len(pred), int), None) if groups is None else _factorize(pred, groups)
     names = [f" in the group {label!r}" for label in found] if found else [""]

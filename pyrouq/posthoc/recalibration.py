@@ -5,7 +5,7 @@ groups: for classes, for continuous numbers and for counts.
 """
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,8 @@ from scipy import optimize, special
 from torch import Tensor
 from torch.special import log_ndtr, ndtr, ndtri
 
+from pyrouq.core.handlers import unwrapped
+from pyrouq.core.isolation import validation
 from pyrouq.core.settings import check_choice
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError, UnsupportedError, warn
@@ -23,8 +25,8 @@ from pyrouq.prediction.arrays import Probabilities
 from pyrouq.prediction.integrals import is_unbounded, sum_over
 from pyrouq.prediction.mixture import Mixture, invert_cdf
 from pyrouq.prediction.pit import pit_values
-from pyrouq.prediction.prediction import check_prediction
-from pyrouq.protocols import Component
+from pyrouq.prediction.prediction import exact_values
+from pyrouq.protocols import Component, FromDistribution
 from pyrouq.protocols.component import Rescaled, attempt
 
 # Past this many sds a float64 cdf has no digits left.
@@ -56,7 +58,7 @@ def recalibrate(pred: Prediction, y: Any, method: str | None = None) -> "Recalib
     >>> round(float(rescale(overconfident).sd[0]), 2)
     1.0
     """
-    values = check_prediction(pred).rows.read(y)
+    values = exact_values(pred, y, "Recalibration")
     methods: dict[str, Any] = {"scale": Scale, "isotonic": QuantileMap}
     kind = "numbers"
     if pred.classes:
@@ -64,6 +66,9 @@ def recalibrate(pred: Prediction, y: Any, method: str | None = None) -> "Recalib
         methods = {"temperature": Temperature, "platt": Platt, "isotonic": Isotonic}
     elif pred.chunks.first.component.discrete:
         kind, methods = "counts", {"scale": CountScale}
+        if method == "isotonic" and pred.chunks.first.component.chosen:
+            warn("y was read as counts, which have no isotonic map: method='scale' is used.")
+            method = "scale"
     name = check_choice(method or next(iter(methods)), "method", methods, f"for {kind}, ")
     if len(pred) < 2:
         raise InputError("pred has one row: recalibration needs dozens of held-out rows.")
@@ -219,13 +224,15 @@ class Scale(Learned, stored_as="posthoc.Scale"):
     """Stretch each prediction about its mean, by the factor with the best likelihood.
 
     The mixture keeps its shape, and both parts of the variance grow by factor² (Levi et al. 2022).
+    A packaged head for a bounded target is stretched within its bounds, and so only about so much.
     """
 
     factor: tuple[float, ...]
 
     @classmethod
     def learn(cls, pred: Prediction, y: Tensor) -> Self:
-        if not is_unbounded(pred.chunks.first.component):
+        first = pred.chunks.first
+        if not is_unbounded(first.component) and _stretched_within(first, torch.ones(())) is None:
             warn(
                 "This target has a bounded range, which method='scale' moves along with the rest "
                 "of the distribution. method='isotonic' keeps it."
@@ -237,7 +244,14 @@ class Scale(Learned, stored_as="posthoc.Scale"):
 
         def nll(log_factor: np.ndarray) -> float:
             scaled = cls(pred.target, tuple(np.exp(log_factor).tolist()))(pred)
-            return -float(scaled.chunks.map(Mixture.log_prob, y).clamp_min(-1e100).mean())
+            log_prob = scaled.chunks.map(Mixture.log_prob, y)
+            # No factor helps a row that is outside the support at any.
+            return -float(log_prob[possible()].clamp_min(-1e100).mean())
+
+        @cache
+        def possible() -> Tensor:
+            keeps_support = _stretched_within(first, torch.ones(())) is not None
+            return pred.chunks.map(Mixture.log_prob, y).isfinite() | (not keeps_support)
 
         if attempt(lambda: nll(start)) is not None:
             simplex = np.vstack([start, start + 0.1 * np.eye(len(start))])
@@ -248,11 +262,27 @@ class Scale(Learned, stored_as="posthoc.Scale"):
 
     def __call__(self, pred: Prediction) -> Prediction:
         factor = Target.column_tensor(self.factor)
-        return derived(
-            self._check(pred),
-            lambda m: Rescaled(m.component, _moments(m)[0] * (1 - factor), factor),
-            pooled=False,
-        )
+
+        def stretched(m: Mixture) -> Component:
+            within = _stretched_within(m, factor)
+            return within or Rescaled(m.component, _moments(m)[0] * (1 - factor), factor)
+
+        return derived(self._check(pred), stretched, pooled=False)
+
+
+def _stretched_within(m: Mixture, factor: Tensor) -> Component | None:
+    """The component stretched inside its bounds, where its family can be."""
+    outer = m.component
+    inner = outer.inner if isinstance(outer, Rescaled) else outer
+    if not isinstance(inner, FromDistribution):
+        return None
+    try:
+        with validation(False):
+            fn = unwrapped(inner.fn).stretched(factor, m.average).to_event(inner.fn.event_dim)
+    except AttributeError:
+        return None
+    found = FromDistribution(fn)
+    return Rescaled(found, outer.loc, outer.scale) if isinstance(outer, Rescaled) else found
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,6 +32,8 @@ class Component:
         Set where the aleatoric and epistemic parts are a heuristic, not identified by the data.
     discrete
         True for counts: quantiles are whole numbers and the cdf has steps.
+    chosen
+        True where the likelihood was chosen for the user, who may then ask what it does not suit.
     quantile_range
         The levels between which quantiles are known.
     own_axes
@@ -42,6 +44,7 @@ class Component:
     reason: str = "its head does not define one"
     caveat: str | None = None
     discrete: bool = False
+    chosen: bool = False
     quantile_range: tuple[float, float] = (0.0, 1.0)
     own_axes: Mapping[str, Mapping[str, Sequence[Any] | None]] = {}
 

@@ -149,3 +149,25 @@ def check_split(pred, case):
     assert (np.abs(split.aleatoric_var + own - within.mean(0)) < error).all()
     assert np.allclose(split.epistemic_var, means.var(0) + own, atol=1e-12)
     assert np.allclose(split.aleatoric_var + split.epistemic_var, pred.sd**2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "per_row"),
+    [
+        ("zeros-and-amounts", {"censored": np.arange(N) % 2}),
+        ("ZeroInflated", {}),
+        ("Binomial", {"trials": np.arange(N) + 30}),
+        ("Ordinal", {}),
+        ("Laplace", {}),
+        ("bounded", {}),
+    ],
+)
+def test_compiled_natively(name, per_row):
+    model, method = uq.BNN(head=EVERY[name].head, hidden=[3]), uq.MAP(steps=5)
+    fits = [
+        uq.fit(model, X, EVERY[name].y, method=method, seed=0, compile=compile, **per_row)
+        for compile in (True, False)
+    ]
+    assert fits[0].info["backend"] == "native"
+    np.testing.assert_allclose(fits[0].losses, fits[1].losses, rtol=1e-4)

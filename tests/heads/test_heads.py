@@ -12,6 +12,7 @@ from scipy import stats
 import pyrouq as uq
 from pyrouq import heads
 from pyrouq.data.batch import Batch
+from pyrouq.heads import families
 from tests.heads.cases import (
     CASES,
     COUNTS,
@@ -301,3 +302,73 @@ def test_proportions_take_rounded_rows_and_named_zeros():
     bound = bind(heads.Proportions(zeros=1e-3), y)
     assert component(bound).log_prob(torch.tensor(y)).isfinite().all()
     assert (component(bound).log_prob(torch.tensor(y) / 2) == -torch.inf).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_stirlings_series_gives_scipys_densities(dtype):
+    k = torch.tensor([0.05, 0.7, 2.5, 40.0, 1000.0], dtype=dtype)
+    y = torch.tensor([0.01, 3.0, 0.5, 1.2, 0.98], dtype=dtype)
+    gamma, student = families.Gamma(k, k), families.StudentT(k, 0 * k, 0 * k + 0.3)
+    k, values = k.double().numpy(), y.double().numpy()
+    assert np.allclose(gamma.log_prob(y), stats.gamma.logpdf(values, k, scale=1 / k), atol=3e-5)
+    assert np.allclose(student.log_prob(y), stats.t.logpdf(values, k, scale=0.3), atol=3e-5)
+
+
+@pytest.mark.parametrize("parent", [heads.Gaussian, heads.Heteroscedastic])
+def test_a_subclass_that_overrides_distribution_is_obeyed(parent):
+    class Fixed(parent):
+        def distribution(self, outputs):
+            return dist.Laplace(0 * outputs[..., 0], 1.0)
+
+    bound = bind(Fixed(), REAL)
+    assert isinstance(bound.example_trace.nodes["y"]["fn"], dist.Laplace)
+    assert np.allclose(component(bound).aleatoric_var(), 2 * REAL.var())
+    with pytest.raises(uq.UnsupportedError, match="y_sd= needs a Normal"):
+        component(bound, y_sd=1.0)
+
+
+def test_a_penalised_head_has_a_prior_predictive_with_no_y():
+    model = uq.BNN(head=heads.Penalized(heads.Categorical(["a", "b"])), hidden=[3])
+    assert uq.prior_predictive(model, X, draws=3, seed=0).classes == ("a", "b")
+
+
+def test_ordinal_probabilities_are_pyros_ordered_logistic():
+    bound = bind(heads.Ordinal(), np.digitize(REAL, [250, 290, 330, 360]))
+    nodes = bound.example_trace.nodes
+    draw = {name: nodes[name]["value"] for name in bound.sites}
+    f = bound.outputs(draw, bound.example)[:, 0]
+    exact = dist.OrderedLogistic(f, nodes["cutpoints"]["value"])
+    assert torch.allclose(nodes["y"]["fn"].probs, exact.probs, atol=1e-6)
+    with pytest.raises(uq.InputError, match="no order"):
+        bind(heads.Ordinal(), LABELS)
+
+
+def test_each_row_has_its_own_trials():
+    trials = COUNTS.sum(1)
+    bound = bind(heads.Binomial(), COUNTS[:, 0], trials=trials)
+    p, given = component(bound, trials=1).mean(), component(bound, trials=trials)
+    exact = stats.binom.logpmf(COUNTS[:, 0], trials, p)
+    assert np.allclose(given.log_prob(bound.observed), exact)
+    with pytest.raises(uq.InputError, match="fitted with trials="):
+        bound.encode(X)
+    with pytest.raises(uq.InputError, match="more successes than its 3 trial"):
+        bind(heads.Binomial(), COUNTS[:, 0], trials=3)
+
+
+@pytest.mark.parametrize("name", ["LogNormal", "Gamma", "Poisson"])
+def test_a_nets_wild_draw_stays_on_the_datas_scale_and_still_moves(name):
+    case = CASES[name]
+    bound = bind(case.head, case.y)
+    outputs = torch.tensor([[[6.0], [12.0]]]).double().expand(-1, -1, bound.head.n_outputs)
+    result, unit = bound.component(outputs, Batch()), bound.target.scale[0]
+    assert result.mean()[0, 1] / result.mean()[0, 0] > 1.3
+    assert result.aleatoric_var()[0, 0].sqrt() * unit < 100 * case.y.max()
+
+
+def test_a_linear_rate_keeps_its_spread_far_out_and_warns_at_its_cap():
+    bound = uq.BNN(head=heads.Poisson(), hidden=()).bind(X, COUNTS[:, 0])
+    with torch.no_grad():
+        means = bound.component(torch.tensor([[[95.0], [100.0]]]).double(), Batch()).mean()
+        assert (means[0, 1] / means[0, 0]).item() == pytest.approx(np.exp(5))
+        with pytest.warns(uq.UQWarning, match="cut off"):
+            bound.component(torch.tensor([[[900.0]]]).double(), Batch())
