@@ -238,6 +238,9 @@ class Clipped(dist.TorchDistribution):
         # Training is traced, and cannot ask. Prediction can, and seldom needs the tails.
         if not torch.is_grad_enabled() and not (low | high).any():
             return density
+        if isinstance(self.fn, dist.Normal):  # One tail in place of two, for speed.
+            z = (value - self.fn.loc) / self.fn.scale
+            return torch.special.log_ndtr(z.where(low, -z)).where(low | high, density)
         below, above = log_tails(self.fn, value)
         return below.where(low, above).to(density.dtype).where(low | high, density)
 

@@ -19,6 +19,8 @@ from pyrouq.heads.head import Head
 from pyrouq.heads.link import LogLink, greatest_log
 from pyrouq.protocols import Component, FromDistribution
 
+_SMALL = 2000  # Up to this count, float32 has the digits for a log mass, and is far quicker.
+
 
 @dataclass(frozen=True, eq=False)
 class _Counts(LogLink):
@@ -50,9 +52,9 @@ class _Counts(LogLink):
     def _link(self) -> tuple[Tensor, Tensor]:
         return Target.column_tensor(self.base), torch.ones((), dtype=torch.float64)
 
-    def log_rate(self, raw: Tensor) -> Tensor:
+    def log_rate(self, raw: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         # In float64, since for large counts the log mass is a small difference of large terms.
-        return (raw.double() + self._link[0]).clamp(-30, greatest_log(raw))
+        return (raw.to(dtype) + self._link[0].to(dtype)).clamp(-30, greatest_log(raw))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,14 +85,21 @@ class NegativeBinomial(_Counts, stored_as="heads.NegativeBinomial"):
     1
     """
 
+    small: bool = field(default=False, kw_only=True, repr=False)
+
+    def centred(self, rows: Batch, standardize: bool) -> Self:
+        assert rows.y is not None
+        return replace(super().centred(rows, standardize), small=bool(rows.y.max() <= _SMALL))
+
     def own_outputs(self) -> Tensor:
         prior = dist.HalfNormal(1.0).expand([self.n_targets]).to_event(1)
         return pyro.sample("dispersion", prior).log()
 
     def distribution(self, outputs: Tensor) -> Any:
         raw, log_dispersion = self._columns.split(outputs)
-        log_size = -2 * log_dispersion.double().clamp(-7, 4)
-        fn = families.NegativeBinomial(log_size.exp(), logits=self.log_rate(raw) - log_size)
+        dtype = outputs.dtype if self.small else torch.float64
+        log_size = -2 * log_dispersion.to(dtype).clamp(-7, 4)
+        fn = families.NegativeBinomial(log_size.exp(), logits=self.log_rate(raw, dtype) - log_size)
         return self._columns.joint(fn)
 
 

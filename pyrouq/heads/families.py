@@ -14,6 +14,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 Average = Callable[[Tensor], Tensor]
 
@@ -22,7 +23,7 @@ _EXACT_COUNTS = 1e15
 
 
 def stirling_error(k: Tensor) -> Tensor:
-    """log Γ(k) − ((k − ½) log k − k + ½ log 2π), to 1e-6 in float32 and 1e-7 in float64."""
+    """log Γ(k) − ((k − ½) log k − k + ½ log 2π), to 1e-6 in float32."""
     if k.dtype == torch.float64:
         return k.lgamma() - (k - 0.5) * k.log() + k - _HALF_LOG_TWO_PI
     # The series is for k + 3, and the recurrence of Γ leads back from there.
@@ -76,6 +77,19 @@ class Poisson(dist.Poisson):
 
 
 class NegativeBinomial(dist.NegativeBinomial):
+    def log_prob(self, value: Tensor) -> Tensor:
+        r, logits = self.total_count, self.logits
+        if r.dtype == torch.float64:
+            return super().log_prob(value)
+        grown, log_next = (value / r).log1p(), value.log1p()
+        errors = stirling_error(value + r) - stirling_error(r) - stirling_error(value + 1)
+        return (
+            r * (grown - softplus(logits))
+            + value * (grown + r.log() - log_next - softplus(-logits))
+            - (grown + log_next) / 2
+            + (errors + (1 - _HALF_LOG_TWO_PI))
+        )
+
     def sample(self, sample_shape: Any = ()) -> Tensor:
         rate = dist.Gamma(self.total_count, (-self.logits).exp(), validate_args=False)
         return _poisson(rate.sample(sample_shape))

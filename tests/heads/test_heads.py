@@ -312,6 +312,10 @@ def test_stirlings_series_gives_scipys_densities(dtype):
     k, values = k.double().numpy(), y.double().numpy()
     assert np.allclose(gamma.log_prob(y), stats.gamma.logpdf(values, k, scale=1 / k), atol=3e-5)
     assert np.allclose(student.log_prob(y), stats.t.logpdf(values, k, scale=0.3), atol=3e-5)
+    counts, logits = np.array([0, 7, 1, 300, 20]), np.array([3.0, 1.0, -2.0, 2.0, -4.0])
+    fn = families.NegativeBinomial(gamma.rate, logits=torch.tensor(logits, dtype=dtype))
+    exact = stats.nbinom.logpmf(counts, k, 1 / (1 + np.exp(logits)))
+    assert np.allclose(fn.log_prob(torch.tensor(counts, dtype=dtype)), exact, atol=5e-4)
 
 
 @pytest.mark.parametrize("parent", [heads.Gaussian, heads.Heteroscedastic])
