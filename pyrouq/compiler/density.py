@@ -77,12 +77,15 @@ class Density:
         Point values that are held, and so are no part of z.
     kernels
         What has been compiled for it so far.
+    init
+        Starting values of some sites, for each chain in turn.
     """
 
     model: BoundModel
     compile: Compile = "auto"
     fixed: Mapping[str, Tensor] = field(default_factory=dict)
     kernels: dict[Any, Kernel] = field(default_factory=dict, repr=False)
+    init: tuple[Mapping[str, Tensor], ...] = field(default=(), kw_only=True, repr=False)
 
     @cached_property
     def gradients(self) -> dict[int, Any]:
@@ -149,12 +152,14 @@ class Density:
 
     def start(self, chains: int) -> Tensor:
         """``(chain, dim)``: independent random starts, each with a finite density and gradient."""
-        return torch.stack([self._one_start() for _ in range(chains)])
+        return torch.stack([self._one_start(chain) for chain in range(chains)])
 
-    def _one_start(self) -> Tensor:
+    def _one_start(self, chain: int) -> Tensor:
+        given = self.init[chain % len(self.init)] if self.init else {}
         for attempt in range(_START_TRIES):
             try:
-                z = self.unconstrain(self.model.start(), jitter=1 + attempt / 5).requires_grad_()
+                values = {**self.model.start(), **given}
+                z = self.unconstrain(values, jitter=1 + attempt / 5).requires_grad_()
                 with validation(False), torch.enable_grad():
                     value = sum(self.terms(z, self._start_rows), z.new_zeros(()))
                     grad = torch.autograd.grad(value + 0 * z.sum(), z)[0]
@@ -162,6 +167,8 @@ class Density:
                 continue
             if value.isfinite() and grad.isfinite().all():
                 return z.detach()
+        if given:
+            raise FitError("The log density or its gradient is not finite at init. Give others.")
         self.validate(self.unconstrain(self.model.start(), jitter=1))
         raise FitError(
             f"The log density or its gradient was not finite at any of {_START_TRIES} starting "

@@ -65,6 +65,13 @@ def hmm_factors(fn: dist.GaussianHMM) -> tuple[Any, Any, Any]:
     return tuple(f.to_gaussian() if hasattr(f, "to_gaussian") else f for f in factors)
 
 
+def is_flat(fn: Any) -> bool:
+    """Whether it is ``.mask(False)``, Pyro's way to write a site with no density."""
+    while isinstance(fn, _WRAPPERS) and not isinstance(fn, dist.MaskedDistribution):
+        fn = fn.base_dist
+    return isinstance(fn, dist.MaskedDistribution) and mask_of(fn) is False
+
+
 def elementwise(support: Any) -> Any:
     """The support of one entry, under any ``independent`` or mixture around it."""
     while hasattr(support, "base_constraint"):
@@ -134,6 +141,19 @@ def without_subsampling(sizes: Mapping[str, int] | None = None) -> Iterator[None
         yield
     finally:
         SubsampleMessenger._subsample = staticmethod(original)
+
+
+@contextmanager
+def masked_observations(observe: Callable[..., Tensor]) -> Iterator[None]:
+    """Have ``pyro.sample(name, fn, obs=, obs_mask=)`` call `observe` on those four.
+
+    No handler can do this: Pyro splits the statement in three before any handler sees it.
+    """
+    original, pyro.primitives._masked_observe = pyro.primitives._masked_observe, observe
+    try:
+        yield
+    finally:
+        pyro.primitives._masked_observe = original
 
 
 Store = tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]

@@ -1,6 +1,7 @@
 """Inputs of several parts, as dicts and tuples are, and their conversion to unscaled tensors."""
 
 from collections.abc import Callable, Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -8,33 +9,40 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrouq.data.frames import as_frame, is_table, numeric_array
+from pyrouq.data.frames import as_array, as_frame, is_table, numeric_array
 from pyrouq.data.scaling import to_tensor
 from pyrouq.errors import InputError
 
 
-def plain_tensors(value: Any, dtype: torch.dtype, what: str = "x") -> Any:
+def plain_tensors(value: Any, dtype: torch.dtype, what: str = "x", lenient: bool = False) -> Any:
     """Arrays, Series and lists as tensors, with nothing scaled, filled or left out.
 
     Floats are cast to `dtype`, integers become int64 and bools stay. A dict or tuple stays one,
     and so does a list of arrays. Python scalars and None pass through, as does text inside a
-    dict or tuple. A numeric DataFrame becomes one matrix.
+    dict or tuple. A numeric DataFrame becomes one matrix. If `lenient`, NaN is kept, and so is a
+    part that is no data at all, such as a module.
     """
 
     def convert(leaf: Any, where: str) -> Any:
         if leaf is None or (isinstance(leaf, str) and where != what):
+            return leaf
+        if lenient and where != what and not _is_data(leaf):
             return leaf
         if isinstance(leaf, int | float | np.number | np.bool_):
             return numeric_array(leaf, where).item()
         if isinstance(leaf, Tensor) and leaf.layout != torch.strided:
             numeric_array(leaf.to_sparse_coo().coalesce().values(), where)
             return leaf.detach().to(dtype) if leaf.is_floating_point() else leaf
-        array = numeric_array(_labelled(leaf, where), where)
+        leaf, gaps = _labelled(leaf, where), None
+        if lenient:
+            leaf, gaps = _without_gaps(leaf, where)
+        array = numeric_array(leaf, where)
         # One part of a structure may be empty, such as the censored rows of a survival model.
         if array.ndim and not len(array) and where == what:
             raise InputError(f"{where} has no rows.")
         sizes.append(array.size)
-        return to_tensor(array, dtype, where)
+        tensor = to_tensor(array, dtype, where)
+        return tensor if gaps is None else tensor.to(dtype).masked_fill(gaps, torch.nan)
 
     sizes: list[int] = []
     converted = map_parts(convert, value, what)
@@ -65,6 +73,23 @@ def parts_of(value: Any, what: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     map_parts(lambda part, where: found.setdefault(where, part), value, what)
     return found
+
+
+def _is_data(value: Any) -> bool:
+    arrays = hasattr(value, "__array__") or hasattr(value, "toarray") or is_table(value)
+    return arrays or isinstance(value, Number | list | range)
+
+
+def _without_gaps(value: Any, what: str) -> tuple[Any, Tensor | None]:
+    """With 0 in each empty cell, and where those are."""
+    array = as_array(value, what)
+    if array.dtype.kind not in "fO" or not (gaps := np.asarray(pd.isna(array))).any():
+        return value, None
+    filled = np.where(gaps, 0.0, array)
+    if isinstance(value, pd.DataFrame):
+        return pd.DataFrame(filled, value.index, value.columns), torch.tensor(gaps)
+    labelled = pd.Series(filled, value.index) if isinstance(value, pd.Series) else filled
+    return labelled, torch.tensor(gaps)
 
 
 def _labelled(value: Any, what: str) -> Any:

@@ -115,9 +115,11 @@ def _judge_mixing(fit: FitState, result: Diagnosis) -> None:
             return _judge_function(fit, result)
         except UnsupportedError:
             pass
-    sites = {
-        name: fit.draws.samples[name].reshape(chains, draws, -1).numpy() for name in fit.bound.sites
-    }
+    # Sites that were summed out are drawn exactly, given the others.
+    sampled = fit.form.sites if "handled" in fit.info else fit.bound.sites
+    sites = {name: fit.draws.samples[name].reshape(chains, draws, -1).numpy() for name in sampled}
+    if not sites:
+        return
     owners = np.repeat(list(sites), [value.shape[-1] for value in sites.values()])
     values = np.concatenate(list(sites.values()), -1)
     # Every site's first entry, and then an even spread. A Cholesky factor has constant entries.

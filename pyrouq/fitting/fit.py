@@ -18,14 +18,25 @@ from pyrouq.data.schema import Schema
 from pyrouq.errors import DiagnosisWarning, InputError, listening, notice, warn
 from pyrouq.fitting import resuming, streaming
 from pyrouq.fitting.fidelity import judged
+from pyrouq.fitting.gradients import check_gradients
 from pyrouq.fitting.labels import check_labels
+from pyrouq.fitting.reformulation import (
+    Exact,
+    form_for,
+    has_own_guide,
+    less_divergent,
+    restored,
+    starts_for,
+)
 from pyrouq.fitting.result import Fit
+from pyrouq.fitting.starting import given_starts
 from pyrouq.inference.checkpoint import Checkpoint
 from pyrouq.inference.map import MAP
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.registry import resolve
 from pyrouq.program import bind_function
 from pyrouq.protocols import BoundModel, Model, Posterior
+from pyrouq.protocols.abilities import UserProgram
 
 
 def fit(
@@ -41,6 +52,7 @@ def fit(
     checkpoint: str | PathLike[str] | None = None,
     distributed: bool = False,
     target: str | None = None,
+    kind: str | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
     weights: Any = None,
@@ -49,6 +61,9 @@ def fit(
     groups: Any = None,
     censored: Any = None,
     trials: Any = None,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    init: Mapping[str, Any] | Fit | None = None,
 ) -> Fit:
     """Fit a model to data, by any method.
 
@@ -78,6 +93,9 @@ def fit(
         Under ``torchrun``: each process passes its own shard of the rows, and all get the same fit.
     target
         The site to predict, where a Pyro function observes several.
+    kind
+        "statistical" or "net": which defaults and which diagnosis a Pyro function gets. It is
+        statistical unless its latents are the weights of a net.
     dims, coords
         Names for each site's axes, and labels for each name, as in ArviZ. Plates, columns and the
         index fill them by default.
@@ -90,6 +108,10 @@ def fit(
         For the `Binomial` head: how many trials each row's successes are out of.
     groups
         A column of `x` whose levels are integer-coded, and label the plate of that name.
+    args, kwargs
+        In place of `x` and `y`, the arguments of a Pyro function with a list of its own.
+    init
+        Where to start: values of some latent sites, or a fit that has such sites.
 
     Returns
     -------
@@ -116,13 +138,14 @@ def fit(
     source = streaming.Source.of(x, y, ranks, **per_row)
 
     def to_rows(x: Any, y: Any) -> BoundModel:
-        return bind(model, x, y, target=target, **per_row)
+        return bind(model, x, y, target=target, kind=kind, args=args, kwargs=kwargs, **per_row)
 
     with _notices(Progress(progress)) as notices, isolated(seed):
         bound = source.bind(to_rows, seed) if source else to_rows(x, y)
         if bound.stream:
             method = streaming.for_stream(method, bound, bound.stream)
     options: dict[str, Any] = {"dims": dims, "coords": coords, "executor": executor, "judge": True}
+    options["init"] = init
     result = fit_bound(
         bound, method, seed=seed, progress=progress, compile=compile, checkpoint=saved, **options
     )
@@ -155,6 +178,10 @@ def bind(model: Model | Callable[..., Any], x: Any, y: Any, **options: Any) -> B
             )
         bound = bind_function(model, x, y, **options)
         return replace(bound, schema=Schema.learn(x, y, options.get("groups")))
+    if options.keys() & {"args", "kwargs"}:
+        raise InputError("args= and kwargs= are for a Pyro function. Give this model x and y.")
+    if "kind" in options:
+        raise InputError("kind= is for a hand-written model. A packaged model knows its own.")
     if "target" in options:
         raise InputError(
             "target= names a site of a hand-written model. Pass the target's values as y."
@@ -174,6 +201,7 @@ def fit_bound(
     executor: Any = None,
     checkpoint: Checkpoint | None = None,
     judge: bool = False,
+    init: Any = None,
 ) -> Fit:
     """As `fit`, for a bound model. It gives no warning, and checks an approximation on `judge`."""
     started, seed = time.perf_counter(), resolve_seed(seed)
@@ -188,16 +216,28 @@ def fit_bound(
                 "The model has nothing to fit: no pyro.sample without obs=, and no pyro.param. "
                 "A plain torch net goes in uq.BNN(net)."
             )
-        method = resolve(method, bound)
-        bound = method.prepare(bound, run)
-        labels, density = check_labels(bound, dims, coords), Density(bound, compile)
-        if bound.sites or bound.points:
+        form, handled = form_for(bound, method)
+        method = resolve(method, form)
+        if form is bound:
+            bound = form = method.prepare(bound, run)
+        labels, starts = check_labels(bound, dims, coords), given_starts(bound, init)
+        if starts and has_own_guide(method):
+            raise InputError(
+                "A guide of your own has its own start, such as init_loc_fn: drop init=."
+            )
+        density = Density(form, compile, init=starts_for(form, starts))
+        if form.sites or form.points:
             posterior = _infer(method, density, run)
+            density, posterior = less_divergent(method, density, posterior, run, starts)
+        elif form is not bound:
+            notice("No site is left to fit, so the draws are exact and independent.")
+            method, posterior = Exact(), Exact().run(density, run)
         else:  # Such as a GP with fixed hyperparameters, which conditions on its data by itself.
             method, posterior = MAP(), Posterior("point", {})
         if judge:
             slow = any(kernel.why_slow for kernel in density.kernels.values())
-            posterior = judged(bound, method, posterior, run, slow)
+            posterior = judged(form, method, posterior, run, slow)
+        posterior = restored(density.model, posterior)
     backends = _backends(density)
     info = {
         "method": method.name,
@@ -209,11 +249,18 @@ def fit_bound(
         "seed": seed,
         "notices": notices,
     }
-    return Fit(bound, method, posterior, info, *labels)
+    result = Fit(
+        bound, method, posterior, info | ({"handled": handled} if handled else {}), *labels
+    )
+    vars(result)["form"] = density.model  # As it would be made again, at the cost of its checks.
+    if result.witness:
+        result.witness.require_same()  # The first look is what later ones are held to.
+    return result
 
 
 def _infer(method: Method, density: Density, run: Run) -> Posterior:
     method.check(density.model)
+    written = isinstance(density.model, UserProgram)
     if run.executor is not None and (density.model.stream or not method.parallel):
         why = "streamed rows" if density.model.stream else "no chains or members to hand out"
         notice(f"executor= is not used: this {type(method).__name__} fit has {why}.")
@@ -221,12 +268,14 @@ def _infer(method: Method, density: Density, run: Run) -> Posterior:
     with torch.enable_grad():
         if not any(site.discrete for site in density.model.sites.values()):
             density.validate(density.start(1)[0])
+        doubts = check_gradients(density.model, method) if written else ()
         resuming.claim(run.checkpoint, density, method, run.seed)
         try:
             with validation(False):
-                return method.run(density, run)
+                posterior = method.run(density, run)
         finally:
             run.checkpoint.flush()
+    return replace(posterior, problems=(*doubts, *posterior.problems))
 
 
 def _backends(density: Density) -> set[str]:

@@ -16,6 +16,7 @@ from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.state import FitState
 from pyrouq.prediction import Prediction
+from pyrouq.program.reformulated import recovered
 
 _SAMPLINGS = ("random", "sobol", "lhs")
 _REPLICATES, _FIRST, _MOST = 16, 8, 2**16
@@ -39,7 +40,7 @@ def redrawn(
         raise InputError(f"tolerance={tolerance!r}: give a number between 0 and 1, such as 0.01.")
     draws = None if draws is None else check_count(draws, "draws")
     with isolated(source.seed, fit.bound.dtype):
-        push = fit.method.pushforward(fit.bound, fit.draws)
+        push = fit.method.pushforward(fit.form, fit.draws)
     if push is None:
         raise UnsupportedError(
             f"sampling= and tolerance= make new draws, and a fit by {fit.info['method']!r} has "
@@ -50,7 +51,8 @@ def redrawn(
         require_room_for_draws(count, push.size)
         rng = np.random.default_rng([source.seed, replicate])
         with isolated(source.seed, fit.bound.dtype), torch.no_grad():
-            return push.draw(normal_points(count, push.size, sampling, rng).to(fit.bound.dtype))
+            values = push.draw(normal_points(count, push.size, sampling, rng).to(fit.bound.dtype))
+            return recovered(fit.form, values, fit.draws.points)
 
     if tolerance is None:
         return predict(replace(source, values=fresh(draws or 1024, 0)))

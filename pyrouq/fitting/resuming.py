@@ -35,14 +35,17 @@ def claim(checkpoint: Checkpoint, density: Density, method: Method, seed: int) -
         raise InputError(f"The ranks do not all see the same {checkpoint.path}. Share its folder.")
     settings = re.sub(r" at 0x\w+", "", f"{method!r}, compile={density.compile!r}")
     exact = {"version": __version__, "seed": seed, "data": _digest(model), "settings": settings}
+    if density.init:
+        given = b"".join(values.numpy().tobytes() for values in tensors_in(density.init))
+        exact["init"] = hashlib.sha256(given).hexdigest()
     probe = _probe(model)
     if not saved:
         checkpoint.header = exact | {"model": probe}
         return checkpoint.write()
-    differs = [name for name, value in exact.items() if saved.get(name) != value]
+    differs = [name for name in (*exact, "init") if saved.get(name) != exact.get(name)]
     if differs or not _same(probe, saved["model"], model.dtype):
         name = [*differs, "model"][0]
-        was = "" if name in ("data", "model") else f" (it has {saved.get(name)})"
+        was = "" if name in ("data", "model", "init") else f" (it has {saved.get(name)})"
         raise InputError(
             f"{checkpoint.path} is of another fit: this one differs in its {name}{was}. Delete it "
             "to start afresh, or give checkpoint= another name."

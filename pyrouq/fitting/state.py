@@ -15,9 +15,13 @@ from pyrouq.errors import UnsupportedError
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.inputs import Inputs
 from pyrouq.fitting.labels import Coords, Dims, Labeller
+from pyrouq.fitting.reformulation import form_of
 from pyrouq.fitting.unusual import familiar_rows, reasons_for
+from pyrouq.fitting.witness import Witness
 from pyrouq.inference.method import Method
+from pyrouq.program.noncentred import non_centred
 from pyrouq.protocols import BoundModel, Posterior
+from pyrouq.protocols.abilities import UserProgram
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,6 +74,21 @@ class FitState(Storable):
         """The draws, ready to run the model on."""
         draws = Draws.of(self.bound, self._outputs, self.draws, self.info["seed"])
         return replace(draws, compiled=self.info.get("compiled", False))
+
+    @cached_property
+    def witness(self) -> Witness | None:
+        """For a user's program, which may read what lies outside it."""
+        if not isinstance(self.bound, UserProgram):
+            return None
+        first = {name: values[0, 0] for name, values in self.draws.samples.items()}
+        return Witness(self.bound, {**self.draws.points, **first})
+
+    @cached_property
+    def form(self) -> BoundModel:
+        """The model as the method saw it: with sites summed out, or non-centred."""
+        with isolated(0, self.bound.dtype):
+            form = form_of(self.bound, self.info.get("handled", ()))
+            return (non_centred(form) if "non_centred" in self.info else None) or form
 
     @cached_property
     def inputs(self) -> Inputs:

@@ -67,6 +67,9 @@ class Method(ABC, Storable):
         Whether it has chains or members for an executor.
     resumes
         Whether its long loops keep their state in the run's checkpoint.
+    follows_gradient, accepts_or_rejects
+        Whether it moves latent sites along the gradient, and whether an accept step keeps its draws
+        valid if that is wrong.
     least_streamed_steps
         The fewest steps by default on streamed or sharded rows, or 0 where it cannot take those.
         It can if it has `steps` and `batch_size`, and its result rests on minibatches alone.
@@ -75,6 +78,8 @@ class Method(ABC, Storable):
     name: ClassVar[str] = "custom"
     parallel: ClassVar[bool] = False
     resumes: ClassVar[bool] = False
+    follows_gradient: ClassVar[bool] = True
+    accepts_or_rejects: ClassVar[bool] = False
     least_streamed_steps: ClassVar[int] = 0
 
     @abstractmethod
@@ -105,8 +110,8 @@ class Method(ABC, Storable):
             if site.discrete:
                 raise UnsupportedError(
                     f"{type(self).__name__} needs gradients, and the latent site {name!r} is "
-                    "discrete. Sum it out (with MixtureSameFamily, or logsumexp in a pyro.factor), "
-                    "or use uq.SVI(guide=...) with a guide of your own."
+                    "discrete. In a Pyro function it would be summed out; or use "
+                    "uq.SVI(guide=...) with a guide of your own."
                 )
 
     def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:

@@ -81,8 +81,7 @@ def test_a_discrete_latent_with_the_users_guide():
     fit = uq.fit(model, method=uq.SVI(lambda model: guide, steps=300, particles=1), seed=0)
     exact = np.log(0.3 / 0.7) + 1.5
     assert float(fit.draws.arrays["logit"]) == pytest.approx(exact, abs=0.1)
-    with pytest.raises(uq.UnsupportedError, match="discrete"):
-        uq.fit(model, method="svi")
+    assert "handled" not in fit.info
 
 
 @pytest.mark.parametrize(

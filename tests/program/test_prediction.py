@@ -212,7 +212,7 @@ def branching_sites():
 
 
 def discrete_latent():
-    pyro.sample("k", dist.Bernoulli(0.5))
+    pyro.sample("k", dist.Poisson(0.5))
 
 
 X, Y = line_data()

@@ -52,6 +52,7 @@ class HMC(Sampler, stored_as="inference.HMC"):
     target_accept: float = 0.8
 
     name = "hmc"
+    accepts_or_rejects = True
 
     def __post_init__(self) -> None:
         require_counts(self, "chains", "draws", "warmup", "leapfrog_steps")

@@ -88,6 +88,7 @@ class Metropolis(Sampler, stored_as="inference.Metropolis"):
     step_size: float | None = None
 
     name = "metropolis"
+    follows_gradient, accepts_or_rejects = False, True
 
     def __post_init__(self) -> None:
         require_counts(self, "chains", "draws", "warmup", "thin")

@@ -1,7 +1,7 @@
 """The No-U-Turn sampler."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
@@ -32,6 +32,9 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         A draw takes at most 2 to this power of gradients.
     backend
         "nutpie", or "pyro" for Pyro's own kernel. Both use the same checked gradient.
+    reparam
+        If a Pyro function's draws diverge, and it has sites whose scale is latent, sample those
+        non-centred too, and keep the run that diverges less. Results have the model's own sites.
 
     Examples
     --------
@@ -49,13 +52,17 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
     target_accept: float = 0.85
     max_tree_depth: int = 10
     backend: Literal["nutpie", "pyro"] = "nutpie"
+    # A checkpoint knows its method by the repr, and its chains are valid under either setting.
+    reparam: bool = field(default=True, repr=False)
 
     name = "nuts"
+    accepts_or_rejects = True
 
     def __post_init__(self) -> None:
         require_counts(self, "chains", "draws", "warmup", "max_tree_depth")
         require_positive(self, "target_accept", below=1)
         require_one_of(self, "backend", ["nutpie", "pyro"])
+        require_one_of(self, "reparam", [True, False])
 
     def sample(self, density: Density, run: Run) -> Samples:
         kind = density.model.kind

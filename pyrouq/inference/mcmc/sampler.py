@@ -65,7 +65,7 @@ class Sampler(Method):
 
     def run(self, density: Density, run: Run) -> Posterior:
         conditional, evaluations = density, 0
-        if density.model.points:
+        if density.model.points and not density.fixed:
             points, evaluations = fit_points(density, run)
             conditional = density.holding(points)
             if density.model.stream:
@@ -98,7 +98,7 @@ class Sampler(Method):
 
 def starting_points(density: Density, chains: int, run: Run) -> tuple[Tensor, int]:
     """Random initial values, which for a net are then optimised: warm-up alone is too slow."""
-    if density.model.kind.warm_start:
+    if density.model.kind.warm_start and not density.init:
         return net_starts(density, chains, run)
     return density.start(chains), 0
 
