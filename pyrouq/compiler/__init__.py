@@ -1,12 +1,13 @@
 """From a Pyro program to a checked, compiled, pure function.
 
 `density` gives the log density by running Pyro, and `gradient` compiles it with its gradient.
-`compile` does that for any function of tensors: `tracing` makes a graph, and `native` writes C++.
+`compile` does that for any function of tensors: `tracing` makes a `graph`, and `native` writes C++.
 """
 
 from pyrouq.compiler.compile import Compile, Kernel, compile_kernel
 from pyrouq.compiler.density import Density, Layout
 from pyrouq.compiler.gradient import Gradient, GradientKernel, compile_gradient, compile_noisy
+from pyrouq.compiler.scan import scan
 
 __all__ = [
     "Compile",
@@ -18,4 +19,5 @@ __all__ = [
     "compile_gradient",
     "compile_kernel",
     "compile_noisy",
+    "scan",
 ]

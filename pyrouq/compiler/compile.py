@@ -1,11 +1,10 @@
 """Compile a tensor function: trace it, pick a backend, and check the result against Python."""
 
-import logging
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial, wraps
 from typing import Any, Literal, Protocol
 
 import torch
@@ -13,9 +12,9 @@ from torch import Tensor, fx
 
 from pyrouq.compiler import native, tracing
 from pyrouq.compiler.native import Library
-from pyrouq.compiler.tracing import Fingerprint, Function
+from pyrouq.compiler.tracing import Function, Recording
 from pyrouq.core.isolation import borrowed_lock, validation
-from pyrouq.core.torch_internals import op_name
+from pyrouq.core.torch_internals import version_of
 from pyrouq.errors import notice, warn
 
 Compile = Literal["auto"] | bool
@@ -28,7 +27,7 @@ WORK: Counter[str] = Counter()
 _WORTH_TRACING = 400
 _WORTH_INDUCTOR = 200_000
 _TOLERANCE = {torch.float32: 2e-3, torch.float64: 1e-5}
-_recent: OrderedDict[tuple[str, bool], "Backend"] = OrderedDict()
+_recent: OrderedDict[tuple[Any, ...], tuple["Backend", str]] = OrderedDict()
 
 
 class Backend(Protocol):
@@ -58,6 +57,7 @@ class Kernel:
     results: Sequence[Tensor]
     captured: Sequence[Tensor] = ()
     why_slow: str | None = None
+    guard: "_Guard | None" = None
 
     @property
     def compiled(self) -> bool:
@@ -71,6 +71,23 @@ class Kernel:
         output may also be an argument. Calls may run in several threads, unless the backend is
         "eager".
         """
+        if self.guard is None:
+            return self._bind(args, outputs)
+        kernel = self.guard.rebuild() if self.guard.broken() else self
+        run = kernel._bind(args, outputs)
+
+        @wraps(run, assigned=(), updated=())
+        def guarded() -> None:
+            nonlocal kernel, run
+            if kernel.guard and kernel.guard.broken():
+                with borrowed_lock():
+                    kernel = kernel.guard.rebuild()
+                run = kernel._bind(args, outputs)
+            run()
+
+        return guarded
+
+    def _bind(self, args: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
         outputs = [
             out[None] if out.ndim == r.ndim else out
             for out, r in zip(outputs, self.results, strict=True)
@@ -92,6 +109,17 @@ class Kernel:
         return outputs
 
 
+@dataclass(frozen=True)
+class _Guard:
+    """The data whose values shaped a graph, and how to make another if they are changed."""
+
+    versions: list[tuple[Tensor, int]]
+    rebuild: Callable[[], Kernel]
+
+    def broken(self) -> bool:
+        return any(version_of(tensor) != version for tensor, version in self.versions)
+
+
 def compile_kernel(
     fn: Function,
     args: Sequence[Tensor],
@@ -108,41 +136,52 @@ def compile_kernel(
     fn
         Takes tensors and returns a sequence of them. It may run Pyro programs, call
         `torch.autograd.grad`, draw random numbers, and read tensors from its closure. The kernel
-        reads those same tensors, so it sees later in-place changes to them.
+        reads those same tensors, so it sees later in-place changes to them. Python may read
+        their values, but none that depends on `args`.
     args, also_at
         Example arguments, and more of them to check at.
     native_only
         Where generated C++ cannot be had, give the eager kernel at once.
     """
     args = [arg.detach() for arg in args]
+    wanted = compile is True or (compile == "auto" and calls >= _WORTH_TRACING)
     with validation(False):
-        results = [
-            r.detach().clone(memory_format=torch.contiguous_format) for r in _seeded(fn, args)
-        ]
-        eager = Kernel(_TorchBackend(fn, "eager"), args, results)
-        if compile is False or (compile == "auto" and calls < _WORTH_TRACING):
-            return eager
-        if any(arg.device.type != "cpu" for arg in args):
-            return eager
-        recorded = tracing.fingerprint(fn, args)
-        inductor = compile is True or calls >= _WORTH_INDUCTOR
-        why = "it has an operation that the code generator lacks"
+        if not wanted or any(arg.device.type != "cpu" for arg in args):
+            return _eager(fn, args, _seeded(fn, args))
         try:
-            for backend in _candidates(fn, args, recorded, inductor, native_only):
-                kernel = Kernel(backend, args, results, recorded.captured)
-                if all(_agree(kernel, eager, point) for point in (args, *also_at)):
-                    _remember((recorded.key, inductor), backend)
-                    no_compiler = native.find_compiler() is None
-                    why = "there is no C++ compiler" if no_compiler else why
-                    return kernel if kernel.compiled else replace(kernel, why_slow=why)
-                why = "its compiled form gave other numbers than Python did"
-        except Exception as error:  # Tracing fails in as many ways as Python can read a tensor.
-            first_line = str(error).strip().partition("\n")[0][:120]
-            why = (
-                "it cannot be traced, most often because it reads a tensor's value in Python (if, "
-                f".item(), a boolean index; use torch.where) [{type(error).__name__}: {first_line}]"
-            )
-        return replace(eager, why_slow=why)
+            recorded = _seeded(lambda *inputs: tracing.record(fn, inputs), args)
+        except Exception as error:  # If the fault is the function's own, it is raised again.
+            return _eager(fn, args, _seeded(fn, args), f"it cannot be traced [{_brief(error)}]")
+        if recorded.frozen:
+            why = f"it reads a latent's value in Python, by {recorded.frozen}; use torch.where"
+            return _eager(fn, args, recorded.results, why)
+        eager, guard = _eager(fn, args, recorded.results), None
+        if recorded.read:
+            options: dict[str, Any] = {"also_at": also_at, "native_only": native_only}
+            again = partial(compile_kernel, fn, args, calls=calls, compile=compile, **options)
+            guard = _Guard([(tensor, version_of(tensor)) for tensor in recorded.read], again)
+        search = _Search(recorded, compile is True or calls >= _WORTH_INDUCTOR, native_only)
+        try:
+            for backend in search.candidates():
+                kernel = Kernel(backend, args, eager.results, recorded.captured, guard=guard)
+                if _agree(kernel, eager, also_at):
+                    search.remember(backend)
+                    return kernel if kernel.compiled else replace(kernel, why_slow=search.why)
+                search.why = "its compiled form gave other numbers than Python did"
+        except Exception as error:  # Torch's own compilers fail in many ways.
+            search.why = f"it could not be compiled [{_brief(error)}]"
+        return replace(eager, why_slow=search.why)
+
+
+def _eager(
+    fn: Function, args: Sequence[Tensor], results: Sequence[Tensor], why: str | None = None
+) -> Kernel:
+    results = [result.detach().clone(memory_format=torch.contiguous_format) for result in results]
+    return Kernel(_TorchBackend(fn, "eager"), args, results, why_slow=why)
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:120]
 
 
 def report_fallback(kernel: Kernel, compile: Compile) -> None:
@@ -152,67 +191,77 @@ def report_fallback(kernel: Kernel, compile: Compile) -> None:
         say(f"The model is not compiled, so the same result takes longer: {kernel.why_slow}.")
 
 
-def _candidates(
-    fn: Function, args: Sequence[Tensor], recorded: Fingerprint, inductor: bool, native_only: bool
-) -> Iterator[Backend]:
-    """Candidates, best first. Each is built only if those before it failed their check."""
-    has_compiler = native.find_compiler() is not None
-    if has_compiler and (library := Library.cached(recorded.key)):
-        yield _NativeBackend(library)
-    recent = _recent.get((recorded.key, inductor))
-    if recent is not None and not native_only and (has_compiler or recent.name == "torchscript"):
-        yield recent
-    lowerable = has_compiler and tracing.may_lower(recorded)
-    if native_only and not lowerable:
-        return
-    WORK["traces"] += 1
-    with _quiet_tracer(), torch.random.fork_rng(devices=[]):
-        module = tracing.trace(fn, args, recorded, lowerable)
-    inputs = [t.detach() for t in (*args, *recorded.captured)]
-    if lowerable:
-        try:
-            graph, noise = tracing.noise_as_inputs(module)
-            drawn = [torch.empty(shape, dtype=getattr(torch, dtype)) for shape, dtype, *_ in noise]
-            source, scratch = native.lower(graph, [*inputs, *drawn])
+@dataclass
+class _Search:
+    """The backends to try for one recording.
+
+    Attributes
+    ----------
+    why
+        What went wrong with the last of them.
+    """
+
+    recorded: Recording
+    inductor: bool
+    native_only: bool
+    why: str = ""
+
+    def candidates(self) -> Iterator[Backend]:
+        """Best first. Each is built only if those before it failed their check."""
+        compiler, graph = native.find_compiler(), self.recorded.graph
+        if compiler is None:
+            self.why = native.why_no_compiler()
+        elif library := Library.cached(self.recorded.key, compiler):
+            yield _NativeBackend(library)
+        if not self.native_only and self._key in _recent:
+            backend, self.why = _recent[self._key]
+            yield backend
+        if compiler is not None:
+            WORK["traces"] += 1
+            try:
+                core, noise = tracing.in_core_operations(graph)
+                drawn = [node.example.contiguous() for node in core.inputs[len(graph.inputs) :]]
+                source, scratch = native.lower(core, [*(n.example for n in graph.inputs), *drawn])
+                WORK["compilations"] += 1
+                metadata = {"noise": noise, "scratch": scratch}
+                yield _NativeBackend(Library.build(self.recorded.key, compiler, source, metadata))
+            except native.NotLowered as error:
+                self.why = f"the code generator lacks {error}"
+            except (native.BuildError, OSError) as error:
+                self.why, compiler = f"the build failed: {error}", None
+        if self.native_only:
+            return
+        module = tracing.unrolled(graph).as_module()
+        if compiler is not None and self.inductor:
             WORK["compilations"] += 1
-            yield _NativeBackend(Library.build(recorded.key, source, scratch, {"noise": noise}))
-        except (native.NotLowered, OSError) as error:
-            logging.getLogger("pyrouq").debug("Not lowered: %s", error)
-    if native_only:
-        return
-    if has_compiler and inductor:
-        WORK["compilations"] += 1
-        yield _inductor(module)
-    yield _torchscript(module, inputs)
+            yield _inductor(module)
+        yield _torchscript(module, [node.example.detach() for node in graph.inputs])
+
+    def remember(self, backend: Backend) -> None:
+        if backend.name != "native":  # Those are on disk.
+            _recent[self._key] = backend, self.why
+            if len(_recent) > 16:
+                _recent.popitem(last=False)
+
+    @property
+    def _key(self) -> tuple[Any, ...]:
+        return self.recorded.key, self.inductor, native.find_compiler()
 
 
-def _remember(key: tuple[str, bool], backend: Backend) -> None:
-    if backend.name != "native":  # Those are on disk.
-        _recent[key] = backend
-        if len(_recent) > 16:
-            _recent.popitem(last=False)
+def _agree(kernel: Kernel, eager: Kernel, also_at: Sequence[Sequence[Tensor]]) -> bool:
+    """With the recorded run, and with at least one in which nothing was watching."""
+    for args in (eager.args, *also_at):
+        try:
+            found = _seeded(kernel, args)
+        except RuntimeError:  # Inductor builds on its first call, and may fail then.
+            return False
+        wanted = eager.results if also_at and args is eager.args else _seeded(eager, args)
+        if not all_close(found, wanted, {arg.dtype for arg in args}):
+            return False
+    return True
 
 
-@contextmanager
-def _quiet_tracer() -> Iterator[None]:
-    """Torch logs a traceback for each failed trace, which here is no fault."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    finally:
-        logging.disable(before)
-
-
-def _agree(kernel: Kernel, eager: Kernel, args: Sequence[Tensor]) -> bool:
-    try:
-        found = _seeded(kernel, args)
-    except RuntimeError:  # Inductor builds on its first call, and may fail then.
-        return False
-    return all_close(found, _seeded(eager, args), {arg.dtype for arg in args})
-
-
-def _seeded(fn: Function, args: Sequence[Tensor]) -> Sequence[Tensor]:
+def _seeded(fn: Callable[..., Any], args: Sequence[Tensor]) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return fn(*args)
@@ -255,7 +304,7 @@ class _NativeBackend:
             noise.append(torch.empty(chains, blocks, *shape, dtype=getattr(torch, dtype)))
             draws.append((getattr(noise[-1], method), arguments))
         totals = [out.as_strided((chains, blocks), (out.stride(0), 0)) for out in outputs]
-        run = self.library.bind([*inputs, *noise, *totals], chains, blocks)
+        run = native.BoundLibrary(self.library, [*inputs, *noise, *totals], chains, blocks)
 
         def draw_and_run() -> None:
             for draw, arguments in draws:
@@ -298,9 +347,7 @@ def _torchscript(module: fx.GraphModule, inputs: Sequence[Tensor]) -> _TorchBack
     """The graph replayed by TorchScript: no compiler is needed, and no Python runs."""
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")  # It is deprecated, and warns of every constant.
-        script = torch.jit.trace(
-            _with_nan_cholesky(module), tuple(inputs), check_trace=False, strict=False
-        )
+        script = torch.jit.trace(module, tuple(inputs), check_trace=False, strict=False)
 
     def replay(*args: Tensor) -> Sequence[Tensor]:
         with torch.jit.optimized_execution(False):  # Its fuser would compile on the third call.
@@ -312,20 +359,4 @@ def _torchscript(module: fx.GraphModule, inputs: Sequence[Tensor]) -> _TorchBack
 def _inductor(module: fx.GraphModule) -> _TorchBackend:
     """The graph compiled by torch, which covers every operation but takes many seconds."""
     options: dict[str, Any] = {"cpp_wrapper": True, "fallback_random": True}
-    return _TorchBackend(
-        torch.compile(_with_nan_cholesky(module), dynamic=False, options=options), "inductor"
-    )
-
-
-def _with_nan_cholesky(module: fx.GraphModule) -> fx.GraphModule:
-    """Make a failed Cholesky factor NaN, as its check was taken out of the graph."""
-    for node in module.graph.nodes:
-        if node.op == "call_function" and op_name(node.target) == "linalg_cholesky_ex":
-            node.target = cholesky_or_nan
-    module.recompile()
-    return module
-
-
-def cholesky_or_nan(matrix: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    factor, failed = torch.linalg.cholesky_ex(matrix, **options)
-    return factor.where(failed[..., None, None] == 0, torch.nan), failed
+    return _TorchBackend(torch.compile(module, dynamic=False, options=options), "inductor")

@@ -6,20 +6,26 @@ from typing import Any
 
 import torch
 from torch.distributions import Distribution
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils import _python_dispatch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 __all__ = [
+    "Interceptor",
     "Observer",
+    "current_interceptor",
     "decompositions",
     "distribution_checks",
     "has_side_effects",
-    "make_fx",
     "map_tensors",
     "named_arguments",
     "op_name",
+    "storage_of",
     "tensors_in",
+    "tree_flatten",
     "tree_map",
+    "under_functorch",
+    "version_of",
+    "without_interceptors",
 ]
 
 
@@ -33,28 +39,46 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return tree_map(lambda leaf: fn(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
-class Observer(TorchDispatchMode):
-    """Calls ``callback(op, args, kwargs, result)`` after each primitive tensor operation."""
+class Interceptor(_python_dispatch.TorchDispatchMode):
+    """While it is entered, each primitive tensor operation is a call of `intercept`."""
 
-    def __init__(self, callback: Callable[[Any, Any, Any, Any], None]) -> None:
-        super().__init__()
-        self.callback = callback
+    def intercept(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return op(*args, **kwargs)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # True imports the whole compiler, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.callback(func, args, kwargs, result)
+        return self.intercept(func, args, kwargs or {})
+
+
+class Observer(Interceptor):
+    """Calls ``callback(op, args, kwargs, result)`` after each primitive tensor operation."""
+
+    def __init__(self, callback: Callable[[Any, Any, Any, Any], None]) -> None:
+        super().__init__()
+        self.callback = callback
+
+    def intercept(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        self.callback(op, args, kwargs, result)
         return result
 
 
-def make_fx(fn: Callable[..., Any], *args: Any, table: Any = None) -> torch.fx.GraphModule:
-    """Trace on tensors that hold no data, so that code which reads a value fails loudly."""
-    from torch.fx.experimental import proxy_tensor
+current_interceptor = _python_dispatch._get_current_dispatch_mode
+without_interceptors = _python_dispatch._disable_current_modes
+under_functorch = torch._C._are_functorch_transforms_active
 
-    return proxy_tensor.make_fx(fn, table, tracing_mode="fake", _allow_non_fake_inputs=True)(*args)
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """A number that a tensor shares with its views, and with no other living tensor."""
+    return torch._C._storage_id(tensor)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

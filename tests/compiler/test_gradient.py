@@ -88,5 +88,5 @@ def test_common_distributions_and_constraints_are_all_compiled():
         at = kernel.bind(density.start(1))
         at.evaluate()
         wanted = torch.autograd.functional.jacobian(density.log_prob, at.z[0])
-    assert kernel.backend == "native"
+    assert kernel.backend == "native", kernel.kernel.why_slow
     torch.testing.assert_close(at.grad[0], wanted)

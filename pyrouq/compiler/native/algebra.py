@@ -18,9 +18,11 @@ from pyrouq.compiler.native.elementwise import apply
 
 # Past this size a matrix leaves the cache, and torch's blocked routines are faster than ours.
 _LARGEST_MATRIX = 2**20
+_LONGEST_SORT = 256
 
 _REDUCTIONS = {
     "sum": (0, "{0} += {1};"),
+    "prod": (1, "{0} *= {1};"),
     "any": (0, "{0} |= {1};"),
     "all": (1, "{0} &= {1};"),
     "amax": (None, "{0} = maximum({0}, {1});"),
@@ -36,6 +38,8 @@ def _reduced(call: Call, kind: str, value: Value) -> Value:
     kept = [1 if d in axes else size for d, size in enumerate(value.shape)]
     if not axes:
         return value
+    if 0 in value.shape:
+        return constant(_REDUCTIONS[kind][0] or 0, value.dtype, kept)
     if kind == "sum" and not any(value.leaves()):
         count = constant(math.prod(value.shape[d] for d in axes), value.dtype)
         first = value.viewed(lambda t: t.as_strided(kept, [0] * ndim))
@@ -60,7 +64,7 @@ def _shaped(value: Value, example: torch.Tensor) -> Value:
     return value.viewed(lambda t: t.view(example.shape))
 
 
-@lowers("sum any all amax amin")
+@lowers("sum prod any all amax amin")
 def _reduce(call: Call) -> Value:
     reduced = _reduced(call, call.op.overloadpacket.__name__, cast(call.first, call.dtype))
     return _shaped(reduced, call.example)
@@ -69,19 +73,22 @@ def _reduce(call: Call) -> Value:
 @lowers("max min")
 def _max_or_min(call: Call) -> Value | list[Value]:
     """Along an axis, it comes with the place of its first occurrence."""
+    if call["other"] is not None:
+        return apply(call, call.op.overloadpacket.__name__ + "imum({0}, {1})", *call.args)
     value = call.code.materialize(call.first)
     best = _reduced(call, "a" + call.op.overloadpacket.__name__, value)
     if call["dim"] is None:
         return _shaped(best, call.example)
+    if not value.shape:
+        return [value, constant(0, torch.int64)]
     places, last = positions(value.shape, call["dim"]), value.shape[call["dim"]] - 1
-    found = call.code.formula(
-        f"select({{0}} == {{1}}, {{2}}, {last}LL)", torch.int64, value, best, places
-    )
+    formula = f"select(({{0}} == {{1}}) | is_nan({{0}}), {{2}}, {last}LL)"
+    found = call.code.formula(formula, torch.int64, value, best, places)
     return [_shaped(v, call.example[0]) for v in (best, _reduced(call, "amin", found))]
 
 
 def _average(call: Call, value: Value, correction: float = 0) -> Value:
-    count = math.prod(value.shape) / math.prod(call.shape) - correction
+    count = max(math.prod(value.shape) / max(math.prod(call.shape), 1) - correction, 0.0)
     return apply(call, "({0} / {1})", _reduced(call, "sum", cast(value, call.dtype)), count)
 
 
@@ -98,15 +105,35 @@ def _variance(call: Call) -> Value:
     return _shaped(_average(call, squares, correction), call.example)
 
 
-@lowers("cumsum cumprod")
+_ACCUMULATIONS = {
+    "cumsum": "{0} += {1};",
+    "cumprod": "{0} *= {1};",
+    "logcumsumexp": "{0} = log_add_exp({0}, {1});",
+}
+
+
+@lowers("cumsum cumprod logcumsumexp")
 def _cumulative(call: Call) -> Value:
     result, axis = call.code.copy(cast(call.first, call.dtype)), call["dim"]
-    if call.shape:
+    if call.shape and 0 not in call.shape:
         rest = call.shape[axis] - 1
         later, earlier = (result.viewed(lambda t, i=i: t.narrow(axis, i, rest)) for i in (1, 0))  # type: ignore[misc]
-        sign = "+" if call.op.overloadpacket.__name__ == "cumsum" else "*"
-        call.code.for_each(f"{{0}} {sign}= {{1}};", later, earlier, ordered=True)
+        statement = _ACCUMULATIONS[call.op.overloadpacket.__name__]
+        call.code.for_each(statement, later, earlier, ordered=True)
     return result
+
+
+@lowers("sort")
+def _sort(call: Call) -> list[Value]:
+    if not call.first.shape or call.first.shape[call["dim"]] > _LONGEST_SORT:
+        raise NotLowered("this sort")
+    both = [call.first, positions(call.first.shape, call["dim"])]
+    last = [value.viewed(lambda t: t.transpose(call["dim"], -1)) for value in both]
+    keys, places = (call.code.copy(value, range(len(value.shape))) for value in last)
+    template = f"{keys.c_type}, {keys.shape[-1]}, {int(call['descending'])}"
+    rows = (value.viewed(lambda t: t[..., 0]) for value in (keys, places))
+    call.code.for_each(f"insertion_sort<{template}>(&{{0}}, &{{1}});", *rows)
+    return [value.viewed(lambda t: t.transpose(call["dim"], -1)) for value in (keys, places)]
 
 
 def _transposed(matrix: Value) -> Value:
@@ -171,10 +198,11 @@ def _matrix_vector(call: Call) -> Value:
     return _product(call.code, call.first, column).viewed(lambda t: t[:, 0])
 
 
-@lowers("addmm")
+@lowers("addmm baddbmm")
 def _affine(call: Call) -> Value:
     product = _product(call.code, *call.args[1:3])
-    return apply(call, "({0} * {1} + {2} * {3})", product, call["alpha"], call.first, call["beta"])
+    added = call.first if call["beta"] else 0
+    return apply(call, "({0} * {1} + {2} * {3})", product, call["alpha"], added, call["beta"])
 
 
 @lowers("linalg_cholesky_ex")
@@ -186,6 +214,18 @@ def _cholesky(call: Call) -> tuple[Value, Value]:
     _per_matrix(call.code, "cholesky", [size], factor)
     last = factor.viewed(lambda t: t[..., -1, -1])
     return factor, call.code.formula("is_nan({0})", torch.int32, last)
+
+
+@lowers("cholesky_inverse")
+def _cholesky_inverse(call: Call) -> Value:
+    factor, size = _transposed(call.first) if call["upper"] else call.first, call.shape[-1]
+    if size**2 > _LARGEST_MATRIX // 4:
+        raise NotLowered("an inverse this large")
+    factor, order = call.code.in_memory(factor), range(len(call.shape))
+    work, result = (call.code.allocate(call.shape, call.dtype, order) for _ in range(2))
+    settings = [size, *factor.meta.stride()[-2:]]
+    _per_matrix(call.code, "cholesky_inverse", settings, factor, work, result)
+    return result
 
 
 @lowers("linalg_solve_triangular")

@@ -4,9 +4,12 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +29,9 @@ POSITION = "position"
 _WORTH_VECTORISING = 16
 _MAX_OPERANDS = 24
 _MAX_SCRATCH = 2**28
+_FAULT_BYTES = 64  # At the start of the scratch memory.
+_LONG_PROGRAM = 1500
+_ELEMENT = re.compile(r"\b([abc]\d+)\[([^\[\]]*?)(\d+)\]")
 
 
 class NotLowered(Exception):
@@ -53,7 +59,7 @@ class Value:
     formula: str = ""
     operands: tuple["Value", ...] = ()
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.meta.shape)
 
@@ -99,8 +105,17 @@ def c_type(dtype: torch.dtype) -> str:
 
 def dense_meta(shape: Sequence[int], order: Sequence[int] | None = None) -> Tensor:
     """A dense meta tensor whose axes lie in memory in this order, outermost first."""
-    order = range(len(shape)) if order is None else order
-    return torch.empty_permuted(tuple(shape), tuple(order), device="meta")
+    return _dense_meta(tuple(shape), tuple(range(len(shape)) if order is None else order))
+
+
+@lru_cache(1024)
+def _dense_meta(shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
+    return torch.empty_permuted(shape, order, device="meta")
+
+
+def broadcast_shape(values: Sequence[Value]) -> tuple[int, ...]:
+    shapes = {value.shape for value in values}
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
 
 
 def constant(number: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> Value:
@@ -140,6 +155,40 @@ class Code:
     def __init__(self) -> None:
         self.statements: list[str] = []
         self._buffers: dict[str, tuple[str, int]] = {}
+        self._literals: list[str] = []
+        self._checked: set[tuple[Value, str]] = set()
+        self._depth = 0
+
+    def literal(self, tensor: Tensor) -> Value:
+        """A tensor whose values are written into the code."""
+        numbers = [constant(n, tensor.dtype).formula for n in tensor.flatten().tolist()]
+        if len(set(numbers)) <= 1:
+            return constant(
+                tensor.flatten()[0].item() if numbers else 0, tensor.dtype, tensor.shape
+            )
+        name, kind = f"c{len(self._literals)}", c_type(tensor.dtype)
+        self._literals.append(f"static {kind} const {name}[] = {{{', '.join(numbers)}}};")
+        return Value(dense_meta(tensor.shape), tensor.dtype, name)
+
+    def check(self, statement: str, value: Value) -> None:
+        """Write a test of each element, which notes a fault where torch would raise."""
+        if (value, statement) not in self._checked and 0 not in value.shape:
+            self._checked.add((value, statement))
+            self.for_each(statement, _distinct(value))
+
+    @contextmanager
+    def loop(self, length: int, reverse: bool) -> Iterator[str]:
+        """Repeat what is written inside, and give the name of the counter.
+
+        It all becomes one statement, so that none of its buffers is taken for another.
+        """
+        first, t = len(self.statements), f"t{self._depth}"
+        self._depth += 1
+        yield t
+        self._depth -= 1
+        steps = f"{length - 1}; {t} >= 0; {t}--" if reverse else f"0; {t} < {length}; {t}++"
+        body = "\n".join(self.statements[first:])
+        self.statements[first:] = [f"for (int {t} = {steps}) {{\n{body}\n}}"]
 
     def allocate(
         self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
@@ -153,7 +202,7 @@ class Code:
 
     def formula(self, formula: str, dtype: torch.dtype, *operands: Value) -> Value:
         """Combine operands elementwise, with broadcasting. No code is written yet."""
-        shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
+        shape = broadcast_shape(operands)
         wide = [operand.expanded(shape) for operand in operands]
         varying = set().union(*(operand.varying_axes() for operand in wide))
         for i, operand in enumerate(wide):
@@ -166,9 +215,7 @@ class Code:
         """Evaluate a formula into a buffer, if reading it again would repeat work."""
         if value.buffer is not None or not any(value.leaves()):
             return value
-        varying = value.varying_axes()
-        first = tuple(slice(None if d in varying else 1) for d in range(len(value.shape)))
-        return self.copy(value.viewed(lambda t: t[first])).expanded(value.shape)
+        return self.copy(_distinct(value)).expanded(value.shape)
 
     def copy(self, value: Value, order: Sequence[int] | None = None) -> Value:
         """The value in a new dense buffer, by default laid out as its operands are."""
@@ -179,7 +226,7 @@ class Code:
     def in_memory(self, value: Value) -> Value:
         """The value as a view of real memory."""
         value = self.materialize(value)
-        return value if value.buffer and value.buffer[0] != "p" else self.copy(value)
+        return value if value.buffer and value.buffer != POSITION else self.copy(value)
 
     def assign(self, target: Value, value: Value) -> None:
         self.for_each("{0} = {1};", target, value.expanded(target.shape), independent=True)
@@ -213,23 +260,59 @@ class Code:
         if size > _MAX_SCRATCH:
             raise NotLowered("tensors this large")
         # Parts keep long programs, such as unrolled time series, quick to compile.
-        parts = [self.statements[i : i + 150] for i in range(0, len(self.statements), 150)]
-        lines = [f"#define {d}" for d in declarations]
+        parts = self._rolled_up(offsets) or [
+            self.statements[i : i + 150] for i in range(0, len(self.statements), 150)
+        ]
+        named = {name for part in parts for line in part for name in re.findall(r"\bb\d+", line)}
+        lines = [*(f"#define {d}" for d in declarations), *self._literals]
         lines += [
-            f"#define {b} (({self._buffers[b][0]}*)(scratch + {at}))" for b, at in offsets.items()
+            f"#define {b} (({self._buffers[b][0]}*)(scratch + {at}))"
+            for b, at in offsets.items()
+            if b in named
         ]
         signature = "(char* const* __restrict p, char* __restrict scratch, bool add)"
         for i, part in enumerate(parts):
             lines += [f"static __attribute__((noinline)) void part{i}{signature} {{", *part, "}"]
         calls = " ".join(f"part{i}(p, scratch, add);" for i in range(len(parts)))
+        single = any(kind == "float" for kind, _ in self._buffers.values())
+        calls = "FlushToZero flushing; " * single + calls
         return "\n".join([*lines, f"static void kernel{signature} {{ {calls} }}"]), size
+
+    def _rolled_up(self, offsets: dict[str, int]) -> list[list[str]] | None:
+        """A long Python loop repeats a few statements, at other places in memory.
+
+        Each is then compiled once, and a table says which to run next, and where.
+        """
+        if len(self.statements) < _LONG_PROGRAM:
+            return None
+        cases, table, places = dict[str, int](), list[int](), list[int]()
+
+        def from_table(element: re.Match[str]) -> str:
+            name, steps, first = element.groups()
+            place = f"at[{len(places) + 1}]"
+            if name[0] != "b":
+                places.append(int(first))
+                return f"{name}[{steps}{place}]"
+            kind = self._buffers[name][0]
+            places.append(offsets[name] // (4 if kind in ("float", "int") else 8) + int(first))
+            return f"(({kind}*)scratch + {place})[{steps}0]"
+
+        for statement in self.statements:
+            places.clear()
+            text = _ELEMENT.sub(from_table, statement) + f" at += {len(places) + 1};"
+            table += [cases.setdefault(text, len(cases)), *places]
+        if len(cases) > len(self.statements) / 3:
+            return None
+        head = f"static const int table[] = {{{', '.join(map(str, table))}, -1}};"
+        lines = [f"case {i}: {text} break;" for text, i in cases.items()]
+        return [[head, "for (const int* at = table; *at >= 0;) switch (*at) {", *lines, "}"]]
 
     def _place_buffers(self) -> tuple[dict[str, int], int]:
         """Reuse the memory of buffers that are done with, to keep the working set in cache."""
         used = [dict.fromkeys(re.findall(r"\bb\d+\b", line)) for line in self.statements]
         last_use = {name: i for i, names in enumerate(used) for name in names}
         offsets: dict[str, int] = {}
-        free, end = defaultdict(list), 0  # type: ignore[var-annotated]
+        free, end = defaultdict(list), _FAULT_BYTES  # type: ignore[var-annotated]
         for i, names in enumerate(used):
             for name in names:
                 size = self._buffers[name][1]
@@ -241,6 +324,15 @@ class Code:
                 if last_use[name] == i:
                     free[self._buffers[name][1]].append(offsets[name])
         return offsets, end
+
+
+def _distinct(value: Value) -> Value:
+    """Without the copies that broadcasting makes."""
+    varying = value.varying_axes()
+    if all(size == 1 or d in varying for d, size in enumerate(value.shape)):
+        return value
+    first = tuple(slice(None if d in varying else 1) for d in range(len(value.shape)))
+    return value.viewed(lambda t: t[first])
 
 
 def _long_axis_last(shape: Sequence[int], order: Sequence[int]) -> list[int]:
@@ -298,7 +390,11 @@ class Call:
 
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in torch's schema; None where this overload has no such one."""
-        return named_arguments(self.op, self.args, self.kwargs).get(name)
+        return self._named.get(name)
+
+    @cached_property
+    def _named(self) -> dict[str, Any]:
+        return named_arguments(self.op, self.args, self.kwargs)
 
     @property
     def first(self) -> Value:

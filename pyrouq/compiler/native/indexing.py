@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from pyrouq.compiler.native.codegen import (
+    POSITION,
     Call,
     Code,
     NotLowered,
     Value,
+    broadcast_shape,
     cast,
     constant,
     dense_meta,
@@ -93,101 +95,134 @@ def _pad(call: Call) -> Value:
     return result
 
 
+def _counts(index: Value, size: int) -> bool:
+    """Whether it is the position along one axis, and so in range as it stands."""
+    steps = zip(index.shape, index.meta.stride(), strict=True)
+    last = index.meta.storage_offset() + sum((n - 1) * stride for n, stride in steps)
+    return index.buffer == POSITION and last < size
+
+
 def _indexed(source: Value, indices: Sequence[Value]) -> Value:
     """source[i, j, ...] for same-shaped indices, one for each axis. It can be assigned to."""
     shape = indices[0].shape
     steps = zip(source.shape, source.meta.stride(), strict=True)
-    place = [f"wrap({{{k}}}, {size}) * {stride}" for k, (size, stride) in enumerate(steps, 1)]
+    place = [
+        f"{{{k}}} * {stride}" if _counts(index, size) else f"wrap({{{k}}}, {size}) * {stride}"
+        for k, (index, (size, stride)) in enumerate(zip(indices, steps, strict=True), 1)
+    ]
     origin = source.viewed(lambda t: t.as_strided(shape, [0] * len(shape)))
     formula = "(&{0})[" + " + ".join(place) + "]"
     return Value(dense_meta(shape), source.dtype, formula=formula, operands=(origin, *indices))
 
 
-def _along(index: Value, axis: int) -> list[Value]:
+def _checked(code: Code, index: Value, size: int, negative: bool, raises: str) -> Value:
+    """The index, after a test that it is in range, which may count from the end."""
+    index = code.materialize(index)
+    code.check(f"check_index(scratch, {{0}}, {-size * negative}, {size}, {raises});", index)
+    return cast(index, torch.int64)
+
+
+def _along(call: Call) -> list[Value]:
     """Indices that take `index` along one axis, and keep their place along the others."""
-    ndim = len(index.shape)
+    axis, ndim = call["dim"], len(call["index"].shape)
+    if not ndim or not call.first.shape:
+        raise NotLowered("a gather or scatter with no axes")
+    index = _checked(call.code, call["index"], call.first.shape[axis], False, "RUNTIME_ERROR")
     return [index if d == axis % ndim else positions(index.shape, d) for d in range(ndim)]
 
 
-def _advanced(code: Code, source: Value, indices: Sequence[Any]) -> list[Value]:
-    """An index for each axis, from NumPy-style indexing by neighbouring integer tensors."""
-    axes = [d for d, index in enumerate(indices) if index is not None]
-    if axes != list(range(axes[0], axes[-1] + 1)) or any(
-        indices[d].dtype == torch.bool for d in axes
-    ):
+def _advanced(call: Call, indices: Sequence[Any]) -> list[Value]:
+    """An index for each axis of the first argument, from NumPy-style indexing by integers."""
+    axes, sizes = [d for d, index in enumerate(indices) if index is not None], call.first.shape
+    if not sizes or 0 in sizes or any(indices[d].dtype == torch.bool for d in axes):
         raise NotLowered("this kind of indexing")
-    middle = tuple(torch.broadcast_shapes(*(indices[d].shape for d in axes)))
-    before, after = source.shape[: axes[0]], source.shape[axes[-1] + 1 :]
-    shape, trailing = before + middle + after, (..., *[None] * len(after))
-    return [
-        *(positions(shape, d) for d in range(len(before))),
-        *(code.materialize(indices[d]).viewed(lambda t: t[trailing]).expanded(shape) for d in axes),
-        *(positions(shape, d) for d in range(-len(after), 0)),
-    ]
+    negative = call.op.overloadpacket.__name__ not in ("index_select", "embedding")
+    others = [d for d in range(len(sizes)) if d not in axes]
+    # The indices' own axes take their place if they are neighbours, and otherwise come first.
+    lead = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    middle, rest = broadcast_shape([indices[d] for d in axes]), [sizes[d] for d in others]
+    shape, trailing = (*rest[:lead], *middle, *rest[lead:]), (..., *[None] * (len(rest) - lead))
+    found = {d: positions(shape, i + len(middle) * (i >= lead)) for i, d in enumerate(others)}
+    for d in axes:
+        index = _checked(call.code, indices[d], sizes[d], negative, "INDEX_ERROR")
+        found[d] = index.viewed(lambda t: t[trailing]).expanded(shape)
+    return [found[d] for d in range(len(sizes))]
 
 
-def _take(code: Code, source: Value, indices: Sequence[Any]) -> Value:
-    return _indexed(code.in_memory(source), _advanced(code, source, indices))
+def _take(call: Call, indices: Sequence[Any]) -> Value:
+    return _indexed(call.code.in_memory(call.first), _advanced(call, indices))
 
 
 def _put(call: Call, indices: Sequence[Value], values: Value, add: bool) -> Value:
     result = call.code.copy(call.first)
     target = _indexed(result, indices)
-    call.code.for_each(
-        "{0} += {1};" if add else "{0} = {1};", target, values.expanded(target.shape)
+    spare = (0,) * max(len(values.shape) - len(target.shape), 0)  # Leading axes of size 1.
+    values = values.viewed(lambda t: t[spare]).expanded(target.shape)
+    statement = (
+        ("{0} |= {1};" if call.dtype == torch.bool else "{0} += {1};") if add else "{0} = {1};"
     )
+    # Of several writes to one place, the last must stay.
+    call.code.for_each(statement, target, values, ordered=not add)
     return result
 
 
 def _on_axis(call: Call) -> list[Any]:
-    return [None] * (call["dim"] % len(call.first.shape)) + [call["index"]]
+    index = call["index"] if call["index"].shape else call["index"].viewed(lambda t: t[None])
+    return [None] * (call["dim"] % max(len(call.first.shape), 1)) + [index]
 
 
-@lowers("index")
+@lowers("index _unsafe_index")
 def _index(call: Call) -> Value:
-    return _take(call.code, call.first, call["indices"])
+    return _take(call, call["indices"])
 
 
 @lowers("index_select")
 def _index_select(call: Call) -> Value:
-    return _take(call.code, call.first, _on_axis(call)).expanded(call.shape)
+    return _take(call, _on_axis(call)).expanded(call.shape)
 
 
 @lowers("embedding")
 def _embedding(call: Call) -> Value:
-    return _take(call.code, call.first, [call["indices"]])
+    return _take(call, [call["indices"]])
 
 
 @lowers("gather")
 def _gather(call: Call) -> Value:
-    return _indexed(call.code.in_memory(call.first), _along(call["index"], call["dim"]))
+    return _indexed(call.code.in_memory(call.first), _along(call))
 
 
 @lowers("flip")
 def _flip(call: Call) -> Value:
+    if not call.shape:
+        return call.first
     indices = [positions(call.shape, d) for d in range(len(call.shape))]
     for d in call["dims"]:
         indices[d] = call.code.formula("(-1 - {0})", torch.int64, indices[d])
     return _indexed(call.code.in_memory(call.first), indices)
 
 
-@lowers("index_put")
+@lowers("index_put _index_put_impl _unsafe_index_put")
 def _index_put(call: Call) -> Value:
-    indices = _advanced(call.code, call.first, call["indices"])
+    indices = _advanced(call, call["indices"])
     return _put(call, indices, call["values"], call["accumulate"])
+
+
+def _cut(values: Value, index: Value) -> Value:
+    """A scatter takes as much of its values as it has indices."""
+    return values.viewed(lambda t: t[tuple(map(slice, index.shape[: t.ndim]))])
 
 
 @lowers("scatter_add")
 def _scatter_add(call: Call) -> Value:
-    return _put(call, _along(call["index"], call["dim"]), call["src"], add=True)
+    return _put(call, _along(call), _cut(call["src"], call["index"]), add=True)
 
 
 @lowers("scatter")
 def _scatter(call: Call) -> Value:
     if call["reduce"] is not None:
         raise NotLowered("a scatter that reduces")
-    values = cast(call.args[3], call.dtype)
-    return _put(call, _along(call["index"], call["dim"]), values, add=False)
+    values = _cut(cast(call.args[3], call.dtype), call["index"])
+    return _put(call, _along(call), values, add=False)
 
 
 @lowers("as_strided as_strided_scatter")

@@ -3,14 +3,20 @@
 Every name of nutpie's undocumented interface that pyrouq uses is in this module.
 """
 
+import ctypes
+import inspect
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from pyrouq.compiler import Gradient
+from pyrouq.compiler.native import BoundLibrary
 from pyrouq.errors import FitError
 from pyrouq.inference.mcmc.parallel import Chain
 
@@ -35,51 +41,24 @@ def nutpie_chain(
     target_accept: float,
     max_tree_depth: int,
     dense: bool,
-    on_draw: Callable[[], Any],
+    on_draw: Callable[[int], Any],
     stop: threading.Event,
 ) -> Chain:
-    """The NUTS driver: one chain by nutpie from ``gradient.z[0]``, until done or `stop` is set."""
+    """One chain from ``gradient.z[0]``, until it is done or `stop` is set."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # It imports ArviZ, which announces 1.0.
         import nutpie
-        from nutpie.compiled_pyfunc import from_pyfunc
 
-    z, value, grad = gradient.z.numpy()[0], gradient.value.numpy(), gradient.grad.numpy()[0]
-    start, evaluate = z.astype(np.float64), gradient.evaluate
-    errors: list[BaseException] = []
-
-    def log_density(position: np.ndarray) -> tuple[float, np.ndarray]:
-        try:
-            z[:] = position
-            evaluate()
-        except BaseException as error:  # Raised inside nutpie, it would panic and lose the draws.
-            errors.append(error)
-            stop.set()
-            return np.nan, start
-        return value.item(), grad.astype(np.float64)
-
-    def keep(position: np.ndarray) -> dict[str, np.ndarray]:
-        on_draw()
-        return {"z": position.copy()}
-
-    jitter = np.random.default_rng(seed)
+    start, jitter = gradient.z.numpy()[0].astype(np.float64), np.random.default_rng(seed)
 
     def initial(_: int) -> np.ndarray:  # It refuses a start where the gradient has a zero.
-        return start + 1e-4 * jitter.standard_normal(len(z))
+        return start + 1e-4 * jitter.standard_normal(len(start))
 
-    model = from_pyfunc(
-        len(z),
-        lambda: log_density,
-        lambda *_: keep,
-        [np.dtype(np.float64)],
-        [z.shape],
-        ["z"],
-        make_initial_point_fn=initial,
-    )
+    target = _by_pointer(gradient, initial) or _through_python(gradient, initial, stop)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # Later versions rename the low-rank flag.
         sampler = nutpie.sample(
-            model,
+            target.model,
             draws=draws,
             tune=warmup,
             chains=1,
@@ -93,21 +72,113 @@ def nutpie_chain(
             maxdepth=max_tree_depth,
         )
     try:
-        raw = _wait(sampler, stop)
+        raw = _wait(sampler, target.draws, on_draw, stop)
     except RuntimeError as error:
-        raise errors[0] if errors else FitError(f"NUTS could not go on: {error}") from None
-    if errors:
-        raise errors[0]
-    return _read_trace(raw, len(z))
+        target.raise_fault()
+        raise FitError(f"NUTS could not go on: {_without_backtrace(error)}") from None
+    target.raise_fault()
+    return _read_trace(raw, len(start))
 
 
-def _wait(sampler: Any, stop: threading.Event) -> Any:
-    while not stop.is_set():
+@dataclass(frozen=True)
+class _Target:
+    """A model for nutpie, the draws that it has made so far, and what its gradient raised."""
+
+    model: Any
+    draws: Callable[[], int]
+    raise_fault: Callable[[], None]
+
+
+def _by_pointer(gradient: Gradient, initial: Callable[[int], np.ndarray]) -> _Target | None:
+    """Native code, which nutpie calls with no Python and no GIL, as it does PyMC's.
+
+    None for another backend, or if nutpie's private names for this have changed.
+    """
+    from nutpie import _lib
+    from nutpie.sample import CompiledModel
+
+    kernel, dim = inspect.unwrap(gradient.evaluate), gradient.z.shape[1]
+    if not isinstance(kernel, BoundLibrary):
+        return None
+    buffers = [tensor.data_ptr() for tensor in (gradient.z, gradient.grad, gradient.value)]
+    fields = ctypes.addressof(kernel.call), *buffers, gradient.z.dtype == torch.float32, 0
+    at = (ctypes.c_longlong * len(fields))(*fields)  # A `Target` of runtime.hpp.
+    density, keep = (
+        ctypes.cast(function, ctypes.c_void_p).value
+        for function in (kernel.functions.log_density, kernel.functions.keep_draw)
+    )
+    try:
+        sample = _lib.PySampler.from_pymc
+        native = _lib.PyMcModel(
+            _lib.LogpFunc(density, ctypes.addressof(at), (at, gradient)),
+            _lib.ExpandFunc(dim, dim, keep, ctypes.addressof(at), (at, gradient)),
+            _lib.PyVariable.new_variables(["z"], ["float64"], [(dim,)], sizes := {}, {}),
+            dim,
+            sizes,
+            {},
+            initial,
+            None,
+        )
+    except (AttributeError, TypeError):
+        return None
+
+    class Model(CompiledModel):
+        n_dim = dim
+
+        def _make_sampler(self, settings: Any, _: Any, cores: int, *more: Any) -> Any:
+            return sample(settings, cores, native, *more)
+
+    return _Target(Model(None), lambda: at[-1], kernel.raise_fault)
+
+
+def _through_python(
+    gradient: Gradient, initial: Callable[[int], np.ndarray], stop: threading.Event
+) -> _Target:
+    from nutpie.compiled_pyfunc import from_pyfunc
+
+    z, value, grad = gradient.z.numpy()[0], gradient.value.numpy(), gradient.grad.numpy()[0]
+    errors, draws = list[BaseException](), 0
+
+    def log_density(position: np.ndarray) -> tuple[float, np.ndarray]:
         try:
-            return sampler.wait(timeout=0.1)
-        except TimeoutError:
-            continue
-    return sampler.abort()
+            z[:] = position
+            gradient.evaluate()
+        except BaseException as error:  # Raised inside nutpie, it would panic and lose the draws.
+            errors.append(error)
+            stop.set()
+            return np.nan, np.zeros(len(z))
+        return value.item(), grad.astype(np.float64)
+
+    def keep(position: np.ndarray) -> dict[str, np.ndarray]:
+        nonlocal draws
+        draws += 1
+        return {"z": position.copy()}
+
+    def raise_fault() -> None:
+        if errors:
+            raise errors[0] from None
+
+    kept = [np.dtype(np.float64)], [z.shape], ["z"]
+    model = from_pyfunc(
+        len(z), lambda: log_density, lambda *_: keep, *kept, make_initial_point_fn=initial
+    )
+    return _Target(model, lambda: draws, raise_fault)
+
+
+def _wait(
+    sampler: Any, draws: Callable[[], int], on_draw: Callable[[int], Any], stop: threading.Event
+) -> Any:
+    shown, raw = 0, None
+    while raw is None:
+        with suppress(TimeoutError):
+            raw = sampler.abort() if stop.is_set() else sampler.wait(timeout=0.05)
+        on_draw((done := draws()) - shown)
+        shown = done
+    return raw
+
+
+def _without_backtrace(error: RuntimeError) -> str:
+    return " ".join(str(error).partition("Stack backtrace")[0].split())
 
 
 def _read_trace(raw: Any, dim: int) -> Chain:
