@@ -184,7 +184,7 @@ static inline double digamma(double x) {  // recurrence up to 10, then the asymp
     double below = 0;
     for (; x < 10; x += 1) below += 1 / x;
     double t = 1 / (x * x);
-    double tail = t * (1. / 12 - t * (1. / 120 - t * (1. / 252 - t * (1. / 240 - t / 132))));
+    double tail = t * series(-t, 1. / 12, 1. / 120, 1. / 252, 1. / 240, 1. / 132, 691. / 32760, 1. / 12);
     return log_(x) - .5 / x - tail - below;
 }
 

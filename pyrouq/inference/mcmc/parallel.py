@@ -12,7 +12,7 @@ import torch
 from pyrouq.compiler import GradientKernel
 from pyrouq.compiler.gradient import PicklableGradient
 from pyrouq.core.executors import map_jobs
-from pyrouq.inference.chains import threads_for
+from pyrouq.inference.chains import available_cores, threads_for
 from pyrouq.inference.mcmc.sampler import Samples, starting_points
 from pyrouq.inference.method import Run
 
@@ -70,7 +70,9 @@ def run_chains(
         else:
             bound = {i: gradient.bind(starts[i][None].clone()) for i in todo}
             if threaded:
-                _in_threads(run_here, todo, threads_for(gradient, chains), stop)
+                native = gradient.backend == "native"  # Its chains never wait for the GIL.
+                threads = available_cores() if native else threads_for(gradient, chains)
+                _in_threads(run_here, todo, threads, stop)
             else:
                 list(map(run_here, todo))
     started = [result for result in results if result is not None]
@@ -92,7 +94,7 @@ def _run_on_worker(
     driver, start, seed = job
     stop = threading.Event()
     with gradient.running(seed) as kernel:
-        chain = driver(kernel.bind(start[None].clone()), seed, on_draw=lambda: None, stop=stop)
+        chain = driver(kernel.bind(start[None].clone()), seed, on_draw=lambda *_: None, stop=stop)
     if stop.is_set():  # Ctrl-C reached the worker, and half a chain must not pass for a whole one.
         raise KeyboardInterrupt
     return chain
