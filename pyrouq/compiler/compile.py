@@ -153,7 +153,8 @@ def compile_kernel(
         except Exception as error:  # If the fault is the function's own, it is raised again.
             return _eager(fn, args, _seeded(fn, args), f"it cannot be traced [{_brief(error)}]")
         if recorded.frozen:
-            why = f"it reads a latent's value in Python, by {recorded.frozen}; use torch.where"
+            why = f"it cannot be traced, as it reads a latent in Python ({recorded.frozen})"
+            why += "; use torch.where"
             return _eager(fn, args, recorded.results, why)
         eager, guard = _eager(fn, args, recorded.results), None
         if recorded.read:

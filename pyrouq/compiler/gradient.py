@@ -5,7 +5,7 @@ So one build serves any number of rows, and minibatches too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -184,9 +184,11 @@ def _build(density: Density, calls: int, rows: int, separable: bool) -> Gradient
     if separable:
         n_blocks = -(-rows // _BLOCK)
         step = _SMALL_BLOCK if n_blocks > 1 else _VECTOR
-        blocked = attempt(step * -(-rows // (step * n_blocks)), native_only=True)
-        if blocked.backend == "native" and _matches_pyro(blocked, points[1]):
-            return blocked
+        # A model that takes a size from its data may not run on a block of it at all.
+        with suppress(IndexError, RuntimeError, ValueError):
+            blocked = attempt(step * -(-rows // (step * n_blocks)), native_only=True)
+            if blocked.backend == "native" and _matches_pyro(blocked, points[1]):
+                return blocked
     return attempt(rows if rows < density.model.batch.n_rows else 0)
 
 
