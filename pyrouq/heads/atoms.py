@@ -240,7 +240,8 @@ class Clipped(dist.TorchDistribution):
             return density
         if isinstance(self.fn, dist.Normal):  # One tail in place of two, for speed.
             z = (value - self.fn.loc) / self.fn.scale
-            return torch.special.log_ndtr(z.where(low, -z)).where(low | high, density)
+            tail = torch.special.log_ndtr(z.where(low, -z).double())
+            return tail.to(density.dtype).where(low | high, density)
         below, above = log_tails(self.fn, value)
         return below.where(low, above).to(density.dtype).where(low | high, density)
 
