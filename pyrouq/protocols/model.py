@@ -29,6 +29,9 @@ from pyrouq.protocols.sites import ROW, Draw, TracedProgram
 Outputs = Callable[[Draw, Batch], Tensor]
 """`BoundModel.outputs`, or a method's wrapping of it."""
 
+BELIEFS = "beliefs"
+"""The name of the factor by which a packaged model's beliefs multiply its prior."""
+
 
 class Model(ABC, Storable):
     """Settings for a model. It is also a Pyro callable, which binds on its first call with `y`."""
@@ -147,6 +150,11 @@ class BoundModel(TracedProgram, Storable):
     def censoring(self, batch: Batch) -> Tensor | None:
         """``(row,)``: 0 where y is exact, 1 where the truth is above it, −1 where it is below."""
         return batch.censored
+
+    @property
+    def prior_terms(self) -> tuple[str, ...]:
+        """The factors that are part of the prior."""
+        return (BELIEFS,) if BELIEFS in self.example_trace.nodes else ()
 
     def start(self) -> dict[str, Tensor]:
         """Random starting values for latent sites, where the model knows good ones."""
