@@ -1,6 +1,7 @@
 """Can this uncertainty be trusted? Scores, calibration, experiments and comparison."""
 
 from pyrouq.checks.advice import advise
+from pyrouq.checks.agreement import sampler_agreement
 from pyrouq.checks.calibration import coverage, loo_pit, pit, qq, reliability
 from pyrouq.checks.comparison import baseline, compare
 from pyrouq.checks.cross_validation import cross_validate
@@ -33,6 +34,7 @@ __all__ = [
     "qq",
     "reliability",
     "risk_coverage",
+    "sampler_agreement",
     "sbc",
     "score",
     "sobol",

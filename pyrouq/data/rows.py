@@ -110,7 +110,8 @@ def first_copies(batch: Batch, target: Target) -> Tensor | None:
 
     They can for classes, and for coarse inputs, which show by having several values of y each.
     """
-    inputs = (batch.x, batch.extras)
+    # Extras stand for the inputs only where there is no x: a GP has random numbers among them.
+    inputs = (batch.extras if batch.x is None else batch.x, batch.groups)
     if target.classes or not tensors_in(inputs):
         return None
     first = _first_equal((inputs, batch.y))

@@ -133,8 +133,10 @@ class BoundGP(Supervised, HasProcess, HasGuide):
         From a high noise level, a GP often settles on the mode that calls everything noise.
         """
 
+        noise = self._noise_sites
+
         def choose(site: handlers.Message) -> Tensor:
-            fn, level = site["fn"], 0.15 if site["name"] == "noise_sd" else 0.5
+            fn, level = site["fn"], 0.15 if site["name"] in noise else 0.5
             levels = level * (1 + 2 * jitter * (2 * torch.rand(fn.shape()) - 1))
             try:
                 return handlers.unwrapped(fn).icdf(levels)
@@ -144,6 +146,15 @@ class BoundGP(Supervised, HasProcess, HasGuide):
         with poutine.block(), isolated(dtype=self.dtype), validation(False), torch.no_grad():
             nodes = self.trace(handlers.Choose(choose), {}, self.example).nodes
         return {name: nodes[name]["value"] for name in self.sites}
+
+    @cached_property
+    def _noise_sites(self) -> list[str]:
+        """The head's first positive site, which is its noise level."""
+        with poutine.block(), isolated(0, self.dtype), poutine.trace() as seen:
+            self.head.own_outputs()
+        own = filter(handlers.is_latent, seen.trace.nodes.values())
+        supports = {site["name"]: handlers.elementwise(site["fn"].support) for site in own}
+        return [name for name, support in supports.items() if hasattr(support, "lower_bound")][:1]
 
     # Prediction.
 

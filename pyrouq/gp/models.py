@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from pyrouq import heads
 from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import require_counts, require_one_of
+from pyrouq.data.copies import with_copies_counted_once
 from pyrouq.data.target import holds_labels
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.gp import kernels, means
@@ -269,6 +270,7 @@ def common_fields(
     fields = Supervised.fields_for(
         model, head, x, y, per_row, dtype=torch.float64, standardize=model.standardize, **how
     )
+    fields["batch"] = with_copies_counted_once(fields["batch"], fields["target"])
     modules = {"mean": state_of(model.mean)} if isinstance(model.mean, nn.Module) else {}
     return fields | {"modules": modules, "n_features": len(fields["encoder"].names)}
 

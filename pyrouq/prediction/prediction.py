@@ -76,6 +76,7 @@ class Prediction:
         # A fit sets these. One says why each row is unusual, if it is. The other gives
         # ``(sample, row)`` values under chosen draws, where one draw leaves the rows dependent.
         self.screen: Callable[[], np.ndarray | None] = _unscreened
+        self.caveat: str | None = None  # What the fit's diagnosis found wrong with the split.
         self.joint_sampler: Callable[[Tensor], Tensor] | None = None
         # From the rows' y to which of them are censored, or None if none is known to be.
         self.censoring: Callable[[Tensor], Tensor | None] = partial(_constant, None)
@@ -277,7 +278,8 @@ class Prediction:
 
         Numbers get ``aleatoric_var + epistemic_var = total_var``, and classes
         ``aleatoric_entropy + epistemic_entropy = total_entropy`` in nats (Depeweg et al. 2018).
-        Where the split is only a heuristic, ``attrs["caveat"]`` says why.
+        Where the split is only a heuristic, or the diagnosis found the approximation wrong,
+        ``attrs["caveat"]`` says so.
         """
         if self.classes is None:
             known, compute, kind = self._moments, variance_split, "var"
@@ -285,7 +287,7 @@ class Prediction:
             known, compute, kind = self._class_summary, entropy_split, "entropy"
         parts = {name: v for name, v in known.items() if name.endswith(kind)}
         result = self._dataset(parts or self.chunks.collect(compute))
-        caveat = self.chunks.first.component.caveat
+        caveat = " ".join(filter(None, [self.chunks.first.component.caveat, self.caveat]))
         return result.assign_attrs(caveat=caveat) if caveat else result
 
     def to_dataframe(self, level: float = 0.9) -> pd.DataFrame:
