@@ -1,24 +1,43 @@
-"""K-fold refits, for data sets that are too small to hold rows out of."""
+"""K-fold refits: at random, by group, or forwards in time."""
 
-from collections.abc import Callable, Sequence
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from pyrouq.checks.experiments import Refit, refit, run_jobs, seeds_from
+from pyrouq.checks.experiments import run_jobs, seeds_from
 from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import check_count
-from pyrouq.data.frames import as_frame
-from pyrouq.data.rows import row_index, take_rows, training_rows
-from pyrouq.data.tensors import has_parts
-from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.fitting import bind
+from pyrouq.data.columns import Column, kind_of
+from pyrouq.data.frames import as_frame, empty_cells, listing, match_columns, row_at
+from pyrouq.data.groups import columns_of
+from pyrouq.data.rows import PER_ROW, row_index, take_rows, training_rows
+from pyrouq.data.tensors import map_parts
+from pyrouq.errors import DiagnosisWarning, InputError, UnsupportedError, warn
+from pyrouq.fitting import Fit, bind, fit_bound
+from pyrouq.fitting.fit import fit
 from pyrouq.inference.registry import resolve
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.composite import JoinedRows
-from pyrouq.protocols import Component
+from pyrouq.protocols import BoundModel, Component
+
+# Arguments of `fit` that say how it runs, and not what is fitted.
+_OF_THE_RUN = {*inspect.signature(fit_bound).parameters, "distributed", "init"}
+# These describe a training row's target, and say nothing of a row that is predicted.
+_OF_THE_TARGET = ("weights", "censored")
+
+
+class _Fold(NamedTuple):
+    """What one refit takes."""
+
+    x: Any
+    y: Any
+    options: dict[str, Any]
 
 
 def cross_validate(
@@ -28,19 +47,32 @@ def cross_validate(
     *,
     method: Any = "auto",
     folds: int = 5,
+    by: Any = None,
+    time: Any = None,
     seed: int | None = 0,
     progress: bool = True,
     executor: Any = None,
+    **options: Any,
 ) -> Prediction:
-    """Predict every row from a fit that did not see it (Stone 1974).
+    """Predict each row from a fit that did not see it (Stone 1974).
 
-    Any score or check then applies, as in ``uq.score(cross_validate(model, x, y), y)``. Folds are
-    random, and balanced by class, so rows must be exchangeable: not a time series.
+    Any score or check then applies, as in ``uq.score(cross_validate(model, x, y), y)``. By default
+    the folds are random, and balanced by class, which suits rows that are independent.
 
     Parameters
     ----------
+    by
+        A column of `x`, or a label for each row. Rows of one label stay in one fold, which shows
+        how well new groups are predicted.
+    time
+        A column of `x`, or a time for each row. The rows are cut into ``folds + 1`` periods, and
+        each is predicted from all the earlier ones. The first has no prediction, so score against
+        ``y.loc[pred.index]``, or ``y[pred.index]`` for an array.
     executor
         A `concurrent.futures` executor or a Dask client for the fits. The result is the same.
+    **options
+        Any other argument of `uq.fit`. Those with a value for each row are split with the rows. A
+        ``checkpoint`` gets each fold's number added to its name.
 
     Examples
     --------
@@ -49,39 +81,139 @@ def cross_validate(
     >>> len(cross_validate(uq.BNN(hidden=[]), x, np.sin(9 * x), method=uq.MAP(steps=9), folds=2))
     40
     """
-    x, y, _ = training_rows(x, y)
-    if has_parts(x):
-        raise InputError("x must be one table or array, to be split into folds.")
+    if unknown := options.keys() - inspect.signature(fit).parameters.keys():
+        raise InputError(f"{min(unknown)}= is no argument of cross_validate or of uq.fit.")
+    if by is not None and time is not None:
+        raise InputError("Give by= or time=, and not both.")
+    per_row = {k: v for k in PER_ROW if (v := options.pop(k, None)) is not None}
+    keys = {k: _column(x, v, k) for k, v in {"by": by, "time": time}.items() if v is not None}
+    x, y, per_row = training_rows(x, y, **per_row, **keys)
+    keys = {name: _filled(per_row.pop(name), name) for name in keys}
     splitting, *seeds = seeds_from(seed, check_count(folds, "folds", 2) + 1)
+    of_model = {k: v for k, v in options.items() if k not in _OF_THE_RUN}
     with isolated(splitting):
-        whole = bind(model, x, y)
-    n = len(as_frame(y, "y"))
-    if not whole.predicts_rows_apart or whole.observed is None:
-        raise UnsupportedError("This model's rows are coupled, so they cannot be split into folds.")
-    if folds > n:
-        raise InputError(f"folds={folds} is more than the {n} rows: give fewer.")
-    order = np.random.default_rng(splitting).permutation(n)
-    if whole.target.classes and whole.observed.ndim == 1:
-        order = order[whole.observed.numpy()[order].argsort(kind="stable")]
-    held = [np.sort(order[k::folds]) for k in range(folds)]
-    kept = [np.setdiff1d(order, rows) for rows in held]
-    jobs = [
-        Refit(model, take_rows(x, r), take_rows(y, r), s) for r, s in zip(kept, seeds, strict=True)
-    ]
-    fits = run_jobs(partial(refit, resolve(method, whole)), jobs, "folds", progress, executor)
-    if any(fit.bound.target.classes != whole.target.classes for fit in fits):
-        raise InputError(
-            "A class is in one row only, so a fold lacks it: list classes= in the head."
+        whole = bind(model, x, y, **per_row, **of_model)
+    n, in_series = len(as_frame(y, "y")), not whole.predicts_rows_apart
+    if whole.observed is None or (in_series and time is None):
+        raise UnsupportedError(
+            "This model's rows are coupled, so they cannot be split into folds. For a series, give "
+            "time=."
         )
-    equal = [fit.evaluator.resampled(1000) for fit in fits]
-    n_draws, sources = min(map(len, equal)), []
-    for fit, draws, rows in zip(fits, equal, held, strict=True):
-        with isolated(draws.seed):
-            batch = fit.bound.encode(take_rows(x, rows))
-        pred = draws.thinned(n_draws).for_new_rows().prediction(batch, pd.Index(rows))
-        sources.append(pred.chunks.source)
-    source = partial(_from_folds, sources, held)
-    return Prediction(source, row_index(x, n), whole.target, n_draws, None, False, pred.chunks.size)
+    kept, held = _split(whole, n, folds, keys, np.random.default_rng(splitting))
+    if in_series and not keys["time"].is_monotonic_increasing:
+        raise InputError("This model reads its rows in order: sort x and y by time first.")
+
+    def rows_of(rows: np.ndarray) -> Any:
+        return map_parts(lambda part, _: _some(part, rows, n), x, "x")
+
+    jobs = []
+    for k, (rows, own_seed) in enumerate(zip(kept, seeds, strict=True)):
+        own = {name: _some(value, rows, n) for name, value in per_row.items()}
+        # Labels change no prediction, and those of the rows would not fit a fold.
+        own |= {name: v for name, v in options.items() if name not in ("dims", "coords")}
+        if own.get("checkpoint") is not None:
+            own["checkpoint"] = f"{own['checkpoint']}.{k}"
+        jobs.append(_Fold(rows_of(rows), take_rows(y, rows), own | {"seed": own_seed}))
+    run = partial(_refit, model, resolve(method, whole))
+    fits = run_jobs(run, jobs, "folds", progress, executor)
+    if any(one.bound.target.classes != whole.target.classes for one in fits):
+        raise InputError("A fold lacks one of the classes: list classes= in the head.")
+    n_draws, preds = min(len(one.evaluator.resampled(1000)) for one in fits), []
+    for one, rows in zip(fits, held, strict=True):
+        given = {k: _some(v, rows, n) for k, v in per_row.items() if k not in _OF_THE_TARGET}
+        one = _equally_weighted(one, n_draws)
+        predict = one.forecast if in_series else one.predict
+        preds.append(predict(rows_of(rows), draws=n_draws, **given))
+    return _joined(preds, held, row_index(x, n), whole)
+
+
+def _refit(model: Any, method: Any, fold: _Fold) -> Fit:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DiagnosisWarning)
+        result = fit(model, fold.x, fold.y, method=method, progress=False, **fold.options)
+    if problems := result.diagnose().problems:
+        rows = len(result.bound.index)
+        warn(f"A refit on {rows:,} rows is doubtful. {problems[0]}", DiagnosisWarning)
+    return result
+
+
+def _equally_weighted(one: Fit, n_draws: int) -> Fit:
+    """Folds can be joined only where their draws have the same weights."""
+    if one.draws.log_weights is None:
+        return one
+    samples = {name: v[None] for name, v in one.evaluator.resampled(n_draws).values.items()}
+    return replace(one, draws=replace(one.draws, samples=samples, log_weights=None))
+
+
+def _some(value: Any, rows: np.ndarray, n: int) -> Any:
+    """These rows of a value that has `n`. Any other holds for all the rows."""
+    return take_rows(value, rows) if np.shape(value)[:1] == (n,) else value
+
+
+def _column(x: Any, key: Any, what: str) -> Any:
+    if not isinstance(key, str):
+        if np.ndim(key) != 1:
+            raise InputError(f"{what}= takes the name of a column of x, or a value for each row.")
+        return key
+    columns = columns_of(x)
+    return list(columns.values())[match_columns([key], map(str, columns), "x")[0]]
+
+
+def _filled(values: Any, what: str) -> pd.Series:
+    cells = as_frame(values, what).iloc[:, 0]
+    if (empty := empty_cells(cells)).any():
+        raise InputError(f"{what} is empty in {row_at(cells.index, int(empty.argmax()))}: fill it.")
+    if what == "time" and kind_of(cells, what) != "category":
+        return pd.Series(Column(what, kind_of(cells, what), fill=(0.0,)).encode(cells)[:, 0])
+    if what == "time" and not (cells.dtype == "category" and cells.cat.ordered):
+        raise InputError(
+            f"time holds {listing(cells.unique(), 3)}, which have no order. Give numbers or dates."
+        )
+    return cells.reset_index(drop=True)
+
+
+def _split(
+    whole: BoundModel, n: int, folds: int, keys: Mapping[str, pd.Series], rng: np.random.Generator
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """For each fold, the rows that it is fitted to, and those that it predicts."""
+    what, key = next(iter(keys.items()), ("rows", pd.Series(range(n))))
+    codes, distinct = pd.factorize(key, sort=what == "time")
+    if (most := len(distinct) - (what == "time")) < folds:
+        units = {"by": "groups", "time": "times after the first"}.get(what, what)
+        raise InputError(f"folds={folds} is more than the {most} {units}: give fewer.")
+    if what == "time":
+        period, later = codes * (folds + 1) // len(distinct), range(1, folds + 1)
+        held = [np.flatnonzero(period == k) for k in later]
+        return [np.flatnonzero(period < k) for k in later], held
+    order, fold = rng.permutation(len(distinct)), np.zeros(len(distinct), int)
+    if what == "by":  # The largest groups first, each to the fold with the fewest rows.
+        sizes, totals = np.bincount(codes), np.zeros(folds)
+        for group in order[np.argsort(-sizes[order], kind="stable")]:
+            fold[group] = totals.argmin()
+            totals[fold[group]] += sizes[group]
+    else:
+        y = whole.observed
+        if y is not None and whole.target.classes and y.ndim == 1:
+            order = order[y.numpy()[order].argsort(kind="stable")]
+        fold[order] = np.arange(n) % folds
+    own = [fold[codes] == k for k in range(folds)]
+    return [np.flatnonzero(~rows) for rows in own], [np.flatnonzero(rows) for rows in own]
+
+
+def _joined(
+    preds: Sequence[Prediction], held: Sequence[np.ndarray], index: pd.Index, whole: BoundModel
+) -> Prediction:
+    if len({pred.chunks.first.component.discrete for pred in preds}) > 1:
+        raise InputError(
+            "Some folds read y as counts and others as measurements, whose scores cannot be "
+            "joined. Name the head, as in uq.BNN(head=uq.heads.NegativeBinomial())."
+        )
+    predicted = np.sort(np.concatenate(held))
+    places = [predicted.searchsorted(rows) for rows in held]
+    coupled, size = any(pred.coupled for pred in preds), min(p.chunks.size for p in preds)
+    source = partial(_from_folds, [pred.chunks.source for pred in preds], places)
+    index = index if len(predicted) == len(index) else index[predicted]
+    return Prediction(source, index, whole.target, preds[0].n_draws, None, coupled, size)
 
 
 def _from_folds(

@@ -1,6 +1,7 @@
 """Scores of a prediction against held-out targets, with standard errors."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.core.settings import check_count, check_probability
-from pyrouq.errors import InputError
+from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.prediction import Prediction, integrals
 from pyrouq.prediction.decomposition import class_entropy
 from pyrouq.prediction.mixture import Mixture
@@ -57,10 +58,10 @@ def score(
     """Score a prediction on rows that the fit did not see.
 
     Numbers get ``nll``, ``rmse``, ``crps``, ``coverage_90``, ``width_90``, ``interval_score_90``,
-    ``pinball_90`` and ``sharpness``. Classes get ``nll``, ``accuracy``, ``brier``, ``ece``,
-    ``ece_equal_mass``, ``ece_per_class``, ``entropy`` and ``probability_var``. Scores that the head
-    cannot give are left out. Several targets are pooled, and also scored apart as ``rmse[name]``.
-    The proper scores are those of Gneiting and Raftery (2007).
+    ``pinball_90`` and ``sharpness``. Classes get ``nll``, ``accuracy``, ``brier``, ``auroc``,
+    ``ece``, ``ece_equal_mass``, ``ece_per_class``, ``entropy`` and ``probability_var``. Scores that
+    the head cannot give are left out. Several targets are pooled, and also scored apart as
+    ``rmse[name]``. The proper scores are those of Gneiting and Raftery (2007).
 
     Parameters
     ----------
@@ -117,7 +118,9 @@ def row_terms(
 
     found = {k: v.double().numpy() for k, v in pred.chunks.collect(chunk, values).items()}
     for name in set(wanted) & set(binned):
-        found[name] = binned[name](pred.probs.to_numpy(), values.numpy(), bins)
+        whole = partial(binned[name], pred.probs.to_numpy(), values.numpy(), bins)
+        if (result := whole() if metrics else attempt(whole)) is not None:
+            found[name] = result
     terms = {k: found[k].reshape(len(pred), -1).mean(1) for k in wanted if k in found}
     for name in (k for k in wanted if k in found and found[k].ndim > 1):
         terms |= {f"{name}[{t}]": found[name][:, i] for i, t in enumerate(pred.target.names)}
@@ -241,6 +244,25 @@ def _ece_terms(p: np.ndarray, happened: np.ndarray, bins: int, binning: Binning)
     return (happened - p) * np.sign(np.bincount(which, happened - p))[which]
 
 
+def _auroc_terms(p: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """One term a row, whose mean is the area under the ROC curve, with ties counted as half.
+
+    With more than two classes it is the mean over those that occur, each against the rest. The
+    terms' spread gives the standard error of DeLong et al. (1988).
+    """
+    each = []
+    for k in np.flatnonzero((y.sum(0) > 0) & ((1 - y).sum(0) > 0)):
+        own, other = y[:, k] / y[:, k].sum(), (1 - y[:, k]) / (1 - y[:, k]).sum()
+        _, rank = np.unique(p[:, k], return_inverse=True)
+        owns, others = np.bincount(rank, own), np.bincount(rank, other)
+        beats, beaten = (others.cumsum() - others / 2)[rank], (1 - owns.cumsum() + owns / 2)[rank]
+        area = own @ beats
+        each.append(area + len(y) * (own * (beats - area) + other * (beaten - area)))
+    if not each:
+        raise UnsupportedError("The AUROC needs rows of two classes, and y has one.")
+    return np.mean(each, 0)
+
+
 _CLASS_RULES: Mapping[str, Callable[[Mixture, Tensor], Tensor]] = {
     "nll": _class_nll,
     "accuracy": lambda m, y: _correct(m.probs, y),
@@ -250,6 +272,7 @@ _CLASS_RULES: Mapping[str, Callable[[Mixture, Tensor], Tensor]] = {
 }
 
 _BINNED_RULES: Mapping[str, Callable[[np.ndarray, np.ndarray, int], np.ndarray]] = {
+    "auroc": lambda p, y, bins: _auroc_terms(p, y),
     "ece": lambda p, y, bins: _ece_terms(p.max(1), _correct(p, y), bins, "width"),
     "ece_equal_mass": lambda p, y, bins: _ece_terms(p.max(1), _correct(p, y), bins, "mass"),
     "ece_per_class": lambda p, y, bins: np.mean(

@@ -6,23 +6,32 @@ hold whatever the prior, the method and the layout of the weights.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
+from pyro import poutine
 from torch import Tensor
 
 from pyrouq.core.handlers import unwrapped
+from pyrouq.core.isolation import isolated
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.data.familiar import as_numbers
+from pyrouq.errors import UnsupportedError
 from pyrouq.fitting.draws import Draws
+from pyrouq.fitting.effects import components, expected, median_of
 from pyrouq.fitting.inputs import Inputs
+from pyrouq.heads import Head
+from pyrouq.heads.wrapper import Wrapper
 from pyrouq.protocols import Component
-from pyrouq.protocols.component import attempt
+from pyrouq.protocols.component import attempt, in_units
 from pyrouq.supervised import Supervised
+
+_AVERAGED_ROWS = 200
 
 
 def _log_median(component: Component) -> Tensor:
@@ -31,7 +40,7 @@ def _log_median(component: Component) -> Tensor:
     try:
         return fn.icdf(torch.tensor(0.5, dtype=torch.float64)).log()
     except NotImplementedError:
-        return component.mean().log()
+        raise UnsupportedError("This distribution has no median in closed form.") from None
 
 
 def _log_odds(component: Component) -> Tensor:
@@ -46,40 +55,75 @@ def _cumulative_log_odds(component: Component) -> Tensor:
 
 _LINKS: dict[str, Callable[[Component], Tensor]] = {
     "the mean of {y}": lambda c: c.mean(),
-    "the log of the median of {y}": lambda c: _log_median(c),
     "the log of the mean of {y}": lambda c: c.mean().log(),
+    "the log of the median of {y}": _log_median,
     "the log-odds of the mean of {y}": lambda c: c.mean().logit(),
     "the log-odds against {first}": _log_odds,
     "the log-odds of a class above {first}": _cumulative_log_odds,
-    "the median of {y}": lambda c: c.quantile(0.5),
+    "the median of {y}": median_of,
 }
 
 
-class Coefficients(NamedTuple):
-    """`values` are ``(draw, [level,] [output])`` by name, and add up to `link`.
+class Link(NamedTuple):
+    """The scale on which a head is linear in the model's outputs.
 
-    `unit` is the change in `link` for one unit of the model's raw output.
+    `apply` takes raw outputs ``(draw, row, k)`` to it. A raw output of 0 is `origin` there, and 1
+    is one `unit` further.
     """
 
-    values: dict[str, xr.DataArray]
-    link: str
+    words: str
+    apply: Callable[[Tensor], Tensor]
+    origin: Tensor
     unit: Tensor
 
 
-def coefficients(inputs: Inputs, draws: Draws) -> Coefficients:
-    """Each is the change for one unit of a number, or for a level against the first level."""
+def link_of(head: Head) -> Link:
+    """The first link that is found to be affine; failing that, as in a mixture, raw outputs."""
+    inner, wrappers = head, []
+    while isinstance(inner, Wrapper):
+        inner, wrappers = inner.head, [*wrappers, type(inner).__name__]
+    n, target = inner.n_outputs, inner.target
+
+    def at(link: Callable[[Component], Tensor], raw: Tensor) -> Tensor:
+        own = torch.cat([raw[..., :n], raw[..., head.n_outputs :]], -1)
+        return torch.atleast_3d(link(in_units(inner.component(own, Batch()), target)))
+
+    line = torch.zeros(1, 5, head.n_outputs, dtype=torch.float64)
+    line[0, :3] = torch.outer(torch.tensor([-0.2, 0.3, 0.8]), torch.linspace(1, 2, head.n_outputs))
+    line[0, 4, : len(target.names)] = 1.0
+    with isolated(0), poutine.block():
+        line = head.extend(line)
+    for name, link in _LINKS.items():
+        if (found := attempt(partial(at, link, line))) is None:
+            continue
+        low, middle, high, origin, moved = found[0]
+        if ((high + low - 2 * middle).abs() < 1e-5 * (high - low).abs()).all():
+            words = name.format(
+                y=" and ".join(target.names), first=repr((target.classes or "y")[0])
+            )
+            words += ", before its bounds are applied" * ("Bounded" in wrappers)
+            words += ", apart from the extra zeros" * ("ZeroInflated" in wrappers)
+            unit = (moved - origin).abs()[: len(target.names)]
+            return Link(words, partial(at, link), origin, unit)
+    words = "the head's raw outputs, on the standardised scale"
+    return Link(words, lambda raw: raw[..., :n], torch.zeros(1), torch.ones(1))
+
+
+def coefficients(inputs: Inputs, draws: Draws, link: Link) -> dict[str, xr.DataArray]:
+    """``(draw, [level,] [output])`` by name, on the scale of the `link`.
+
+    Each is the change for one unit of a number, or for a level against the first level.
+    """
     bound = inputs.bound
     assert isinstance(bound, Supervised)
     rows, terms = _probes(inputs)
     batch = inputs.changed(np.zeros(len(rows), int), {k: v.to_numpy() for k, v in rows.items()})
-    if batch.offset is not None:
-        batch = batch._replace(offset=torch.zeros_like(batch.offset))
     # The intercept is that of an average group.
     zeros = {f"{name}_raw" for name in bound.groups.levels}
     draws = replace(draws, values={k: v * (k not in zeros) for k, v in draws.values.items()})
     with draws.running():
         raw = map_draws(lambda draw: draws.outputs(draw, batch), draws.values).double()
-        link, eta, unit = _linear_predictor(bound, raw, batch)
+        eta = link.apply(raw)
     axis, labels = _outputs_of(bound, eta.shape[-1])
 
     def labelled(values: Tensor, **levels: Any) -> xr.DataArray:
@@ -93,9 +137,30 @@ def coefficients(inputs: Inputs, draws: Draws) -> Coefficients:
         else:
             slope = change[:, term.rows[0]] / term.step
             found[term.name], intercept = labelled(slope), intercept - slope * term.at
-    classes = bound.target.classes or ("",)
-    words = link.format(y=" and ".join(bound.target.names), first=repr(classes[0]))
-    return Coefficients({"Intercept": labelled(intercept), **found}, words, unit)
+    return {"Intercept": labelled(intercept), **found}
+
+
+def average_slopes(inputs: Inputs, draws: Draws) -> dict[str, xr.DataArray]:
+    """As `coefficients`, but of one target's mean, and so averaged over the training rows."""
+    table, found = inputs.table, {}
+    rows = np.arange(0, len(table), -(-len(table) // _AVERAGED_ROWS))
+
+    def mean(name: str, values: Any) -> Tensor:
+        parts = components(draws, inputs.changed(rows, {name: values}))
+        return torch.cat([expected(component)[..., 0] for _, component in parts], 1).mean(1)
+
+    for term in _probes(inputs)[1]:
+        if term.levels:
+            first, *others = (mean(term.name, v) for v in table[term.name].cat.categories)
+            levels = {f"{term.name}_level": term.levels}
+            changes = torch.stack(others, 1) - first[:, None]
+            found[term.name] = xr.DataArray(changes.numpy(), levels, ["draw", *levels])
+        elif term.name in table:
+            cells, step = table[term.name], term.step / 20
+            at = np.nan_to_num(as_numbers(cells.to_frame())[rows, 0], nan=term.at)
+            low, high = (mean(term.name, [_like(cells, v) for v in at + s]) for s in (-step, step))
+            found[term.name] = xr.DataArray(((high - low) / 2 / step).numpy(), dims=["draw"])
+    return found
 
 
 class _Term(NamedTuple):
@@ -142,30 +207,6 @@ def _like(cells: pd.Series, number: float) -> Any:
         return number
     span = pd.Timedelta(round(number * 86_400_000), "ms")
     return span if cells.dtype.kind == "m" else pd.Timestamp(0, unit="s") + span
-
-
-def _linear_predictor(bound: Supervised, raw: Tensor, batch: Batch) -> tuple[str, Tensor, Tensor]:
-    """The first link that is affine in the head's raw outputs, and its ``(draw, row, k)`` values.
-
-    Where there is none, as for a mixture, they are the raw outputs themselves.
-    """
-    n = bound.head.n_outputs
-
-    def at(outputs: Tensor, link: Callable[[Component], Tensor]) -> Tensor | None:
-        component = bound.predictive(lambda draw, _: draw["raw"], {"raw": outputs}, batch)
-        return attempt(lambda: torch.atleast_3d(link(component)))
-
-    line = raw[:1].repeat(4, 1, 1)
-    line[:, :, :n] = torch.tensor([-0.2, 0.3, 0.8, 0.3])[:, None, None] * torch.linspace(1, 2, n)
-    line[3, :, : len(bound.target.names)] += 1.0
-    for name, link in _LINKS.items():
-        if (found := at(line, link)) is None:
-            continue
-        low, middle, high, moved = found[:, 0]
-        straight = (high + low - 2 * middle).abs() < 1e-5 * (high - low).abs()
-        if straight.all() and (eta := at(raw, link)) is not None:
-            return name, eta, (moved - middle).abs().max()
-    return "the head's raw outputs, on the standardised scale", raw[..., :n], torch.tensor(1.0)
 
 
 def _outputs_of(bound: Supervised, n: int) -> tuple[str, list[str]]:

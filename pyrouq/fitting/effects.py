@@ -50,7 +50,7 @@ def effect(
 
     It describes the model, and is a causal effect only if no confounder is missing from x. For two
     classes the mean is the second's probability. More classes, or several targets, add a level to
-    the index. `uq.plots.effect` draws it.
+    the index. A head of quantiles gives its median. `uq.plots.effect` draws it.
 
     Parameters
     ----------
@@ -116,7 +116,16 @@ def expected(component: Component) -> Tensor:
     for value in (component.probs, component.mean):
         if (found := attempt(value)) is not None:
             return torch.atleast_3d(found.double())
-    return torch.atleast_3d(component.quantile(0.5).double())
+    return torch.atleast_3d(median_of(component).double())
+
+
+def median_of(component: Component) -> Tensor:
+    """``(draw, row)``. A head of quantiles gives it from the levels on either side."""
+    if "level" not in (axes := component.own_axes.get("quantile", {})):
+        return component.quantile(0.5)
+    levels, quantiles = np.asarray(axes["level"]), component.parameters()["quantile"]
+    shares = [np.interp(0.5, levels, one) for one in np.eye(len(levels))]
+    return quantiles @ quantiles.new_tensor(shares)
 
 
 def components(draws: Draws, batch: Batch) -> Iterator[tuple[slice, Component]]:

@@ -82,8 +82,8 @@ class _Table(Inputs):
 
     def changed(self, rows: np.ndarray, values: Mapping[str, Any]) -> Batch:
         table = self.table.iloc[rows].reset_index(drop=True).assign(**values)
-        offset = self.bound.batch.offset
-        return self.bound.encode(table, offset=None if offset is None else offset[rows])
+        given = {name: getattr(self.bound.batch, name) for name in ("offset", "trials")}
+        return self.bound.encode(table, **{k: v[rows] for k, v in given.items() if v is not None})
 
 
 class _Place(NamedTuple):
@@ -136,7 +136,8 @@ class _Tensors(Inputs):
 
     def changed(self, rows: np.ndarray, values: Mapping[str, Any]) -> Batch:
         bound = self.bound
-        batch = bound.batch.take(torch.tensor(rows))._replace(y=None, weights=None, y_sd=None)
+        batch = bound.batch.take(torch.tensor(rows))._replace(y=None, weights=None)
+        batch = batch._replace(y_sd=None, censored=None)
         parts = parts_of(batch.x, "x")
         for name, value in values.items():
             part, j, loc, scale = self._places[name]

@@ -17,13 +17,14 @@ from pyrouq.core.isolation import isolated, validation
 from pyrouq.core.settings import check_probability
 from pyrouq.data.batch import Batch
 from pyrouq.fitting.arviz_compat import arviz
-from pyrouq.fitting.coefficients import coefficients
+from pyrouq.fitting.coefficients import average_slopes, coefficients, link_of
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.effects import components, expected
 from pyrouq.fitting.labels import escape, unescape
 from pyrouq.fitting.state import FitState
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.units import in_users_units
+from pyrouq.heads.head import example_distribution
 from pyrouq.prediction.decomposition import shared_size
 from pyrouq.protocols.component import attempt
 from pyrouq.supervised import Supervised
@@ -87,31 +88,56 @@ def quantities(fit: FitState) -> xr.Dataset:
 
 
 def _of_linear(fit: FitState, bound: Supervised, draws: Draws) -> tuple[Quantities, str]:
-    found = coefficients(fit.inputs, draws)
+    link = link_of(bound.head)
+    found = coefficients(fit.inputs, draws, link)
     note = (
-        f"The coefficients add up to {found.link}. Each is for one unit of its column, or for a "
+        f"The coefficients add up to {link.words}. Each is for one unit of its column, or for a "
         "level against the first level."
     )
-    rest = _group_sds(bound, draws, found.unit) | _noise(fit, draws)
-    return found.values | {f"{k}_" if k in found.values else k: v for k, v in rest.items()}, note
+    groups = _group_sds(bound, draws, link.unit)
+    if fit.has_rows and _has_unasked_link(bound, link.words):
+        slopes = average_slopes(fit.inputs, draws)
+        found = slopes | {f"{name} (link)": values for name, values in (found | groups).items()}
+        groups, note = (
+            {},
+            (
+                f"A column's own line is the change in the mean of {bound.target.names[0]} for one unit "
+                "of it, or for a level against the first level, averaged over the training rows. The "
+                f"lines marked (link) are the model's coefficients, which add up to {link.words}."
+            ),
+        )
+    rest = groups | _noise(fit, draws)
+    return found | {f"{k}_" if k in found else k: v for k, v in rest.items()}, note
+
+
+def _has_unasked_link(bound: Supervised, words: str) -> bool:
+    """Whether a measurement was given a head on the log scale, which the user did not choose."""
+    numeric = bound.target.classes is None and len(bound.target.names) == 1
+    counts = numeric and example_distribution(bound.head).support.is_discrete
+    return bound.chose_head and numeric and not counts and words.startswith("the log")
 
 
 def _of_process(fit: FitState, bound: BoundGP, draws: Draws) -> tuple[Quantities, str]:
+    link = link_of(bound.head)
     found = {
         name: _array(values, axis, labels)
-        for name, values, axis, labels in in_users_units(bound, draws.values)
+        for name, values, axis, labels in in_users_units(
+            bound, draws.values, link.origin, link.unit
+        )
     }
     note = (
-        "Lengths are in the units of each input. Variances and the noise are in those of the "
-        "target, or of its link where the head has one."
+        "Lengths are in the units of each input, and variances in the squared units of "
+        + link.words
+        + ", over each target's own variance" * (len(bound.target.names) > 1)
+        + "."
     )
-    return found | _group_sds(bound, draws, _unit(bound)) | _noise(fit, draws), note
+    return found | _group_sds(bound, draws, link.unit) | _noise(fit, draws), note
 
 
 def _of_net(fit: FitState, draws: Draws) -> tuple[Quantities, str]:
     bound, found = fit.bound, _noise(fit, draws)
     if isinstance(bound, Supervised):
-        found |= _group_sds(bound, draws, _unit(bound))
+        found |= _group_sds(bound, draws, link_of(bound.head).unit)
     else:  # Beside its weights, a hand-written net may have a few numbers that mean something.
         lone = [k for k, site in bound.sites.items() if not site.shape and not site.per_row]
         found |= {name: _array(draws.values[name]) for name in lone}
@@ -170,7 +196,7 @@ def _noise(fit: FitState, draws: Draws) -> Quantities:
             bound.head.own_outputs()
         for name in (name for name in seen.trace.nodes if name in draws.values):
             values = draws.values[name].double().reshape(len(draws), -1)
-            values = values * torch.tensor(target.scale) if name == "noise_sd" else values
+            values = values * link_of(bound.head).unit if name == "noise_sd" else values
             labels = names if values.shape[1] == len(names) else range(values.shape[1])
             found[name] = _array(values, "output" if labels is names else f"{name}_dim", labels)
     if "noise_sd" in found or target.classes or not fit.has_rows or _is_exact(bound):
@@ -197,11 +223,6 @@ def _group_sds(bound: Supervised, draws: Draws, unit: Tensor) -> Quantities:
         )
         for name in bound.groups.levels
     }
-
-
-def _unit(bound: Supervised) -> Tensor:
-    scale = torch.tensor(bound.target.scale, dtype=torch.float64)
-    return scale if bound.head.scaling == "affine" else torch.ones_like(scale)
 
 
 def _relevance(fit: FitState, draws: Draws) -> xr.DataArray:

@@ -16,12 +16,15 @@ Labelled = tuple[str, Tensor, str, Sequence[Any]]
 """A name, its ``(draw, entry)`` values, and the name and labels of the second axis."""
 
 
-def in_users_units(bound: BoundGP, draws: Draw) -> Iterator[Labelled]:
-    """The sites of each kernel and of the mean. What was fixed has no site, and is left out."""
-    target = bound.target
+def in_users_units(
+    bound: BoundGP, draws: Draw, origin: Tensor, units: Tensor
+) -> Iterator[Labelled]:
+    """The sites of each kernel and of the mean. What was fixed has no site, and is left out.
+
+    The function f stands for `origin` + `units` × f, for each target.
+    """
     # Several targets share a kernel, whose variance then stays a share of each one's own.
-    affine = bound.head.scaling == "affine" and len(target.names) == 1
-    loc, scale = (target.loc[0], target.scale[0]) if affine else (0.0, 1.0)
+    loc, scale = (float(origin[0]), float(units[0])) if len(units) == 1 else (0.0, 1.0)
     given = bound.source.kernel
     if isinstance(bound, ExactGP):
         layers = [("", bound.space)]
@@ -71,7 +74,7 @@ def _of_mean(bound: BoundGP, draws: Draw, loc: float, scale: float) -> Iterator[
         level = loc + scale * sites["mean.intercept"] - slopes @ torch.tensor(encoder.loc)[:, None]
         yield "mean.intercept", level, "", ()
         yield "mean.weight", slopes, "input", encoder.names
-    elif plain and sites.keys() == {"mean.value"} and bound.head.scaling == "affine":
+    elif plain and sites.keys() == {"mean.value"}:
         yield "mean.value", loc + scale * sites["mean.value"], "", ()
     else:
         for name, values in sites.items():

@@ -85,7 +85,7 @@ class MAP(Method, stored_as="inference.MAP"):
             density.constrain(z[None, None]),
             points=density.points(z),
             losses=modes.losses[:, best],
-            info={"gradient_evaluations": modes.evaluations},
+            info={"gradient_evaluations": modes.evaluations, "starts": starts, **modes.settings},
             problems=(*problems, *overfitting(density), *density.model.kind.doubts_at_mode),
         )
 

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ class Modes:
     losses: np.ndarray
     evaluations: int
     converged: bool = True
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 class AdamState(NamedTuple):
@@ -172,11 +173,12 @@ def find_modes(
     )
     rate = rate or (0.01 if adam_only else 0.1)
     first = adam(gradient, density.start(starts), run, adam_steps, rate, jacobian, anneal)
+    settings = {"steps": steps, "learning_rate": rate, "batch_size": batch_size}
     if adam_only:
-        return first
+        return replace(first, settings=settings)
     last = lbfgs(gradient, first.z, steps, jacobian)
     losses = np.concatenate([first.losses, last.losses])
-    return Modes(last.z, losses, first.evaluations + last.evaluations, last.converged)
+    return Modes(last.z, losses, first.evaluations + last.evaluations, last.converged, settings)
 
 
 def net_starts(

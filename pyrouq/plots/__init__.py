@@ -1,5 +1,6 @@
 """Plots. Each takes ``ax=``, returns the axes, and never shows it or changes global style."""
 
+from pyrouq.plots.answers import effect, importance, observed_predicted
 from pyrouq.plots.checks import (
     baseline,
     by_group,
@@ -27,9 +28,12 @@ __all__ = [
     "calibration",
     "coverage",
     "disentanglement",
+    "effect",
     "error_detection",
+    "importance",
     "loo_pit",
     "losses",
+    "observed_predicted",
     "ood_detection",
     "pit",
     "prior_posterior",

@@ -14,6 +14,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY = (
     "#56B4E9",
 )
 GREY, BAND = "#555555", "#DDDDDD"
+MOST_ROWS = 18
 _SERIES = ((BLUE, "o"), (ORANGE, "s"), (GREEN, "^"), (PURPLE, "D"), (RED, "v"), (SKY, "P"))
 
 
@@ -25,6 +26,11 @@ def axes(ax: Axes | None, rows: int = 0) -> Axes:
 
     height = max(2.6, 1.5 + 0.28 * rows) if rows else 4.0
     return plt.subplots(figsize=(6.0, height), layout="constrained")[1]
+
+
+def some_of(shown: int, total: int, what: str) -> str:
+    """For a subtitle, where a plot leaves some out."""
+    return f"{shown:,} of {total:,} {what} shown" if shown < total else ""
 
 
 def literal(text: Any, most: int = 48) -> str:
@@ -49,9 +55,11 @@ def name_rows(ax: Axes, names: Any) -> None:
     ax.set_ylim(len(names) - 0.5, -0.5)
 
 
-def finish(ax: Axes, title: str, xlabel: str, ylabel: str = "", below: bool = False) -> Axes:
+def finish(
+    ax: Axes, title: str, xlabel: str, ylabel: str = "", below: bool = False, subtitle: str = ""
+) -> Axes:
     """Label the axes. The legend goes `below` them where it would hide the data."""
-    ax.set(title=title, xlabel=xlabel, ylabel=ylabel)
+    ax.set(title=f"{title}\n{subtitle}" if subtitle else title, xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
     if ax.get_legend_handles_labels()[1]:
         if below:

@@ -17,6 +17,7 @@ from pyrouq.plots.canvas import (
     BAND,
     BLUE,
     GREY,
+    MOST_ROWS,
     ORANGE,
     RED,
     axes,
@@ -24,11 +25,11 @@ from pyrouq.plots.canvas import (
     literal,
     name_rows,
     series,
+    some_of,
 )
 from pyrouq.prediction import Prediction
 
 _EXPECTED = "range for a calibrated model"
-_MOST_ROWS = 18
 
 
 def calibration(pred: Prediction, y: Any, **options: Any) -> Axes:
@@ -46,7 +47,7 @@ def coverage(
     pred: Any, y: Any = None, *, label: Any = None, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """The share of targets inside each interval. Below the band, intervals are too narrow."""
-    table, ax = _result_of(checks.coverage, pred, y, **options).table, axes(ax)
+    table, ax = result_of(checks.coverage, pred, y, **options).table, axes(ax)
     _against_diagonal(ax, table, label)
     return finish(ax, "Coverage", "level of the interval", "share of targets inside it")
 
@@ -55,7 +56,7 @@ def reliability(
     pred: Any, y: Any = None, *, label: Any = None, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """Observed frequency against stated probability."""
-    check, ax = _result_of(checks.reliability, pred, y, **options), axes(ax)
+    check, ax = result_of(checks.reliability, pred, y, **options), axes(ax)
     table, of_class = check.table, check.details["class"]
     style, first = series(ax, label, "observed")
     # Each curve has its own bins, and so its own bars.
@@ -71,19 +72,19 @@ def pit(
     pred: Any, y: Any = None, *, label: Any = None, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """How the distribution of F(y) departs from uniform. A calibrated model stays in the band."""
-    return _pit_plot(_result_of(checks.pit, pred, y, **options), "PIT", label, ax)
+    return _pit_plot(result_of(checks.pit, pred, y, **options), "PIT", label, ax)
 
 
 def loo_pit(fit: Any, *, label: Any = None, ax: Axes | None = None, **options: Any) -> Axes:
     """As `pit`, on the training rows, each left out in turn."""
-    return _pit_plot(_result_of(checks.loo_pit, fit, **options), "LOO-PIT", label, ax)
+    return _pit_plot(result_of(checks.loo_pit, fit, **options), "LOO-PIT", label, ax)
 
 
 def qq(
     pred: Any, y: Any = None, *, label: Any = None, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """Sorted normalised errors against a standard normal's. Steep ends are heavy tails."""
-    table, ax = _result_of(checks.qq, pred, y, **options).table, axes(ax)
+    table, ax = result_of(checks.qq, pred, y, **options).table, axes(ax)
     _against_diagonal(ax, table, label, ls="")
     return finish(ax, "Q-Q plot of normalised errors", "normal quantile", "normalised error")
 
@@ -98,7 +99,7 @@ def error_detection(
     **options: Any,
 ) -> Axes:
     """The ROC curve of uncertainty as a detector of errors."""
-    return _roc(_result_of(checks.error_detection, pred, y, by, **options), "errors", label, ax)
+    return _roc(result_of(checks.error_detection, pred, y, by, **options), "errors", label, ax)
 
 
 def ood_detection(
@@ -111,7 +112,7 @@ def ood_detection(
     **options: Any,
 ) -> Axes:
     """The ROC curve of uncertainty as a detector of out-of-distribution rows."""
-    check = _result_of(checks.ood_detection, familiar, unfamiliar, by, **options)
+    check = result_of(checks.ood_detection, familiar, unfamiliar, by, **options)
     return _roc(check, "unfamiliar rows", label, ax)
 
 
@@ -125,7 +126,7 @@ def risk_coverage(
     **options: Any,
 ) -> Axes:
     """The error that remains as the least sure rows are set aside."""
-    check, ax = _result_of(checks.risk_coverage, pred, y, by, **options), axes(ax)
+    check, ax = result_of(checks.risk_coverage, pred, y, by, **options), axes(ax)
     table, (style, first) = check.table, series(ax, label, "by uncertainty")
     if first:
         ax.axhline(table.risk.iloc[-1], ls=":", color=GREY, label="at random")
@@ -138,10 +139,10 @@ def by_group(
     pred: Any, y: Any = None, by: Any = None, *, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """Each group's coverage or accuracy. Of many columns, the least calibrated are shown."""
-    check = _result_of(checks.by_group, pred, y, by, **options)
+    check = result_of(checks.by_group, pred, y, by, **options)
     columns = check.table.p_value.groupby("by", sort=False).min().sort_values(kind="stable")
     table = check.table.loc[columns.index]
-    table = table[table.p_value.rank(method="first").le(6) | (np.arange(len(table)) < _MOST_ROWS)]
+    table = table[table.p_value.rank(method="first").le(6) | (np.arange(len(table)) < MOST_ROWS)]
     ax, at, failed = axes(ax, len(table)), np.arange(len(table)), (table.fault != "").to_numpy()
     ax.hlines(at, table.lower, table.upper, color=BAND, lw=9, label="range for a calibrated model")
     ax.plot(table.expected, at, "|", color=GREY, ms=9, label="stated")
@@ -149,14 +150,16 @@ def by_group(
     if failed.any():
         ax.plot(table.observed[failed], at[failed], "X", ms=8, color=RED, label="miscalibrated")
     name_rows(ax, [f"{name}: {group}" for name, group in table.index])
-    return finish(ax, "Calibration by group", check.details["measure"], below=True)
+    shown = some_of(len(table), len(check.table), "groups")
+    shown += ", worst first" * bool(shown)
+    return finish(ax, "Calibration by group", check.details["measure"], below=True, subtitle=shown)
 
 
 def baseline(
     pred: Any, y: Any = None, y_train: Any = None, *, ax: Axes | None = None, **options: Any
 ) -> Axes:
     """The model's scores as shares of those of a baseline that ignores the inputs."""
-    table = _result_of(checks.baseline, pred, y, y_train, **options).table
+    table = result_of(checks.baseline, pred, y, y_train, **options).table
     table = table.rename({"accuracy": "error rate"})
     table.loc[table.index == "error rate"] = 1 - table.loc[table.index == "error rate"]
     ax, share = axes(ax, len(table)), (table.model / table.baseline).replace(np.inf, np.nan)
@@ -203,21 +206,22 @@ def disentanglement(check: Check, *, ax: Axes | None = None) -> Axes:
 
 def prior_sensitivity(fit: Any, *, ax: Axes | None = None, **options: Any) -> Axes:
     """How far each quantity moves when the prior, or the likelihood, is raised to a power."""
-    check = _result_of(checks.prior_sensitivity, fit, **options)
-    table = check.table.nlargest(_MOST_ROWS, "prior")
+    check = result_of(checks.prior_sensitivity, fit, **options)
+    table = check.table.nlargest(MOST_ROWS, "prior")
     ax, at = axes(ax, len(table)), np.arange(len(table))
     ax.plot(table.prior, at, "o", color=ORANGE, label="prior")
     ax.plot(table.likelihood, at, "s", color=BLUE, mfc="none", label="likelihood")
     ax.axvline(check.details["threshold"], ls="--", color=GREY, label="threshold")
     ax.set_xlim(left=0)
     name_rows(ax, table.index)
-    return finish(ax, "Power-scaling sensitivity", "sensitivity", below=True)
+    shown = some_of(len(table), len(check.table), "quantities")
+    return finish(ax, "Power-scaling sensitivity", "sensitivity", below=True, subtitle=shown)
 
 
 def sobol(fit: Any, x: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
     """The largest Sobol indices, each with its posterior interval."""
-    check = _result_of(checks.sobol, fit, x, **options)
-    table = check.table.head(_MOST_ROWS)
+    check = result_of(checks.sobol, fit, x, **options)
+    table = check.table.head(MOST_ROWS)
     ax, at = axes(ax, len(table) * 3 // 2), np.arange(len(table))
     for shift, kind, colour, marker, label in (
         (-0.15, "total", BLUE, "o", "with interactions"),
@@ -228,10 +232,11 @@ def sobol(fit: Any, x: Any = None, *, ax: Axes | None = None, **options: Any) ->
     name_rows(ax, table.index)
     ax.set_xlim(left=-0.02)
     xlabel = f"share of the prediction's variance ({check.details['level']:.0%} intervals)"
-    return finish(ax, "Sobol sensitivity", xlabel, below=True)
+    shown = some_of(len(table), len(check.table), "inputs")
+    return finish(ax, "Sobol sensitivity", xlabel, below=True, subtitle=shown)
 
 
-def _result_of(check: Callable[..., Check], first: Any, *args: Any, **options: Any) -> Check:
+def result_of(check: Callable[..., Check], first: Any, *args: Any, **options: Any) -> Check:
     """Run a check, unless `first` is already its result."""
     if not isinstance(first, Check):
         return check(first, *args, **options)

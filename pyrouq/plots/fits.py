@@ -67,7 +67,7 @@ def losses(fit: Fit, *, label: Any = None, ax: Axes | None = None) -> Axes:
     """An optimiser's loss. The view leaves out the first steep fall, to show the end."""
     if check_fit(fit).losses is None:
         raise UnsupportedError(
-            f"{fit.info['method']!r} has no loss: use az.plot_trace(fit.to_arviz()) for a sampler."
+            f"{fit.info['method']!r} has no loss: use az.plot_trace(fit.idata) for a sampler."
         )
     values = np.asarray(fit.losses, dtype=float)
     style, first = series(ax := axes(ax), label, fit.info["method"])

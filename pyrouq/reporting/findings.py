@@ -1,7 +1,7 @@
 """Run the checks, and say what they add up to."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -10,11 +10,12 @@ import pandas as pd
 
 from pyrouq import checks, plots
 from pyrouq.checks import Check
+from pyrouq.checks.calibration import output_column
 from pyrouq.checks.comparison import against_marginal, training_target
 from pyrouq.checks.result import ALPHA
 from pyrouq.data.frames import as_frame, is_table
 from pyrouq.data.tensors import has_parts
-from pyrouq.errors import UnsupportedError
+from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.fitting import Fit
 from pyrouq.prediction import Prediction
 
@@ -24,6 +25,7 @@ _FEW_ROWS = 30
 # With many rows every model fails a test. An error under this is real, but seldom matters.
 _SLIGHT = 0.03
 _MOST_COLUMNS = 50
+_WORSE = 1.1  # A score this many times the baseline's is worth a caution.
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Finding:
     cure: str = ""
     draw: Callable[..., Any] | None = field(default=None, repr=False, compare=False)
     table: pd.DataFrame | None = field(default=None, repr=False, compare=False)
+    captioned: bool = field(default=True, repr=False, compare=False)
 
 
 def convergence(fit: Fit) -> Iterator[Finding]:
@@ -52,18 +55,51 @@ def convergence(fit: Fit) -> Iterator[Finding]:
         yield Finding("Convergence", "note", note)
 
 
-def calibration(pred: Prediction, y: Any, output: str | None) -> Iterator[Finding]:
+def calibration(
+    pred: Prediction, y: Any, terms: Mapping[str, np.ndarray], output: str | None
+) -> Iterator[Finding]:
     if pred.classes:
         cure = "Recalibrate the probabilities on held-out rows, with uq.recalibrate(pred, y)."
         yield _from_check(checks.reliability(pred, y), "Calibration", cure, output)
         return
     cure = "For intervals with guaranteed coverage, use uq.conformalize(pred, y) on held-out rows."
-    shape = "Try a head of another shape, such as uq.heads.StudentT() or uq.heads.Mixture()."
-    if pred.chunks.first.component.discrete:
-        shape = "Try a head with its own dispersion, such as uq.heads.NegativeBinomial()."
-    yield _from_check(checks.coverage(pred, y, output=output), "Calibration", cure, output)
+    shape, clear = _other_heads(pred, y, output)
+    cure = shape if clear else cure
+    check = checks.coverage(pred, y, output=output)
+    found = _from_check(check, "Calibration", cure, output)
+    scored = terms.get("coverage_90" + ("" if output is None else f"[{output}]"))
+    stated = check.table.observed[np.isclose(check.table.expected, 0.9)]
+    if scored is not None and len(stated) and abs(scored.mean() - stated.item()) > 5e-4:
+        why = (
+            " A target on the end of an interval, as a whole number often is, counts here in part "
+            "and at random, as does a censored one, so that a correct model would show 90%. "
+            f"Without that randomisation, the 90% intervals hold {scored.mean():.1%}: the figure "
+            "among the scores."
+        )
+        found = replace(found, message=found.message + why)
+    yield found
     yield _from_check(checks.pit(pred, y, output=output), "Calibration", cure, output)
     yield _from_check(checks.qq(pred, y, output=output), "Calibration", shape, output, "caution")
+
+
+def _other_heads(pred: Prediction, y: Any, output: str | None) -> tuple[str, bool]:
+    """Which heads to try, and whether the present one is clearly of the wrong kind."""
+    values = pred.rows.read(y).numpy().reshape(len(pred), -1)[:, output_column(pred.target, output)]
+    if pred.chunks.first.component.discrete:
+        return (
+            "Try another head for counts: uq.heads.NegativeBinomial() allows more spread than "
+            "Poisson(), and ZeroInflated(...) round either allows more zeros."
+        ), False
+    if values.min() >= 0 and not (values % 1).any() and np.median(values) < 100:
+        return (
+            "The target is whole numbers from 0 up, and this head is for measurements. If they are "
+            "counts, use uq.heads.NegativeBinomial() or uq.heads.Poisson()."
+        ), True
+    positive = ", or for a positive target Gamma() or LogNormal()" * bool(values.min() > 0)
+    return (
+        f"Try a head of another shape, such as uq.heads.StudentT() or Mixture(){positive}.",
+        False,
+    )
 
 
 def by_region(pred: Prediction, x: Any, y: Any, output: str | None) -> Iterator[Finding]:
@@ -96,6 +132,33 @@ def sharpness(
     check = against_marginal(pred, y, terms, known.numpy(), output, ALPHA)
     cure = "To beat the baseline, look for more telling inputs, more rows or a more flexible model."
     yield _from_check(check, "Sharpness", cure, output, table=check.table)
+    yield from _worse_than_baseline(check, output)
+
+
+def _worse_than_baseline(check: Check, output: str | None) -> Iterator[Finding]:
+    """The baseline's test is of one score, and another may tell a different story."""
+    words = {"rmse": "RMSE", "nll": "log loss", "interval_score_90": "90% interval score"}
+    for name, (model, baseline) in check.table.iloc[1:].iterrows():
+        if name in words and not model <= _WORSE * baseline:
+            message = (
+                f"The model's {words[name]} is {model:.3g}, worse than the baseline's "
+                f"{baseline:.3g}: some predictions are far out."
+            )
+            cure = "Look at the rows with the largest errors, and at pred.unusual."
+            if name == "rmse":
+                cure += " Where a long tail inflates the predicted mean, use the median."
+            yield Finding("Sharpness", "caution", _about(output) + message, cure)
+
+
+def accuracy(pred: Prediction, y: Any, output: str | None) -> Iterator[Finding]:
+    message = "Each held-out row's target, against its prediction and its 90% interval."
+    if pred.classes:
+        right = (pred.probs.to_numpy().argmax(1) == pred.rows.read(y).numpy()).sum()
+        message = f"The most probable class is right in {right:,} of {len(pred):,} rows."
+    elif pred.censored_rows(pred.rows.read(y)) is not None:
+        message += " A censored row is drawn at its limit."
+    draw = partial(plots.observed_predicted, pred, y, output=output)
+    yield Finding("Observed against predicted", "note", _about(output) + message, draw=draw)
 
 
 def split(pred: Prediction, output: str | None) -> Iterator[Finding]:
@@ -120,40 +183,63 @@ def split(pred: Prediction, output: str | None) -> Iterator[Finding]:
         yield Finding("The split", "caution", f"The split is a heuristic: {caveat}")
 
 
-def if_supported(topic: str, findings: Iterator[Finding]) -> Iterator[Finding]:
-    """The findings, as far as the head supports them."""
+def if_supported(
+    topic: str, findings: Iterator[Finding], refusal: type[InputError] = UnsupportedError
+) -> Iterator[Finding]:
+    """The findings, as far as the model and the rows allow."""
     try:
         yield from findings
-    except UnsupportedError as error:
+    except refusal as error:
         yield Finding(topic, "note", f"Not checked. {error}")
 
 
-def verdict(findings: list[Finding], n_rows: int, in_sample: bool) -> tuple[Status, str]:
-    """One sentence for the whole."""
+def verdict(findings: list[Finding], n_rows: int, in_sample: bool) -> tuple[Status, str, str]:
+    """One sentence for the whole, and what to do where no finding says so."""
 
     def any_is(topic: str, status: Status) -> bool:
         return any((f.topic, f.status) == (topic, status) for f in findings)
 
+    if any_is("The data", "bad"):
+        return "bad", "Do not rely on this fit: an input gives the target away.", ""
     if any_is("Convergence", "bad"):
-        return "bad", "Do not rely on this fit yet: it fails its convergence checks."
+        return "bad", "Do not rely on this fit yet: it fails its convergence checks.", ""
+    refit = "uq.checks.cross_validate, which predicts every row from a fit without it."
     if in_sample:
-        return "caution", "No verdict: these are the training rows, which flatter any model."
+        cure = f"Judge the model on rows that it has not seen, or use {refit}"
+        return "caution", "No verdict: these are the training rows, which flatter any model.", cure
     useless, useful = any_is("Sharpness", "bad"), any_is("Sharpness", "good")
     baseline = "a baseline that ignores the inputs"
     if any_is("Calibration", "bad"):
         worth = f", and is no better than {baseline}" * useless
-        return "bad", f"Do not take this uncertainty at face value: it is miscalibrated{worth}."
+        return "bad", f"Do not take this uncertainty at face value: it is miscalibrated{worth}.", ""
     if n_rows < _FEW_ROWS:
-        return "caution", f"No verdict: {n_rows} held-out rows are too few to judge calibration."
-    cautions = any_is("Calibration", "caution")
-    if not cautions and not any_is("Calibration", "good"):
-        return "caution", "No verdict: this head's calibration could not be checked."
+        words = f"No verdict: {n_rows} held-out rows are too few to judge calibration."
+        return "caution", words, f"Hold out {_FEW_ROWS} rows or more, or use {refit}"
+    rough = any_is("Calibration", "caution")
+    if not rough and not any_is("Calibration", "good"):
+        cure = "For a verdict, fit a head with a whole distribution."
+        return "caution", "No verdict: this head's calibration could not be checked.", cure
+    calibrated = "roughly calibrated" if rough else "calibrated"
     if useless:
-        return "caution", f"The model is calibrated, but no better than {baseline}."
+        return "caution", f"The model is {calibrated}, but no better than {baseline}.", ""
     worth = f", and better than {baseline}" * useful
-    if cautions:
-        return "caution", f"The model is roughly calibrated{worth}, but see the cautions below."
-    return "good", f"On held-out rows the model is calibrated{worth}."
+    if any_is("Sharpness", "caution") and useful:
+        worth = f", and better than {baseline} by one score and worse by another"
+    if any(f.status == "caution" for f in findings):
+        words = f"On held-out rows the model is {calibrated}{worth}, but see the cautions below."
+        return "caution", words, ""
+    return "good", f"On held-out rows the model is calibrated{worth}.", ""
+
+
+def without_passes(findings: list[Finding], n_rows: int, in_sample: bool) -> list[Finding]:
+    """On the training rows no test is passed, and on a few rows no test of calibration is."""
+    unproven = {"Calibration", "Sharpness"} if in_sample else {"Calibration"}
+    if not in_sample and n_rows >= _FEW_ROWS:
+        return findings
+    return [
+        replace(f, status="note") if f.status == "good" and f.topic in unproven else f
+        for f in findings
+    ]
 
 
 def _from_check(

@@ -23,8 +23,9 @@ from pyrouq.data.frames import counted
 from pyrouq.errors import InputError
 from pyrouq.fitting import Fit
 from pyrouq.fitting.loo import check_fit
+from pyrouq.fitting.paragraph import paragraph
 from pyrouq.prediction import Prediction
-from pyrouq.reporting import findings
+from pyrouq.reporting import answers, findings
 from pyrouq.reporting.findings import Finding, Status, if_supported
 
 _MOST_TARGETS = 6
@@ -32,12 +33,16 @@ _MOST_TARGETS = 6
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """A `verdict` in one sentence, the `findings` and `scores` behind it, and the page's `html`."""
+    """A `verdict` in one sentence, the `findings` and `scores` behind it, and the page's `html`.
+
+    `methods` is the fit's methods paragraph.
+    """
 
     verdict: str
     findings: tuple[Finding, ...]
     scores: Scores
     html: str = field(repr=False)
+    methods: str = field(default="", repr=False)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the page."""
@@ -67,8 +72,9 @@ def report(
 ) -> Report:
     """Judge a fit on held-out rows, on one HTML page that needs no network.
 
-    The verdict comes first, then convergence, calibration, sharpness against a baseline, the
-    split, and what to try next. In a notebook the result shows as the page.
+    The verdict comes first, then convergence, calibration, sharpness against a baseline,
+    observed against predicted, the split, the summary, importances, main effects, what to try
+    next, the scores, and a methods paragraph. In a notebook the result shows as the page.
 
     Parameters
     ----------
@@ -101,13 +107,19 @@ def report(
         notes.append("The checks use one vote, drawn at random, from each row.")
     if len(names) > _MOST_TARGETS:
         notes.append(f"Only the first {_MOST_TARGETS} of {len(names)} targets are checked.")
-    found = list(findings.convergence(fit))
+    found = [*answers.inputs(fit, pred), *findings.convergence(fit)]
     for output in names[:_MOST_TARGETS] if len(names) > 1 else [None]:
-        found += if_supported("Calibration", findings.calibration(pred, y, output))
+        found += if_supported("Calibration", findings.calibration(pred, y, terms, output))
         found += if_supported("Calibration", findings.by_region(pred, x, y, output))
         found += if_supported("Sharpness", findings.sharpness(fit, pred, y, terms, output))
+        found += if_supported("Observed against predicted", findings.accuracy(pred, y, output))
         found += if_supported("The split", findings.split(pred, output))
-    status, verdict = findings.verdict(found, len(pred), was_trained_on(fit, y))
+    in_sample = was_trained_on(fit, y)
+    status, verdict, cure = findings.verdict(found, len(pred), in_sample)
+    found = findings.without_passes(found, len(pred), in_sample)
+    found += if_supported(answers.SUMMARY, answers.summary(fit))
+    explained = answers.importance_and_effects(fit, x, y, per_row)
+    found += if_supported(answers.IMPORTANCE, explained, InputError)
     known = training_target(fit)
     n_train = fit.info.get("streamed_rows") if known is None else len(known)
     about = (
@@ -118,8 +130,9 @@ def report(
     footer = " ".join([*fit.info.get("notices", ()), f"Made by pyrouq {__version__}."])
     title = title or f"Uncertainty report: {', '.join(names[:_MOST_TARGETS])}"
     table = scores.to_dataframe().rename(columns={"se": "standard error"})
-    html = _page(title, about, (status, verdict), notes, found, table, footer)
-    result = Report(verdict, tuple(found), scores, html)
+    methods = paragraph(fit, fit.diagnose())
+    html = _page(title, about, (status, verdict, cure), notes, found, table, methods, footer)
+    result = Report(verdict, tuple(found), scores, html, methods)
     if path is not None:
         result.save(path)
     return result
@@ -158,17 +171,24 @@ tbody th { text-align: left; font-weight: normal; padding-left: 0 }
 def _page(
     title: str,
     about: str,
-    verdict: tuple[Status, str],
+    verdict: tuple[Status, str, str],
     notes: Sequence[str],
     findings: Sequence[Finding],
     scores: pd.DataFrame,
+    methods: str,
     footer: str,
 ) -> str:
     problems = [f for f in findings if f.status == "bad"] + [
         f for f in findings if f.status == "caution"
     ]
-    cures = list(dict.fromkeys(f.cure for f in [*problems, *findings] if f.cure))
-    cures = cures or ["Nothing here needs fixing. These checks say nothing of rows unlike these."]
+    cures = [verdict[2], *(f.cure for f in [*problems, *findings])]
+    cures = list(dict.fromkeys(filter(None, cures))) or [
+        "Nothing here needs fixing. These checks say nothing of rows unlike these."
+        if verdict[0] == "good"
+        else "Read the cautions above."
+    ]
+    text, _, sources = methods.partition("\n\n")
+    references = "".join(f"<li>{escape(line)}</li>" for line in sources.splitlines())
     sections = [
         f"<h2>{escape(topic)}</h2>{_section([f for f in findings if f.topic == topic])}"
         for topic in dict.fromkeys(f.topic for f in findings)
@@ -186,6 +206,7 @@ def _page(
             *sections,
             f"<h2>What to try next</h2><ol>{''.join(f'<li>{escape(c)}</li>' for c in cures)}</ol>",
             f"<h2>Scores</h2>{_table(scores)}",
+            f'<h2>Methods</h2><p>{escape(text)}</p><ul class="about">{references}</ul>',
             f"<footer>{escape(footer)}</footer></body></html>\n",
         ]
     )
@@ -196,7 +217,11 @@ def _section(findings: Sequence[Finding]) -> str:
     cells, alone = [], sum(f.draw is not None for f in findings) == 1
     for finding in findings:
         picture = _picture(finding.draw, finding.message) if finding.draw else ""
-        if finding.table is not None:
+        if finding.table is not None and finding.topic == answers.SUMMARY:
+            plain += _sentence(finding) + _table(finding.table)
+        elif not finding.captioned:
+            cells.append(picture)
+        elif finding.table is not None:
             cells += [_sentence(finding) + _table(finding.table), picture]
         elif picture and alone:
             cells += [_sentence(finding), picture]
@@ -211,7 +236,11 @@ def _sentence(finding: Finding) -> str:
 
 
 def _table(table: pd.DataFrame) -> str:
-    return table.to_html(float_format="{:.4g}".format, border=0, escape=True, na_rep="–")
+    return table.to_html(float_format=_number, border=0, escape=True, na_rep="–")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def _picture(draw: Callable[..., Any], description: str) -> str:
@@ -223,7 +252,7 @@ def _picture(draw: Callable[..., Any], description: str) -> str:
         figure = Figure(figsize=(5.6, 3.8), layout="constrained")
         ax = draw(ax=figure.add_subplot())
         if ax.yaxis_inverted():  # A list of named rows.
-            figure.set_figheight(1.7 + 0.2 * len(ax.get_yticks()))
+            figure.set_figheight(1.7 + 0.2 * (len(ax.get_yticks()) + ax.get_title().count("\n")))
         figure.savefig(buffer, format="svg", metadata={"Date": None})
     source = f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
     return f'<img alt="{escape(description)}" src="{source}">'

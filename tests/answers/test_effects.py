@@ -183,3 +183,13 @@ def test_an_evidential_heads_probability_has_its_beta_interval():
 
     found = Mixture(Evidence(), torch.ones(1).double()).quantiles_of_probs([0.05, 0.95])
     np.testing.assert_allclose(found[0, 0], stats.beta(3, 7).ppf([0.05, 0.95]), atol=1e-4)
+
+
+def test_a_head_that_was_chosen_for_the_user_still_gives_slopes_in_their_units():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"days": rng.uniform(0, 10, 400)})
+    y = 200 * np.exp(0.1 * x.days + 0.4 * rng.normal(size=400))
+    fit = uq.fit(uq.BNN(hidden=[]), x, y, method=uq.MAP(starts=1), seed=0, compile=False)
+    found = fit.summary()["mean"]
+    assert found["days (link)"] == pytest.approx(0.1, abs=0.02)
+    assert found["days"] == pytest.approx(0.1 * y.mean(), rel=0.2)

@@ -93,3 +93,21 @@ def test_bad_input():
         uq.score(np.zeros(3), np.zeros(3))
     with pytest.raises(uq.InputError, match="'mape'"):
         uq.score(uq.Prediction.from_gaussians([0.0], 1.0), [0.0], metrics=["mape"])
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_auroc_is_scikit_learns_and_its_error_the_bootstraps(n_classes):
+    from sklearn.metrics import roc_auc_score
+
+    rng = np.random.default_rng(0)
+    p = rng.dirichlet(np.ones(n_classes), 12)[rng.integers(12, size=200)]  # With many ties.
+    y = (rng.random((200, 1)) > p.cumsum(1)).sum(1)
+
+    def peer(rows):
+        return roc_auc_score(y[rows], p[rows, 1] if n_classes == 2 else p[rows], multi_class="ovr")
+
+    scores = uq.score(uq.Prediction.from_probs(p), y)
+    assert scores["auroc"] == pytest.approx(peer(slice(None)))
+    spread = np.std([peer(rng.integers(200, size=200)) for _ in range(100)])
+    assert scores.se["auroc"] == pytest.approx(spread, rel=0.25)
+    assert "auroc" not in uq.score(uq.Prediction.from_probs(p), 0 * y)

@@ -89,3 +89,54 @@ def test_a_fit_saved_without_its_rows(rows, tmp_path, no_pictures):
     assert "better than a baseline" in report.verdict and "to 7 rows" not in report.html
     with pytest.raises(uq.UnsupportedError, match="training rows"):
         uq.checks.loo_pit(loaded)
+
+
+def advice(report):
+    return report.html.split("What to try next")[1].split("<h2>")[0]
+
+
+def test_no_verdict_is_no_clean_bill(rows, no_pictures):
+    (x, y), held = rows
+    good = fit(x, y, ClosedForm(draws=100))
+    assert "Nothing here needs fixing" in advice(uq.report(good, *held))
+    for data in ((x, y), (held[0][:12], held[1][:12])):
+        report = uq.report(good, *data)
+        assert "cross_validate" in advice(report) and "Nothing here" not in report.html
+        assert "good" not in {f.status for f in report.findings if f.topic == "Calibration"}
+
+
+def test_a_mean_that_is_worse_than_the_baselines_is_a_caution(rows, no_pictures):
+    (x, y), (x_held, y_held) = rows
+    x_held = np.r_[[[40.0, 0.0]], x_held[1:]]
+    report = uq.report(fit(x, y, ClosedForm(draws=100)), x_held, y_held)
+    assert report.scores["rmse"] > 1.3 * y_held.std()
+    assert any(f.status == "caution" and "RMSE" in f.message for f in report.findings)
+    assert "Nothing here" not in report.html and "'x0' is 40" in repr(report)
+
+
+def test_counts_get_their_two_coverages_explained_and_a_head_advised(no_pictures):
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"a": rng.normal(size=600)})
+    y = rng.poisson(np.exp(-0.3 + 0.5 * x.a))
+
+    def report(head):
+        method = uq.MAP(starts=1)
+        fitted = uq.fit(
+            uq.BNN(hidden=[], head=head), x[:300], y[:300], method=method, compile=False
+        )
+        return uq.report(fitted, x[300:], y[300:])
+
+    assert "NegativeBinomial" in advice(report(uq.heads.Gaussian()))
+    counts = report(uq.heads.Poisson())
+    assert f"randomisation, the 90% intervals hold {counts.scores['coverage_90']:.1%}" in repr(
+        counts
+    )
+
+
+def test_a_target_among_the_inputs_spoils_the_verdict(rows, no_pictures):
+    x, y = rows[0]
+    table = pd.DataFrame({"a": x[:, 0], "grams": 1000 * y})
+    model = uq.BNN(hidden=[], head=uq.heads.Gaussian(noise_sd=0.1))
+    fitted = uq.fit(model, table[:100], y[:100], method=uq.MAP(9, starts=1), compile=False)
+    report = uq.report(fitted, table[100:], y[100:])
+    assert "gives the target away" in report.verdict and "'grams'" in report.findings[0].message

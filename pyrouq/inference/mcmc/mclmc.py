@@ -253,6 +253,10 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
             "unadjusted": True,
             "restarted_chains": len(restarted),
             "dropped_chains": int(stuck.sum()),
+            "warmup": warmup,
+            "thin": thin,
+            "energy_error": target,
+            "length": length,
         }
         return Samples(
             position[~stuck, :, : density.dim],

@@ -1,0 +1,66 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import pyrouq as uq
+from pyrouq.checks import cross_validation
+
+MODEL = uq.BNN(hidden=[], head=uq.heads.Poisson())
+QUICK = {"method": uq.MAP(starts=1), "compile": False}
+
+
+@pytest.fixture
+def visits():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"a": rng.normal(size=60), "clinic": rng.choice(list("uvwxyz"), 60)})
+    x.index += 100
+    years = pd.Series(rng.uniform(1, 50, 60), x.index)
+    return x, pd.Series(rng.poisson(years * np.exp(0.5 * x.a)), x.index), np.log(years)
+
+
+@pytest.fixture
+def folds(monkeypatch):
+    seen, refit = [], cross_validation._refit
+
+    def recorded(model, method, fold):
+        seen.append(fold)
+        return refit(model, method, fold)
+
+    monkeypatch.setattr(cross_validation, "_refit", recorded)
+    return seen
+
+
+def test_a_group_stays_in_one_fold_and_per_row_arguments_follow_their_rows(visits, folds):
+    x, y, offset = visits
+    pred = uq.checks.cross_validate(
+        MODEL, x[["a"]], y, folds=2, by=x.clinic, offset=offset, **QUICK
+    )
+    first, second = (fold.x.index for fold in folds)
+    assert not set(x.clinic[first]) & set(x.clinic[second]) and len(first) + len(second) == 60
+    alone = uq.fit(MODEL, x[["a"]].loc[first], y[first], offset=offset[first], seed=0, **QUICK)
+    expected = alone.predict(x[["a"]].loc[second], offset=offset[second]).mean
+    np.testing.assert_allclose(pred.mean.sel(row=second), expected, rtol=1e-3)
+
+
+def test_in_time_each_period_is_predicted_from_the_earlier_ones(visits, folds):
+    x, y, _ = visits
+    days = np.random.default_rng(1).permutation(60) // 2
+    when = pd.Series(pd.Timestamp("2020-01-01") + pd.to_timedelta(days, "D"), x.index)
+    pred = uq.checks.cross_validate(MODEL, x[["a"]], y, folds=2, time=when, **QUICK)
+    assert [list(fold.x.index) for fold in folds] == [list(x.index[days < d]) for d in (10, 20)]
+    assert list(pred.index) == list(x.index[days >= 10])
+    assert np.isfinite(uq.score(pred, y.loc[pred.index])["nll"])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"ofset": 1}, "ofset= is no argument"),
+        ({"by": "clinic", "folds": 7}, "more than the 6 groups"),
+        ({"time": "clinic"}, "no order"),
+        ({"by": "ward"}, "no column 'ward'"),
+    ],
+)
+def test_bad_splits(visits, options, words):
+    with pytest.raises(uq.InputError, match=words):
+        uq.checks.cross_validate(MODEL, *visits[:2], **options)
