@@ -64,11 +64,13 @@ def parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "write a saved fit's predictions for a table, as CSV")
     add = predict.add_argument
-    add("fit", metavar="FIT", type=Path, help="a fit.nc, or the folder that holds it")
+    add("fit", metavar="FIT", type=Path, help="a saved fit or stack, or a folder with a fit.nc")
     add("table", metavar="TABLE", help="CSV, TSV, xlsx or Parquet; - for standard input")
     add("--out", metavar="FILE", type=Path, help="(default: standard output)")
     add("--model", metavar="FILE", help="the .py file that the fit was made with, if any")
     add("--level", type=_share, default=0.9, help="of the interval (default: 0.9)")
+    add("--quantiles", metavar="Q", type=_share, nargs="+", default=[], help="such as 0.025 0.975")
+    add("--above", metavar="VALUE", type=float, nargs="+", default=[], help="give P(y > VALUE)")
     add("--keep", metavar="COLUMN", action="append", default=[], help="copy it to the output")
     add("--offset", metavar="COLUMN", help="(default: the fit's column, if it had one)")
     add("--y-sd", metavar="COLUMN", help="add this measurement error to the prediction")

@@ -1,9 +1,11 @@
 """``pyrouq predict``."""
 
+import sys
 from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import pyrouq as uq
@@ -12,7 +14,8 @@ from pyrouq.cli.tables import per_row_columns, per_row_values, reading_options, 
 from pyrouq.core.atomic import require_writable
 from pyrouq.data.frames import fold_name
 from pyrouq.data.reader import read_table
-from pyrouq.errors import InputError
+from pyrouq.errors import InputError, notice
+from pyrouq.posthoc.stacking import Stack, leaves
 
 
 def run(arguments: Namespace) -> None:
@@ -21,12 +24,17 @@ def run(arguments: Namespace) -> None:
     if arguments.out is not None:
         require_writable(arguments.out)
     chosen = recipe(arguments.model) if arguments.model else Recipe(None)
-    fit = uq.load(path, chosen.model)
-    if not isinstance(fit, uq.Fit):
-        raise InputError(f"{path} holds a {type(fit).__name__}, and predict needs a fit.")
+    predictor = uq.load(path, chosen.model)
+    if not isinstance(predictor, uq.Fit | Stack):
+        raise InputError(
+            f"{path} holds a {type(predictor).__name__}, and predict needs a fit or a stack."
+        )
+    fits = leaves([predictor])
+    fit = max(fits, key=lambda one: len(used_columns(one.bound)) if len(fits) > 1 else 0)
     if fit.info.get("prepared") and chosen.prepare is None:
         raise InputError(f"{path} was fitted with a prepare(table): give its file as --model.")
-    used = [] if chosen.prepare else used_columns(fit.bound)
+    each = [[] if chosen.prepare else used_columns(one.bound) for one in fits]
+    used = list(dict.fromkeys(name for names in each for name in names)) if all(each) else []
     fitted = fit.info.get("per_row_columns", {})
     named = {k: v for k, v in fitted.items() if k in ("offset", "trials")} | per_row_columns(
         arguments
@@ -52,10 +60,31 @@ def run(arguments: Namespace) -> None:
     others = [*fit.bound.target.names, *fitted.values(), *named.values()]
     no_inputs = set(map(fold_name, others)) - set(map(fold_name, used))
     inputs = chosen.inputs(table[[name for name in table if fold_name(name) not in no_inputs]])
-    pred = fit.predict(inputs, seed=arguments.seed, **per_row_values(table, named))
-    result = pred.to_dataframe(arguments.level)
+    pred = predictor.predict(inputs, seed=arguments.seed, **per_row_values(table, named))
+    result = pred.to_dataframe(arguments.level).assign(**_asked_for(pred, arguments))
+    if pred.notice and not sys.stderr.isatty():  # A terminal has had it.
+        notice(pred.notice)
     parts = [part.reset_index(drop=True) for part in (copied, result)]
     write_csv(pd.concat(parts, axis=1), arguments.out)
+
+
+def _asked_for(pred: Any, arguments: Namespace) -> dict[str, np.ndarray]:
+    """The columns of ``--quantiles`` and ``--above``."""
+    if pred.classes and (arguments.quantiles or arguments.above):
+        raise InputError(
+            "--quantiles and --above are for numbers, and this fit is of classes. Each class's "
+            "probability is in the output already."
+        )
+    if not np.isfinite(arguments.above).all():
+        raise InputError("--above takes finite numbers, in the target's units.")
+    found = {f"quantile_{q:g}": pred.quantile(q) for q in arguments.quantiles}
+    found |= {f"prob_above_{v:.15g}": 1 - pred.cdf(v) for v in arguments.above}
+    names = pred.target.names
+    return {
+        f"{target}_{name}" if len(names) > 1 else name: values.values.reshape(len(pred), -1)[:, i]
+        for name, values in found.items()
+        for i, target in enumerate(names)
+    }
 
 
 def _refuse_to_overwrite(arguments: Namespace, fit: Any) -> None:

@@ -19,7 +19,9 @@ from pyrouq.errors import DiagnosisWarning, InputError, listening, notice, warn
 from pyrouq.fitting import resuming, streaming
 from pyrouq.fitting.fidelity import judged
 from pyrouq.fitting.gradients import check_gradients
+from pyrouq.fitting.inputs import Inputs
 from pyrouq.fitting.labels import check_labels
+from pyrouq.fitting.paragraph import settled, versions
 from pyrouq.fitting.reformulation import (
     Exact,
     form_for,
@@ -30,6 +32,7 @@ from pyrouq.fitting.reformulation import (
 )
 from pyrouq.fitting.result import Fit
 from pyrouq.fitting.starting import given_starts
+from pyrouq.fitting.unusual import leaks
 from pyrouq.inference.checkpoint import Checkpoint
 from pyrouq.inference.map import MAP
 from pyrouq.inference.method import Method, Run
@@ -144,6 +147,8 @@ def fit(
         bound = source.bind(to_rows, seed) if source else to_rows(x, y)
         if bound.stream:
             method = streaming.for_stream(method, bound, bound.stream)
+        for message in leaks(Inputs.of(bound)):
+            notice(message)
     options: dict[str, Any] = {"dims": dims, "coords": coords, "executor": executor, "judge": True}
     options["init"] = init
     result = fit_bound(
@@ -248,7 +253,9 @@ def fit_bound(
         "seconds": time.perf_counter() - started,
         "seed": seed,
         "notices": notices,
+        "versions": dict(versions()),
     }
+    method = settled(method, posterior)
     result = Fit(
         bound, method, posterior, info | ({"handled": handled} if handled else {}), *labels
     )

@@ -98,13 +98,11 @@ def _of_linear(fit: FitState, bound: Supervised, draws: Draws) -> tuple[Quantiti
     if fit.has_rows and _has_unasked_link(bound, link.words):
         slopes = average_slopes(fit.inputs, draws)
         found = slopes | {f"{name} (link)": values for name, values in (found | groups).items()}
-        groups, note = (
-            {},
-            (
-                f"A column's own line is the change in the mean of {bound.target.names[0]} for one unit "
-                "of it, or for a level against the first level, averaged over the training rows. The "
-                f"lines marked (link) are the model's coefficients, which add up to {link.words}."
-            ),
+        groups = {}
+        note = (
+            f"A column's own line is the change in the mean of {bound.target.names[0]} for one "
+            "unit of it, or for a level against the first level, averaged over the training rows. "
+            f"The lines marked (link) are the model's coefficients, which add up to {link.words}."
         )
     rest = groups | _noise(fit, draws)
     return found | {f"{k}_" if k in found else k: v for k, v in rest.items()}, note

@@ -15,7 +15,7 @@ from pyrouq.fitting.inputs import Inputs
 
 _LEAST_ROWS = 20
 _MOST_PIXELS = 20_000
-_MOST_ROWS_SEARCHED = 5_000
+_MOST_ROWS_SEARCHED, _MOST_SEARCHED = 5_000, 500
 
 
 def familiar_rows(inputs: Inputs) -> Familiar | None:
@@ -55,8 +55,11 @@ def _compared(inputs: Inputs, batch: Batch) -> pd.DataFrame:
 
 def leaks(inputs: Inputs) -> list[str]:
     """A sentence for each input that is the target, or is the target in other units or words."""
-    bound, y = inputs.bound, inputs.bound.observed
-    if y is None or len(y) < _LEAST_ROWS or (bound.target.classes and y.ndim > 1):
+    bound = inputs.bound
+    if bound.batch.y is None or not 0 < inputs.read(bound.example).shape[1] <= _MOST_SEARCHED:
+        return []
+    y = bound.observed
+    if y is None or len(y) != bound.batch.n_rows or (bound.target.classes and y.ndim > 1):
         return []
     step = -(-len(y) // _MOST_ROWS_SEARCHED) if bound.independent_rows else 1
     table = inputs.read(bound.batch.take(slice(None, None, step)) if step > 1 else bound.batch)
@@ -73,17 +76,15 @@ def leaks(inputs: Inputs) -> list[str]:
 def _gives_away(column: pd.Series, y: np.ndarray, classes: bool, among_others: bool) -> bool:
     known = column.notna().to_numpy()
     column, y = column[known], y[known]
-    if len(y) < _LEAST_ROWS or not np.ptp(y):
+    if len(y) < _LEAST_ROWS or y.min() == y.max():
         return False
     if classes or column.dtype == "category":
         pairs = len(pd.DataFrame({"x": column.to_numpy(), "y": y}).drop_duplicates())
         return pairs == column.nunique() == len(np.unique(y)) < len(y) / 2
-    values = as_numbers(column.to_frame())[:, 0]
-    if np.allclose(values, y, rtol=0, atol=1e-4 * y.std()):
+    values = pd.Series(as_numbers(column.to_frame())[:, 0])
+    if np.allclose(values, y, rtol=0, atol=1e-4 * np.ptp(y)):
         return True
     # A lone input may well determine y, as in a noise-free curve.
-    return among_others and np.ptp(values) > 0 and abs(spearman(values, y)) > 0.9999
-
-
-def spearman(a: np.ndarray, b: np.ndarray) -> float:
-    return float(pd.Series(a).rank().corr(pd.Series(b).rank()))
+    if not among_others or values.nunique() < 2:
+        return False
+    return bool(abs(values.rank().corr(pd.Series(y).rank())) > 0.9999)

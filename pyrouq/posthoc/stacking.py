@@ -134,7 +134,7 @@ def stack(
     preds = [part.predict(x, **per_row) for part in parts]
     y = preds[0].rows.aligned(y, "y")
     values, numbers = preds[0].target.read(y), preds[0].classes is None  # Labels can recur.
-    if numbers and any(same_targets(leaf.bound.observed, values) for leaf in _leaves(parts)):
+    if numbers and any(same_targets(leaf.bound.observed, values) for leaf in leaves(parts)):
         warn("A fit was trained on this y, so the stack will favour overfitting. Give new rows.")
     if meta is not None:
         return Stack(parts, None, _meta_fit(meta, preds, y, method, seed))
@@ -146,7 +146,7 @@ def _checked(fits: Any) -> tuple[Fit | Stack, ...]:
     parts = tuple(fits) if isinstance(fits, list | tuple) else ()
     if not parts or not all(isinstance(part, Fit | Stack) for part in parts):
         raise InputError("fits must be a list of results of uq.fit or uq.stack, with at least one.")
-    targets = [_leaves([part])[0].bound.target for part in parts]
+    targets = [leaves([part])[0].bound.target for part in parts]
     for i, target in enumerate(targets):
         if not same_target(target, targets[0]):
             raise InputError(
@@ -257,13 +257,13 @@ def _features(preds: Sequence[Prediction]) -> np.ndarray:
     return np.column_stack([v for p in preds for v in (p.mean.values, np.log(p.sd.values))])
 
 
-def _leaves(parts: Sequence[Fit | Stack]) -> list[Fit]:
-    return [leaf for p in parts for leaf in ([p] if isinstance(p, Fit) else _leaves(p.fits))]
+def leaves(parts: Sequence[Fit | Stack]) -> list[Fit]:
+    return [leaf for p in parts for leaf in ([p] if isinstance(p, Fit) else leaves(p.fits))]
 
 
 def _same_rows(parts: Sequence[Fit | Stack]) -> bool:
     """Whether all were trained on the same targets, in the same order."""
-    first, *others = (leaf.bound.observed for leaf in _leaves(parts))
+    first, *others = (leaf.bound.observed for leaf in leaves(parts))
     return all(y is first or same_targets(first, y) for y in others)
 
 

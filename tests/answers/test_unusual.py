@@ -50,3 +50,18 @@ def test_each_kind_of_odd_row_is_named_also_after_loading(data, tmp_path):
     assert "'area' is -500" in why[1] and "'area'" in why[2] and "'rooms'" in why[2]
     assert "'floor'" in why[3] and "'boat'" in why[4]
     assert "4 of 5 rows" in pred.notice and "'area' is -500" in repr(pred)
+
+
+def test_a_target_among_the_inputs_gets_a_notice():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"age": rng.normal(size=60)})
+    y = x.age + 0.3 * rng.normal(size=60)
+
+    def notices(head, x, y):
+        fit = uq.fit(uq.BNN(hidden=[], head=head), x, y, method=uq.MAP(2, starts=1), compile=False)
+        return [text for text in fit.info["notices"] if "gives the target" in text]
+
+    assert not notices(uq.heads.Gaussian(), x, y)
+    assert "'logged'" in notices(uq.heads.Gaussian(), x.assign(logged=np.log(y + 9)), y)[0]
+    coded = x.assign(status=np.where(y > 0, "sick", "well"))
+    assert "'status'" in notices(uq.heads.Bernoulli(), coded, y > 0)[0]

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -74,7 +74,8 @@ class HMC(Sampler, stored_as="inference.HMC"):
             full_mass=1 < density.dim <= kind.dense_mass_up_to,
         )
         driver = partial(pyro_chain, make_kernel=kernel, draws=draws, warmup=warmup)
-        return run_chains(driver, gradient, self.chains, run, "HMC", draws + warmup)
+        found = run_chains(driver, gradient, self.chains, run, "HMC", draws + warmup)
+        return replace(found, info=found.info | {"warmup": warmup, "leapfrog_steps": steps})
 
 
 class _JitteredHMC(pyro.infer.HMC):

@@ -1,7 +1,7 @@
 """The No-U-Turn sampler."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -73,7 +73,8 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         dense = 1 < density.dim <= kind.dense_mass_up_to
         driver = partial(self._driver(dense), draws=draws, warmup=warmup)
         threaded = self.backend == "nutpie"
-        return run_chains(driver, gradient, self.chains, run, "NUTS", draws + warmup, threaded)
+        found = run_chains(driver, gradient, self.chains, run, "NUTS", draws + warmup, threaded)
+        return replace(found, info=found.info | {"warmup": warmup})
 
     def _driver(self, dense: bool) -> Callable[..., Chain]:
         accept, depth = self.target_accept, self.max_tree_depth
