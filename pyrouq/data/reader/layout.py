@@ -130,12 +130,14 @@ def _without_footer(body: Grid, names: list[str], unit: str, new: Schema | None)
         summary = _SUMMARY.fullmatch(first) and not above & {"min", "max", "median"}
         if fold(first) in above or not (note or summary):
             break
+        place = f"{unit.capitalize()} {number} ({first[:40]!r})"
         if new is not None:
             known = new.find(names[position]) if position < len(names) else None
             no_row = (known and known.kind in ("number", "date")) or len(cells) < len(names)
             if not (no_row or (note and number > previous + 1)):
+                notice(f"{place} may be a footer. It is predicted, as any row is.")
                 break
-        notice(f"{unit.capitalize()} {number} ({first[:40]!r}) is taken for a footer, and skipped.")
+        notice(f"{place} is taken for a footer, and skipped.")
         body = body[:-1]
     return body
 
