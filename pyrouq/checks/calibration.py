@@ -24,7 +24,7 @@ from pyrouq.fitting.loo import check_fit, leave_one_out
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.pit import jitter_for, jittered_cdf, pit_values
 from pyrouq.prediction.prediction import check_prediction
-from pyrouq.protocols.abilities import Conditioned
+from pyrouq.protocols.abilities import Conditioned, UserProgram
 
 _GRID = (0.01, *(np.arange(1, 20) / 20).tolist(), 0.99)
 
@@ -74,13 +74,13 @@ def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: 
     column = output_column(bound.target, output)
     bound.check_prediction()
     y = bound.observed
-    if y is None or not bound.predicts_rows_apart or (bound.target.classes and y.ndim > 1):
+    apart = bound.predicts_rows_apart or isinstance(bound, UserProgram)
+    if y is None or not apart or (bound.target.classes and y.ndim > 1):
         raise UnsupportedError("LOO-PIT needs one separate target a row. Use held-out rows.")
-    loo, jitter = leave_one_out(fit), jitter_for(y, seed)
+    loo = leave_one_out(fit)
     weights = torch.from_numpy(np.exp(loo.log_weights).T.copy())
     with loo.draws.running():
         censored = bound.censoring(bound.batch)
-    rows = (y, jitter, weights) + (() if censored is None else (censored,))
 
     def weighted(
         component: Any, y: Tensor, jitter: Tensor, weights: Tensor, *censored: Tensor
@@ -88,14 +88,22 @@ def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: 
         cdf = torch.atleast_3d(jittered_cdf(component, y, jitter, *censored))[..., column]
         return (weights * cdf.T).sum(1)
 
-    if isinstance(bound, Conditioned):
-        with loo.draws.running():
-            u = weighted(bound.left_out(loo.draws.values), *rows)
-    else:
+    def at(jitter: Tensor) -> np.ndarray:
+        rows = (y, jitter, weights) + (() if censored is None else (censored,))
+        if isinstance(bound, Conditioned):
+            with loo.draws.running():
+                return weighted(bound.left_out(loo.draws.values), *rows).numpy()
         chunks = loo.draws.prediction(bound.batch, bound.index).chunks
-        u = chunks.map(lambda m, *rest: weighted(m.component, *rest), *rows)
+        return chunks.map(lambda m, *rest: weighted(m.component, *rest), *rows).numpy()
+
+    if loo.counts.max() > 1 and not (loo.counts % 1).any():  # Each repeat has its own jitter.
+        ends = (at(torch.full(y.shape, end, dtype=torch.float64)) for end in (0, 1))
+        low, high = (end.repeat(loo.counts.astype(int)) for end in ends)
+        u = low + (high - low) * jitter_for(torch.from_numpy(low), seed).numpy()
+    else:
+        u = at(jitter_for(y, seed))[loo.counts > 0]
     loo.doubt("this fit")
-    return _uniformity("loo_pit", u.numpy(), alpha, pareto_k=loo.pareto_k)
+    return _uniformity("loo_pit", u, alpha, pareto_k=loo.pareto_k)
 
 
 def coverage(

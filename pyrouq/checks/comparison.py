@@ -13,7 +13,7 @@ from pyrouq.checks.result import ALPHA, Check
 from pyrouq.checks.scores import row_terms, standard_error, summarise
 from pyrouq.core.settings import check_probability
 from pyrouq.data.pairing import same_targets
-from pyrouq.errors import InputError, UnsupportedError, warn
+from pyrouq.errors import InputError, UnsupportedError, notice, warn
 from pyrouq.fitting import Fit
 from pyrouq.fitting.loo import check_fit, leave_one_out
 from pyrouq.prediction import Prediction
@@ -44,7 +44,8 @@ def compare(
         By name. With held-out rows, a stack, or a `Prediction` for them, serves as well.
     x, y
         Held-out rows. Without them, ``nll`` is from PSIS-LOO on the training rows (Vehtari et al.
-        2017), with a warning where Pareto k says not to trust it.
+        2017), with a warning where Pareto k says not to trust it. It is of the target alone, with
+        row effects integrated out, and ``weights=`` counted as repeats.
     by
         The loss to rank by: ``nll``, or else the first that every fit has.
     **per_row
@@ -62,8 +63,9 @@ def compare(
     if y is None and x is not None:
         raise InputError("Give y along with x, or neither to compare by LOO.")
     extra: dict[Any, dict[str, Any]] = {}
+    counts = None
     if y is None:
-        terms, extra = _by_loo(fits)
+        terms, extra, counts = _by_loo(fits)
     else:
         terms = _held_out(fits, x, y, level, per_row)
     first = next(iter(terms.values()))
@@ -72,19 +74,29 @@ def compare(
     if not losses or by not in (None, *losses):
         raise InputError(f"by={by!r}: the losses that all these fits have are {losses}.")
     by = by or losses[0]
-    order = sorted(terms, key=lambda name: terms[name][by].mean())
+    order = sorted(terms, key=lambda name: np.average(terms[name][by], weights=counts))
     best, records = terms[order[0]][by], []
     for name in order:
-        value, se = summarise(by, terms[name][by])
+        value, se = _summary(by, terms[name][by], counts)
         paired = _linear(by, terms[name][by]) - _linear(by, best)
         others = {
             k: summarise(k, t)[0]
             for k, t in terms[name].items()
             if k != by and k.startswith(_SHOWN) and not k.startswith("ece_")
         }
-        difference = {"diff": value - summarise(by, best)[0], "diff_se": standard_error(paired)}
+        difference = {"diff": value - _summary(by, best, counts)[0]}
+        difference["diff_se"] = _summary("", paired, counts)[1]
         records.append({by: value, f"{by}_se": se, **difference, **others, **extra.get(name, {})})
     return pd.DataFrame(records, pd.Index(order, name="fit", tupleize_cols=False))
+
+
+def _summary(name: str, terms: np.ndarray, counts: np.ndarray | None) -> tuple[float, float]:
+    """A score and its standard error, with each row repeated `counts` times."""
+    if counts is None:
+        return summarise(name, terms)
+    mean, n = float(np.average(terms, weights=counts)), counts.sum()
+    n = n if n > 1 else len(counts)
+    return mean, float(np.sqrt(np.average((terms - mean) ** 2, weights=counts) / (n - 1)))
 
 
 def _linear(name: str, terms: np.ndarray) -> np.ndarray:
@@ -118,32 +130,53 @@ def _held_out(
     return terms
 
 
-def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    terms, extra = {}, {}
-    first, reference = next(iter(fits.items()))
+def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any], np.ndarray]:
+    """The terms of the rows that all fits count, what to show of each fit, and the rows' counts."""
+    loos, extra = {}, {}
     for name, fit in fits.items():
         check_fit(fit, f"With no y, fits[{name!r}]").require_rows("LOO")
-        observed = fit.bound.observed
-        if observed is not None and not same_targets(observed, reference.bound.observed):
-            raise InputError(
-                f"{first!r} and {name!r} were fitted to different targets, so their LOO scores "
-                "cannot be compared. Give held-out rows."
-            )
+        _require_same_targets(next(iter(fits.items())), (name, fit))
         try:
-            loo = leave_one_out(fit)
+            loos[name] = loo = leave_one_out(fit)
         except UnsupportedError as error:
             raise UnsupportedError(f"fits[{name!r}]: {error}") from None
         loo.doubt(repr(name))
-        terms[name] = {"nll": -loo.log_density}
         extra[name] = {"max_pareto_k": loo.pareto_k.max(), "unreliable_rows": loo.unreliable}
         extra[name]["approximate"] = fit.draws.kind == "approximation"
+    n = min(len(loo.counts) for loo in loos.values())  # A longer lag leaves out more first rows.
+    counts = np.stack([loo.counts[-n:] for loo in loos.values()])
+    shared = (counts > 0).all(0)
+    if not (shared.any() and np.allclose(counts[:, shared], counts[0, shared])):
+        raise InputError(
+            "These fits have different weights, or no row in common, so their LOO scores cannot be "
+            "compared. Give held-out rows."
+        )
+    if any((loo.counts > 0).sum() > shared.sum() for loo in loos.values()):
+        notice(f"The fits count different rows, and are compared on the {shared.sum():,} of all.")
+    terms = {name: {"nll": -loo.log_density[-n:][shared]} for name, loo in loos.items()}
     by_row = [fit.evaluator.thinned(1) for fit in fits.values() if fit.bound.observed is not None]
     if _mixes_kinds(one.prediction(one.bound.batch, one.bound.index) for one in by_row):
         raise InputError(
             "Some fits give probabilities and others densities, so their LOO scores cannot be "
             "compared. Give held-out rows, and rank by the CRPS."
         )
-    return terms, extra
+    return terms, extra, counts[0, shared]
+
+
+def _require_same_targets(*named: tuple[Any, Fit]) -> None:
+    (first, a), (second, b) = ((name, fit.bound) for name, fit in named)
+    same, why = a.batch.n_rows == b.batch.n_rows, "targets"
+    if a.observed is not None and b.observed is not None:
+        n = (min if same else max)(len(a.observed), len(b.observed))
+        same = same_targets(b.observed[-n:], a.observed[-n:])
+        codes = [bound.censoring(bound.batch) for bound in (a, b)]
+        if same and codes[0] is not None and codes[1] is not None:
+            same, why = bool((codes[0][-n:] == codes[1][-n:]).all()), "censoring"
+    if not same:
+        raise InputError(
+            f"{first!r} and {second!r} were fitted to different {why}, so their LOO scores "
+            "cannot be compared. Give held-out rows."
+        )
 
 
 def _mixes_kinds(predictions: Iterable[Prediction]) -> bool:

@@ -18,10 +18,14 @@ from pyrouq.core.settings import check_count
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.prediction import Prediction, rows_per_chunk
-from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior, Site
+from pyrouq.program.account import ROW_EFFECT
+from pyrouq.program.model import BoundProgram
+from pyrouq.program.predictive import Predictive, for_new_rows
+from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior
 from pyrouq.protocols.abilities import HasProcess
 
 _MOST_ROWS_TRIED = 10_000
+_MEMBERS = 8  # Where each draw is itself a mixture, chunks are smaller by this much.
 
 
 @dataclass(frozen=True)
@@ -103,22 +107,39 @@ class Draws:
 
     def for_new_rows(self) -> "Draws":
         """Without the values that belong to training rows, so that new rows draw their own."""
-        kept = {k: v for k, v in self.values.items() if k not in self._row_sites}
-        return replace(self, values=kept or {"_none": torch.zeros(len(self))})
+        if isinstance(self.bound, BoundProgram):
+            return self._with(for_new_rows(self.bound.account, self.values))
+        return self._with({k: v for k, v in self.values.items() if k not in self._row_sites})
+
+    def without_row_effects(self) -> "Draws":
+        """For the training rows, with those effects to be integrated out."""
+        own = self.bound.account.having(ROW_EFFECT) if isinstance(self.bound, BoundProgram) else ()
+        return self._with({k: v for k, v in self.values.items() if k not in own})
+
+    def _with(self, values: dict[str, Tensor]) -> "Draws":
+        return replace(self, values=values or {"_none": torch.zeros(len(self))})
+
+    def _plan(self, batch: Batch) -> Predictive | None:
+        return (
+            Predictive(self.bound, self.values, batch)
+            if isinstance(self.bound, BoundProgram)
+            else None
+        )
 
     def prediction(self, batch: Batch, index: pd.Index, executor: Any = None) -> Prediction:
+        if plan := self._plan(batch):
+            plan.check()
+            index = index[-plan.kept :]
         outputs, size = self.outputs, self._chunk_size(batch, self.keeps_rows_together)
         if size and self._compiles(batch):
             outputs, size = CompiledOutputs(self.bound), max(1, size // BLOCK) * BLOCK
 
-        def source(rows: slice, outputs: Outputs = outputs, apart: bool = False) -> Component:
+        def source(rows: slice) -> Component:
             with self.running():
                 part = batch.take(rows) if size else batch
-                values = self.values | (self._uniforms(part, rows.start) if apart else {})
-                return self.bound.predictive(outputs, values, part, size or 0)
+                return self.bound.predictive(outputs, self.values, part, size or 0)
 
-        sampled = partial(source, outputs=self.outputs, apart=True) if self._unfitted else None
-        layout = size is None, size, sampled, executor
+        layout = size is None, size, None, executor
         pred = Prediction(source, index, self.bound.target, len(self), self.log_weights, *layout)
         pred.censoring = partial(self._censoring, batch)
         return pred
@@ -130,26 +151,10 @@ class Draws:
         with self.running():
             return self.bound.censoring(batch)
 
-    @property
-    def _unfitted(self) -> dict[str, Site]:
-        """The sites, with rows as their first axis, of which each new row draws its own."""
-        sites, rows = self.bound.sites, (self.bound.example.n_rows,)
-        missing = [name for name in self._row_sites if name not in self.values]
-        return {name: sites[name] for name in missing if sites[name].shape[:1] == rows}
-
-    def _uniforms(self, batch: Batch, chunk: int) -> dict[str, Tensor]:
-        """Noise for each row of those sites, which rows otherwise share, from its own stream."""
-        generator = torch.Generator().manual_seed(self.seed // 2 + 2 + chunk)
-        return {
-            handlers.UNIFORMS_OF + name: torch.rand(
-                len(self), batch.n_rows, *site.shape[1:], generator=generator
-            )
-            for name, site in self._unfitted.items()
-        }
-
     def _compiles(self, batch: Batch) -> bool:
         """Not where a method wraps the outputs, or where each call has a large cost of its own."""
         plain = self.outputs == self.bound.outputs and not isinstance(self.bound, HasProcess)
+        plain = plain and not self._draws_afresh(batch)
         return self.compiled and plain and worth_compiling(self.values, batch.n_rows)
 
     def per_row(self, batch: Batch, fn: Callable[[Component], Tensor]) -> Tensor:
@@ -158,8 +163,7 @@ class Draws:
             parts, size = [], self._chunk_size(batch, self.keeps_rows_together)
             for i, part in enumerate(batch.chunks(size)):
                 torch.default_generator.manual_seed(self.seed)  # A draw's noise is shared by rows.
-                values = self.values | self._uniforms(part, i)
-                component = self.bound.predictive(self.outputs, values, part, size or 0)
+                component = self.bound.predictive(self.outputs, self.values, part, size or 0)
                 torch.default_generator.manual_seed(self.seed + 1 + i)  # That of y is not.
                 parts.append(fn(component))
         return self.by_chain(torch.cat(parts, 1))
@@ -178,7 +182,21 @@ class Draws:
             return None
         if isinstance(self.bound, HasProcess):
             return self.bound.rows_at_once(len(self))
-        return rows_per_chunk(len(self))
+        return rows_per_chunk(len(self) * (_MEMBERS if self._draws_afresh(batch) else 1))
+
+    def _draws_afresh(self, batch: Batch) -> bool:
+        plan = self._plan(batch) if self.bound.observed is not None else None
+        return plan is not None and plan.draws_afresh
+
+    def at_new_rows(self, batch: Batch) -> dict[str, Tensor]:
+        """``(chain, draw, row, ...)``: a program's outcomes and derived sites, drawn jointly."""
+        if not isinstance(self.bound, BoundProgram):
+            return {}
+        parts = []
+        with self.running():
+            for part in batch.chunks(self._chunk_size(batch, self.keeps_rows_together)):
+                parts.append(Predictive(self.bound, self.values, part).sites(len(parts)))
+        return {k: self.by_chain(torch.cat([part[k] for part in parts], 1)) for k in parts[0]}
 
     def traced(self, read: Callable[[Any], dict[str, Tensor]]) -> dict[str, Tensor]:
         """``(chain, draw, ...)`` for each value that `read` takes from the program's trace."""

@@ -17,8 +17,10 @@ from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting.arviz_compat import container
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.labels import escape
+from pyrouq.fitting.observed import has_other_sites, log_likelihoods, observed_values, replicates
 from pyrouq.fitting.prior_draws import prior_draws
 from pyrouq.fitting.state import FitState
+from pyrouq.program.model import BoundProgram
 from pyrouq.protocols import Component
 from pyrouq.protocols.abilities import UserProgram, before_data
 
@@ -145,7 +147,11 @@ class _Exporter:
         kind = self.fit.draws.kind
         if kind not in ("chains", "approximation") or self.fit.bound.not_a_likelihood:
             return None
-        group = self.fit.labeller.rows({self._target: self.draws.log_likelihood()})
+        bound, draws, labeller = self.fit.bound, self.draws, self.fit.labeller
+        if isinstance(bound, BoundProgram) and draws.outputs == bound.outputs:
+            group = log_likelihoods(bound, draws, labeller)
+        else:
+            group = labeller.rows({self._target: draws.log_likelihood()})
         if kind == "approximation":
             note = "The draws are from an approximation, and LOO from them is approximate too."
             return group.assign_attrs(approximate=note)
@@ -173,25 +179,44 @@ class _Exporter:
         if self._prior_draws is None:
             return None
         try:
-            return self._rows(self._target, self._prior_draws, _sample)
+            return self._replicates(self._prior_draws)
         except RuntimeError:  # A wide prior can overflow a rate, and then no count can be drawn.
             return None
 
     def posterior_predictive(self) -> xr.Dataset | None:
-        return self._rows(self._target, self.draws, _sample)
+        return self._replicates(self.draws)
+
+    def _replicates(self, draws: Draws) -> xr.Dataset | None:
+        bound = self.fit.bound
+        if isinstance(bound, BoundProgram) and has_other_sites(bound):
+            try:
+                return replicates(bound, draws, self.fit.labeller)
+            except NotImplementedError:  # A distribution with a density alone.
+                return None
+        return self._rows(self._target, draws, _sample)
 
     def predictions(self) -> xr.Dataset | None:
         if self.x_new is None:
             return None
         self.fit.bound.check_prediction()
         batch, draws = self.fit.bound.encode(self.x_new), self.draws.for_new_rows()
-        values = {
-            self._target: draws.per_row(batch, _sample),
-            "f_mean": draws.per_row(batch, function_value),
-        }
-        return self.fit.labeller.rows(values, index=row_index(self.x_new, batch.n_rows))
+        index = draws.prediction(batch, row_index(self.x_new, batch.n_rows)).index
+        values = {self._target: draws.per_row(batch, _sample)}
+        values["f_mean"] = draws.per_row(batch, function_value)
+        others = draws.at_new_rows(batch)
+        if len(others) > 1 and self._target in others:  # Then it is drawn jointly with them.
+            target = values[self._target]
+            values[self._target] = others[self._target].reshape(target.shape).to(target.dtype)
+        group = self.fit.labeller.rows(values, index=index)
+        for name in (name for name in others if name != self._target):
+            axes = [f"{escape(name)}_dim_{i}" for i in range(1, others[name].ndim - 2)]
+            dims = "chain", "draw", self.fit.labeller.row_dim, *axes
+            group[escape(name)] = dims, others[name].numpy()
+        return group
 
     def observed_data(self) -> xr.Dataset | None:
+        if isinstance(self.fit.bound, BoundProgram):
+            return observed_values(self.fit.bound, self.draws, self.fit.labeller)
         observed = self.fit.bound.observed
         if observed is None:
             return None
@@ -208,6 +233,7 @@ class _Exporter:
             name = escape(key[1] if key else re.sub(r"\W+", "_", path).strip("_"))
             name += "_values" * (name in group.dims)
             axes = [f"{name}_dim_{i}" for i in range(value.ndim)]
+            per_row = per_row and len(value) == len(bound.index)  # A lag leaves rows unobserved.
             if value.layout == torch.strided:
                 group[name] = ([labeller.row_dim, *axes[1:]] if per_row else axes, value.numpy())
         return group

@@ -57,7 +57,7 @@ def account_table(bound: BoundModel, dims: Dims) -> pd.DataFrame:
         axes = [*known, *[None] * len(shape)][: len(shape)]
         unnamed = {} if site.role == GROUP_EFFECT or site.lag else {site.axis: ROW}
         names = tuple(a or unnamed.get(i, f"{name}_dim_{i}") for i, a in enumerate(axes))
-        lines[name] = site.role, names, tuple(shape), site.reads, site.note
+        lines[name] = site.role, names, tuple(shape), site.reads + site.uses, site.note
     columns = ["role", "dims", "shape", "depends_on", "note"]
     return pd.DataFrame.from_dict(lines, "index", columns=columns).rename_axis("site")
 

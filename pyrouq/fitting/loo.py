@@ -9,18 +9,23 @@ from scipy import special
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting.arviz_compat import smoothed_weights
 from pyrouq.fitting.draws import Draws
+from pyrouq.fitting.left_out import left_out_terms
 from pyrouq.fitting.result import Fit
 
 _LEAST_DRAWS = 50
 
 
 class Loo(NamedTuple):
-    """`log_weights` ``(draw, row)`` turn `draws` into the posterior without each row."""
+    """`log_weights` ``(draw, row)`` turn `draws` into the posterior without each row.
+
+    `counts` has how often each row occurs: its weight, or 0 where it is masked.
+    """
 
     draws: Draws
     log_weights: np.ndarray
     log_density: np.ndarray
     pareto_k: np.ndarray
+    counts: np.ndarray
 
     @property
     def unreliable(self) -> int:
@@ -55,12 +60,14 @@ def posterior_draws(fit: Fit, what: str, instead: str) -> Draws:
 
 def leave_one_out(fit: Fit) -> Loo:
     draws = posterior_draws(fit, "LOO", "Use held-out rows")
-    log_likelihood = draws.log_likelihood().flatten(0, 1).numpy()
+    terms = left_out_terms(draws)
+    log_likelihood = terms.log_prob.numpy()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # High k is reported by `Loo.doubt`.
-        log_weights, k = _psis(log_likelihood.T)
+        log_weights, k = _psis(terms.removed.numpy().T)
     log_weights = special.log_softmax(log_weights.T, 0)
-    return Loo(draws, log_weights, special.logsumexp(log_weights + log_likelihood, 0), k)
+    log_density = special.logsumexp(log_weights + log_likelihood, 0)
+    return Loo(draws.without_row_effects(), log_weights, log_density, k, terms.counts.numpy())
 
 
 def _psis(log_likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

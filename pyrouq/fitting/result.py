@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader
 
 from pyrouq.core.handlers import private_store
 from pyrouq.core.isolation import cached_property, default_dtype, isolated, resolve_seed
+from pyrouq.core.settings import check_count
 from pyrouq.core.storable import Storable
+from pyrouq.data.batch import Batch
 from pyrouq.data.rows import require_one_order, row_index
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
@@ -28,6 +30,9 @@ from pyrouq.fitting.redraw import redrawn
 from pyrouq.fitting.state import FitState
 from pyrouq.fitting.summary import quantities, summary
 from pyrouq.prediction import Prediction
+from pyrouq.program.account import OUTCOME
+from pyrouq.program.model import BoundProgram
+from pyrouq.program.predictive import FOLLOWS, SAME_ROWS
 from pyrouq.protocols.abilities import HasProcess
 
 
@@ -93,6 +98,8 @@ class Fit(FitState, stored_as="fitting.Fit"):
         sampling: str | None = None,
         tolerance: float | None = None,
         executor: Any = None,
+        same_rows: bool = False,
+        target: str | None = None,
         **per_row: Any,
     ) -> Prediction:
         """The posterior predictive of each row of `x`; with none, of the training rows.
@@ -112,9 +119,18 @@ class Fit(FitState, stored_as="fitting.Fit"):
         executor
             A `concurrent.futures` executor or a Dask ``Client``, for the chunks of rows. It must
             stay open while the prediction is used, as nothing is computed until it is asked for.
+        same_rows
+            The rows of `x` are the training units again, in the same order, so they keep their own
+            fitted effects.
+        target
+            Another outcome of a hand-written model to predict.
         **per_row
             ``y_sd``, ``offset`` and ``x_sd`` for the new rows.
         """
+        if target is not None:
+            options = {"draws": draws, "seed": seed, "sampling": sampling, "tolerance": tolerance}
+            other = self._predicting(target)
+            return other.predict(x, **options, executor=executor, same_rows=same_rows, **per_row)  # type: ignore[arg-type]
         if x is None:
             self.require_rows("predict() with no x")
         if "y" in per_row:
@@ -140,9 +156,11 @@ class Fit(FitState, stored_as="fitting.Fit"):
             with isolated(source.seed):
                 batch = self.bound.encode(x, **per_row)
             index = row_index(x, batch.n_rows or len(index))
+        if same_rows and x is not None:
+            batch = self._as_same_rows(batch)
 
         def predict_with(source: Draws) -> Prediction:
-            source = source if x is None else source.for_new_rows()
+            source = source if x is None or same_rows else source.for_new_rows()
             pred = source.prediction(batch, index, executor)
             pred.screen = partial(self.unusual_rows, batch, x)
             if isinstance(self.bound, HasProcess) and "x_sd" not in per_row:
@@ -152,6 +170,78 @@ class Fit(FitState, stored_as="fitting.Fit"):
         if fresh:
             return redrawn(self, predict_with, source, draws, sampling, tolerance)
         return predict_with(source)
+
+    def forecast(
+        self,
+        x_next: Any = None,
+        *,
+        steps: int | None = None,
+        draws: int | None = None,
+        seed: int | None = None,
+        target: str | None = None,
+        **per_row: Any,
+    ) -> Prediction:
+        """The posterior predictive of the rows that follow the training rows.
+
+        A hand-written model runs on both: its states go on from their fitted values, and one that
+        reads its own past `y` is rolled forward. ``sample`` gives whole paths. Where rows are
+        independent, this is `predict`.
+
+        Parameters
+        ----------
+        x_next
+            The inputs of the new rows alone.
+        steps
+            In place of `x_next`, how many rows, for a model that reads no input of them.
+        draws, seed, target, **per_row
+            As for `predict`.
+
+        Examples
+        --------
+        >>> import pyro, pyro.distributions as dist, pyrouq as uq
+        >>> def walk(time, y=None):
+        ...     with pyro.plate("time", len(time)):
+        ...         step = pyro.sample("step", dist.Normal(0.0, 1.0))
+        ...         pyro.sample("y", dist.Normal(step.cumsum(0), 0.01), obs=y)
+        >>> fit = uq.fit(walk, [0, 1, 2], [1.0, 2.0, 3.0], method="laplace", seed=0)
+        >>> pred = fit.forecast([3, 4, 5, 6])
+        >>> pred.mean.values.round(1), pred.sd.values[[0, 3]].round(1)
+        (array([3., 3., 3., 3.]), array([1., 2.]))
+        """
+        if target is not None:
+            other = self._predicting(target)
+            return other.forecast(x_next, steps=steps, draws=draws, seed=seed, **per_row)
+        bound, steps = self.bound, None if steps is None else check_count(steps, "steps")
+        if not isinstance(bound, BoundProgram) or per_row:
+            if x_next is None:
+                raise InputError("x_next is missing: give the inputs of the rows to forecast.")
+            return self.predict(x_next, draws=draws, seed=seed, **per_row)
+        bound.check_prediction()
+        source = self.evaluator if draws is None else self.evaluator.thinned(draws)
+        source = source if seed is None else replace(source, seed=resolve_seed(seed))
+        with isolated(source.seed):
+            batch = bound.following(x_next, steps)
+        n, first = batch.extras[FOLLOWS], bound.batch.n_rows
+        index = pd.RangeIndex(first, first + n) if x_next is None else row_index(x_next, n)
+        return source.for_new_rows().prediction(batch, index)
+
+    def _predicting(self, target: str) -> "Fit":
+        bound = self.bound
+        if not isinstance(bound, BoundProgram):
+            raise InputError("target= names a site of a hand-written model. Leave it out.")
+        if target not in (outcomes := bound.account.having(OUTCOME)):
+            raise InputError(f"target={target!r} is not among the outcomes, {list(outcomes)}.")
+        return (
+            self if target == bound.target_site else replace(self, bound=bound.predicting(target))
+        )
+
+    def _as_same_rows(self, batch: Batch) -> Batch:
+        if self.has_rows and batch.n_rows != self.bound.batch.n_rows:
+            raise InputError(
+                f"same_rows=True needs the {self.bound.batch.n_rows:,} training rows, in their "
+                f"order, and x has {batch.n_rows:,}."
+            )
+        return batch.with_extras(**{SAME_ROWS: True})
 
     def summary(self, level: float = 0.9) -> pd.DataFrame:
         """What the fit found, in the units and labels of the data.

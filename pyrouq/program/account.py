@@ -22,9 +22,9 @@ class SiteRole(Storable, stored_as="program.SiteRole"):
     Attributes
     ----------
     reads
-        The sites and the data that its distribution is worked out from.
-    observes
-        The data that an observed site's value is worked out from.
+        The sites that its density is worked out from, with no other site in between.
+    uses, observes
+        The data that its distribution, and an observed site's value, are worked out from.
     axis
         The axis of its value that runs along the rows, or along a group effect's levels.
     lag
@@ -37,6 +37,7 @@ class SiteRole(Storable, stored_as="program.SiteRole"):
 
     role: str
     reads: tuple[str, ...] = ()
+    uses: tuple[str, ...] = ()
     observes: tuple[str, ...] = ()
     axis: int | None = None
     lag: int = 0
@@ -71,6 +72,8 @@ class Account(Storable, stored_as="handwritten.Structure"):
         where it reads later ones too, and "unknown" where the model runs on no other rows.
     has_statistics
         Whether it reads summaries of its rows, such as ``x.mean()``. `order` is with those held.
+    groups
+        The plates that ``groups=`` names.
     """
 
     target: str | None = None
@@ -82,21 +85,31 @@ class Account(Storable, stored_as="handwritten.Structure"):
     sites: dict[str, SiteRole] | None = None
     order: Order = "unknown"
     has_statistics: bool = False
+    groups: tuple[str, ...] = ()
 
     def __getitem__(self, name: str) -> SiteRole:
         return (self.sites or {})[name]
+
+    @property
+    def names(self) -> set[str]:
+        return set(self.sites or {})
+
+    @property
+    def has_loop(self) -> bool:
+        """Whether other rows may bring other sites, as in a Python loop over them."""
+        return any(self[name].axis is None for name in self.row_latents)
 
     def having(self, *roles: str) -> tuple[str, ...]:
         """The names of the sites with any of these roles."""
         return tuple(name for name, site in (self.sites or {}).items() if site.role in roles)
 
     def upstream(self, names: Iterable[str], through: Iterable[str]) -> set[str]:
-        """What these sites read, directly or by way of the sites in `through`."""
+        """The sites that these read, directly or by way of the sites in `through`."""
         found, through = set(), set(through)
         pending = list(names)
         while pending:
             site = self[pending.pop()]
-            new = {*site.reads, *site.observes} - found
+            new = {*site.reads} - found
             found |= new
             pending += new & through
         return found
@@ -109,4 +122,4 @@ class Account(Storable, stored_as="handwritten.Structure"):
         observed = {part for site in outcomes for part in site.observes}
         # A site may read one column of a matrix and observe another.
         in_series = self.order in ("series", "unknown")
-        return tuple(sorted({p for site in readers for p in site.reads if in_series} & observed))
+        return tuple(sorted({p for site in readers for p in site.uses if in_series} & observed))

@@ -1,7 +1,6 @@
 """From a function and data to a bound model."""
 
 import inspect
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,9 +8,7 @@ from typing import Any
 import pandas as pd
 import torch
 from pyro import poutine
-from torch import distributions as td
 
-from pyrouq.core import handlers
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.core.settings import check_choice
 from pyrouq.data.groups import Groups
@@ -63,7 +60,9 @@ def bind_function(
         given = (parts_of(x, "x") | parts_of(y, "y")).items()
         shapes = ", ".join(f"{k} {tuple(v.shape)}" for k, v in given if hasattr(v, "shape"))
         raise InputError(f"The model fails on its data ({shapes or 'none'}): {cause}") from cause
-    return bound.get(torch.float32) or bound[torch.float64]
+    found = bound.get(torch.float32) or bound[torch.float64]
+    found.check_censoring()
+    return found
 
 
 def _check_signature(function: Callable[..., Any], arity: int) -> None:
@@ -104,13 +103,7 @@ def _bind(
         )
     if batch.weights is not None and not structure.row_terms:
         raise InputError("weights= needs a likelihood with one term for each row; this has none.")
-    n, described = batch.n_rows, Target()
-    if structure.target in structure.row_terms:
-        site = draft.example_trace.nodes[structure.target]
-        n, described = len(site["value"]), _describe(site)
-    return replace(
-        draft, batch=batch, index=row_index((x, y), n), target=described, structure=structure
-    )
+    return replace(draft, structure=structure).predicting(structure.target)
 
 
 def read_packaged(bound: BoundModel) -> Account:
@@ -127,16 +120,3 @@ def read_packaged(bound: BoundModel) -> Account:
             tuple(data),
             tuple(group_levels(bound)),
         )
-
-
-def _describe(site: handlers.Message) -> Target:
-    name, fn = site["name"], handlers.unwrapped(site["fn"])
-    width = math.prod(site["value"].shape[1:])
-    if width > 1:
-        zeros = (0.0,) * width
-        return Target(tuple(f"{name}{i}" for i in range(width)), None, zeros, (1.0,) * width, zeros)
-    if isinstance(fn, td.Bernoulli | td.Categorical):
-        return Target(
-            (name,), tuple(range(2 if isinstance(fn, td.Bernoulli) else fn.logits.shape[-1]))
-        )
-    return Target((name,))

@@ -1,7 +1,6 @@
 """A hand-written model with `groups=`: labelled plates, and levels that were not in training."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,10 +10,12 @@ from torch import Tensor
 from pyrouq.core import handlers
 from pyrouq.core.isolation import default_dtype, validation
 from pyrouq.data.batch import Batch
+from pyrouq.data.frames import is_table
 from pyrouq.data.groups import Groups, columns_of, keyed_uniforms
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.program.model import BoundProgram
-from pyrouq.protocols import Site
+from pyrouq.program.predictive import for_new_rows
+from pyrouq.program.running import LEVELS
 from pyrouq.protocols.abilities import HasGroups
 
 _NEW = "_new_levels"
@@ -51,14 +52,28 @@ class Grouped(BoundProgram, HasGroups, stored_as="handwritten.Grouped"):
             return super()._call(x, *args[1:], sizes=sizes)
 
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
-        parts = coded(self.groups, x)
+        parts = coded(self.groups, x if y is not None else self._with_unknown_groups(x))
         batch = super().encode(parts, y, **per_row)
         if _NEW in parts:
             self._check_new_levels(batch, [name for name, keys in parts[_NEW].items() if len(keys)])
         return batch
 
+    def _with_unknown_groups(self, x: Any) -> Any:
+        """With a new level for a group that is left out, which gives its population's level."""
+        columns = columns_of(x)
+        lacking = [name for name in self.groups.levels if name not in columns]
+        sized = (part for name, part in columns.items() if f"x[{name!r}]" in self.arguments.per_row)
+        n = len(x) if is_table(x) else len(next(sized, ()))
+        if not (lacking and n):
+            return x
+        own = {name: range(n) if name in self.of_rows else [0] * n for name in lacking}
+        return columns | {name: [f"\0unknown {i}" for i in own[name]] for name in lacking}
+
     def _check_new_levels(self, batch: Batch, names: list[str]) -> None:
-        name, draw = names[0], self.central_draw
+        name, draw = names[0], for_new_rows(self.account, self.central_draw)
+        if self.account.order == "series":  # It runs on other rows than these.
+            return
+        draw = {k: v for k, v in draw.items() if k in self.sites}
         cure = (
             f"x[{name!r}] has a level that was not in training. To draw it from its population, "
             f"the model must sample each level's sites inside pyro.plate({name!r}, ...), from "
@@ -71,12 +86,6 @@ class Grouped(BoundProgram, HasGroups, stored_as="handwritten.Grouped"):
                 self._target_distribution(batch)
         except (IndexError, RuntimeError, ValueError) as error:
             raise UnsupportedError(f"{cure}. It failed with: {error}") from error
-
-    @cached_property
-    def sites(self) -> dict[str, Site]:
-        sites = BoundProgram.sites.func(self)  # type: ignore[attr-defined]
-        of_levels = [name for name, site in sites.items() if set(site.dims) & set(self.of_rows)]
-        return sites | {name: replace(sites[name], per_row=False) for name in of_levels}
 
     def with_plates_found(self, x: Any, y: Any) -> "Grouped":
         """The model once a run has shown which of the groups' plates hold observed data."""
@@ -103,7 +112,7 @@ class _Levels(handlers.Messenger):
         self.model, self.x, self.new = model, x, new
 
     def _pyro_post_sample(self, msg: handlers.Message) -> None:
-        if not handlers.is_latent(msg):
+        if not handlers.is_latent(msg) or LEVELS in msg["infer"]:
             return
         for frame in msg["cond_indep_stack"]:
             if frame.name in self.model.groups.levels and frame.vectorized:

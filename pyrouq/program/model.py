@@ -1,32 +1,46 @@
 """A plain Pyro function as a bound model."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
+import pandas as pd
 import pyro
 import torch
 from pyro import poutine
 from torch import Tensor
+from torch import distributions as td
 
 from pyrouq.compiler.density import row_log_prob
 from pyrouq.core import handlers
 from pyrouq.core.isolation import cached_property, default_dtype, isolated, validation
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
+from pyrouq.data.target import Target
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError, UnsupportedError, warn
-from pyrouq.program.account import Account
+from pyrouq.program.account import INPUT, Account
 from pyrouq.program.arguments import Arguments
 from pyrouq.program.family import Family, OneByOne
+from pyrouq.program.kalman import is_hmm
+from pyrouq.program.members import LastRows
+from pyrouq.program.predictive import FOLLOWS, Predictive, for_new_rows, unknown_terms
+from pyrouq.program.running import Pinned, run, with_data
+from pyrouq.program.series import selection
+from pyrouq.program.statistics import HELD, Statistics, statistics_of
 from pyrouq.program.structure import find_structure
+from pyrouq.program.terms import Cells, by_row, cell_shape, rows_first, shape_of
 from pyrouq.protocols import ROW, BoundModel, Component, Draw, FromDistribution, Outputs, Site
 from pyrouq.protocols.abilities import UserProgram, group_levels
 from pyrouq.protocols.kind import NET, STATISTICAL, ModelKind
+from pyrouq.protocols.sites import central_value
 
 
 class _Reached(Exception):
-    """Carries the target's distribution out of the model, whose remainder is not needed."""
+    """Carries the target's site out of the model, whose remainder is not needed."""
 
 
 class _StopAt(handlers.Messenger):
@@ -36,7 +50,7 @@ class _StopAt(handlers.Messenger):
 
     def _pyro_sample(self, msg: handlers.Message) -> None:
         if msg["name"] == self.name:
-            raise _Reached(msg["fn"])
+            raise _Reached(msg)
 
 
 class _CoinsAsFloats(handlers.Messenger):
@@ -83,7 +97,8 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
             )
 
     def program(self, batch: Batch) -> None:
-        self._call(*self.arguments.unpack(batch))
+        with batch.extras.get(HELD, nullcontext)():
+            self._call(*self.arguments.unpack(batch))
 
     def _call(self, *args: Any, sizes: dict[str, int] | None = None) -> Any:
         with handlers.without_subsampling(sizes), _CoinsAsFloats(self.dtype):
@@ -115,7 +130,7 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
 
     @property
     def predicts_rows_apart(self) -> bool:
-        return self.structure.rows_apart
+        return self.account.rows_apart
 
     @property
     def kind(self) -> ModelKind:
@@ -138,21 +153,128 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
     @cached_property
     def sites(self) -> dict[str, Site]:
         latents = filter(handlers.is_latent, self.example_trace.nodes.values())
-        return {s["name"]: Site.of(s, s["name"] in self.structure.row_latents) for s in latents}
+        return {s["name"]: Site.of(s, s["name"] in self.account.row_latents) for s in latents}
 
     def pinned(self, draw: Draw) -> handlers.Choose:
         """Without y, the other observed sites are drawn afresh too."""
-        return handlers.pinned(draw, self.structure.row_latents + self.structure.observed)
+        return Pinned(self.account, draw)
+
+    def predicting(self, name: str | None) -> Self:
+        """The same model, with this site as its target."""
+        account = replace(self.account, target=name)
+        if name is None or not (account[name].has_row_terms or is_hmm(self, name)):
+            return replace(self, structure=account, target=Target())
+        site, axis = self.example_trace.nodes[name], account[name].axis or 0
+        n = self.batch.n_rows - account[name].lag if self.batch.n_rows else shape_of(site)[axis]
+        index = self.index[-n:] if len(self.index) >= n else pd.RangeIndex(n)
+        return replace(self, structure=account, target=_described(site, axis), index=index)
 
     @cached_property
     def observed(self) -> Tensor | None:
-        if self.target_site not in self.structure.row_terms:
+        name = self.target_site
+        if name is None or not (self.account[name].has_row_terms or is_hmm(self, name)):
             return None
-        with poutine.block(), isolated(0, self.dtype), validation(False), torch.no_grad():
-            trace = self.trace(self.pinned(self.central_draw), {}, self.batch)
-        value = trace.nodes[self.target_site]["value"]
+        value = self._target_site["value"].expand(shape_of(self._target_site))
+        value = value.movedim(self.account[name].axis or 0, 0)
         value = value.reshape(len(value), -1).squeeze(-1)
         return value.long() if self.target.classes else value.double()
+
+    @cached_property
+    def _target_site(self) -> handlers.Message:
+        with self._quietly():
+            return self._reach_target(self.batch, self.pinned(self.central_draw))
+
+    @contextmanager
+    def _quietly(self) -> Iterator[None]:
+        with (
+            poutine.block(),
+            isolated(0, self.dtype),
+            validation(False),
+            torch.no_grad(),
+            self.points.using({}),
+        ):
+            yield
+
+    @cached_property
+    def needs_y(self) -> bool:
+        """Whether it fails before its target when y is None, as ``obs=y[1:]`` makes it."""
+        if self.arguments.arity < 2:
+            return False
+        shared = self.batch.shared[0], None
+        batch = self.example._replace(y=None, extras={}, shared=shared)
+        try:
+            with self._quietly():
+                run(self, self.central_draw, batch, before=self.target_site)
+        except (AttributeError, TypeError):
+            return True
+        return False
+
+    def with_statistics(self, batch: Batch) -> Batch:
+        """The rows, marked so that summaries such as ``x.mean()`` keep their training values."""
+        if not self.account.has_statistics:
+            return batch
+        return batch.with_extras(**{HELD: partial(Statistics, self._statistics)})
+
+    @cached_property
+    def _statistics(self) -> dict[Any, Any]:
+        def tracked(site: handlers.Message) -> Tensor:
+            value = central_value(site).detach()
+            return value.requires_grad_(value.is_floating_point())
+
+        def on(batch: Batch, mode: Statistics) -> None:
+            self.trace(handlers.Choose(tracked), {}, batch.with_extras(**{HELD: lambda: mode}))
+
+        with self._quietly(), torch.enable_grad():
+            return statistics_of(partial(on, self.batch), partial(on, self.batch.take(slice(-1))))
+
+    def censoring(self, batch: Batch) -> Tensor | None:
+        """As the target's site declares it, for these rows."""
+        name = self.target_site
+        if name is None or "censored" not in self.example_trace.nodes[name]["infer"]:
+            return None
+        shared = for_new_rows(self.account, {k: v[None] for k, v in self.central_draw.items()})
+        y = None if batch is self.batch else batch.y
+        with self._quietly():
+            return Predictive(
+                self, shared, batch if y is None else batch._replace(y=None)
+            ).censoring(y)
+
+    def check_censoring(self) -> None:
+        """Declaring it tells scores and checks. The likelihood is still the user's to write."""
+        if self.observed is None or (codes := self.censoring(self.batch)) is None:
+            return
+        site, stock = self._target_site, ("torch.", "pyro.")
+        counted = by_row(Cells.of(site).counted, self.account[site["name"]].axis or 0) > 0
+        plain = type(handlers.unwrapped(site["fn"])).__module__.startswith(stock)
+        if plain and codes.any() and len(self.account.observed) == 1:
+            warn(
+                f"The site {site['name']!r} declares censored rows, and its likelihood "
+                f"{'takes them as exact' if counted[codes != 0].any() else 'leaves them out'}. "
+                "Mask them there, and add the log probability of their tails with pyro.factor."
+            )
+
+    def following(self, x: Any, steps: int | None) -> Batch:
+        """The rows that follow the training rows: those of `x`, or else so many `steps`."""
+        if x is not None:
+            batch = self.encode(x)
+            if batch.n_rows and steps not in (None, batch.n_rows):
+                raise InputError(f"steps={steps}, and x has {batch.n_rows} rows: give one of them.")
+            steps = batch.n_rows or steps
+        else:
+            account, batch = self.account, self.batch
+            read = {part for name in account.names for part in account[name].uses}
+            read |= {part for name in account.having(INPUT) for part in account[name].observes}
+            inputs = {part for part in self.arguments.per_row if part.startswith("x")}
+            if needed := inputs & read - {*account.lagged}:
+                raise InputError(f"The model reads {min(needed)}: give x for the rows to forecast.")
+            last = Batch(batch.x, shared=(batch.shared[0], None))
+            batch = last.take(torch.full((steps or 0,), -1))
+        if not steps or not self.batch.n_rows:
+            raise InputError(
+                "A forecast needs rows to go on to: give their x, or steps=. The model must take "
+                "its series as an argument, and size itself from that."
+            )
+        return batch.with_extras(**{FOLLOWS: steps})
 
     def constant_data(self) -> dict[str, tuple[Tensor, bool]]:
         x = (*self.arguments.unpack(self.batch), None)[0]
@@ -167,28 +289,30 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
             )
         return self._family.pack(self._target_distribution(batch), self._rows(batch))
 
+    def outputs(self, draw: Draw, batch: Batch) -> Tensor:
+        return super().outputs(draw, with_data(batch, draw))
+
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         assert self._family is not None
         return FromDistribution(self._family.unpack(outputs))
 
     def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
-        if self._family is None:
-            component = self._one_by_one(draws, batch)
-        else:
-            component = super().predictive(outputs, draws, batch, rows)
-        if fresh := [name for name in self.structure.row_latents if name not in draws]:
-            component.caveat = (
-                f"each new row draws its own {fresh[0]!r}, which counts as epistemic although more "
-                "rows would not reduce it."
-            )
-        return component
+        def plain(draws: Draw, batch: Batch, kept: int) -> Component:
+            n = self._rows(batch)
+            if self._family is None:
+                whole = self._one_by_one(draws, batch)
+                return whole if kept == n else LastRows(whole, n, kept, len(self.target.names))
+            last = outputs if kept == n else lambda draw, batch: outputs(draw, batch)[-kept:]
+            return BoundModel.predictive(self, last, draws, batch, max(rows, n))
+
+        return Predictive(self, draws, batch).component(plain)
 
     def _one_by_one(self, draws: Draw, batch: Batch) -> Component:
         distributions = []
         for i in range(len(next(iter(draws.values())))):
             draw = {name: value[i] for name, value in draws.items()}
             with validation(False), self.points.using(draw), self.pinned(draw):
-                fn = self._target_distribution(batch)
+                fn = self._target_distribution(with_data(batch, draw))
                 distributions.append(_by_row(fn, self._rows(batch), len(self.target.names)))
         return OneByOne(distributions)
 
@@ -208,10 +332,11 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
         return map_draws(one, draws)
 
     def call_with(self, outputs: Outputs | None, points: Draw, x: Any, y: Any) -> Any:
-        batch = self.encode(x, y)
+        batch = self.with_statistics(self.encode(x, y))
         with default_dtype(self.dtype), self.holding(points):
             if outputs is None:
-                return self._call(*self.arguments.unpack(batch))
+                with batch.extras.get(HELD, nullcontext)():
+                    return self._call(*self.arguments.unpack(batch))
             with poutine.trace() as seen:
                 self._target_distribution(batch)
             draw = {name: seen.trace.nodes[name]["value"] for name in self.sites}
@@ -220,38 +345,59 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
             return pyro.sample(self.target_site, fn, obs=batch.y)
 
     def check_prediction(self) -> None:
-        structure = self.structure
-        if structure.target is None:
+        account, name = self.account, self.target_site
+        if name is None:
             raise InputError(
-                f"There is no single observed site to predict, among {list(structure.observed)}. "
-                "Name one with uq.fit(..., target=...)."
+                f"There is no single observed site to predict, among {list(account.observed)}. "
+                "Name one with target=."
             )
         if self.observed is None:
             raise UnsupportedError(
-                f"The site {structure.target!r} is one joint distribution, and not one for each "
-                "row, so it has no prediction for a row. For a Gaussian process use uq.GP."
+                f"The site {name!r} is one joint distribution, and not one for each row, so it has "
+                "no prediction for a row. For a Gaussian process use uq.GP."
             )
-        y = self.batch.y
-        if y is not None and not torch.equal(
-            y.flatten().double(), self.observed.flatten().double()
-        ):
+        if self._observes_a_transform and is_hmm(self, name):
+            raise UnsupportedError(
+                f"The GaussianHMM {name!r} observes something other than y itself, so it has no "
+                "prediction of y. Observe y, and put any regression in its observation_dist."
+            )
+        if self._observes_a_transform:
             warn(
-                f"The site {structure.target!r} observes something other than y itself, and "
-                "predictions are of that. Transform y before the fit, and score in the same units."
+                f"The site {name!r} observes something other than y itself, and predictions are "
+                "of that. Transform y before the fit, and score in the same units."
             )
-        if structure.row_latents and not structure.rows_apart:
+        if terms := unknown_terms(self):
             warn(
-                f"The sites {list(structure.row_latents)} link the rows, and new rows draw them "
-                "from their prior, which ignores what nearby training rows have shown."
+                f"The likelihood of {name!r} includes the factor {terms[0]!r}, which log scores "
+                "heed. Means, intervals, samples and checks are of the site's own distribution, "
+                "without it. If it is censoring, declare that: infer={'censored': c} on the site."
             )
+
+    @cached_property
+    def _observes_a_transform(self) -> bool:
+        name = self.target_site
+        assert name is not None
+        if not any(part.startswith("y") for part in self.account[name].observes):
+            return False
+        with self._quietly():
+            return selection(self, self.central_draw, self.example, name) is None
 
     def _rows(self, batch: Batch) -> int:
-        return batch.n_rows or len(self.index)
+        lag = self.account[self.target_site].lag if self.target_site else 0
+        return batch.n_rows - lag if batch.n_rows else len(self.index)
 
     def _target_distribution(self, batch: Batch) -> Any:
+        """With the rows as its first axis."""
+        assert self.target_site is not None
+        fn, axis = self._reach_target(batch)["fn"], self.account[self.target_site].axis or 0
+        shape = list(cell_shape(self.example_trace.nodes[self.target_site]))
+        shape[axis : axis + 1] = [self._rows(batch)]
+        return rows_first(fn, tuple(shape), axis)
+
+    def _reach_target(self, batch: Batch, latents: Any = None) -> handlers.Message:
         assert self.target_site is not None
         try:
-            with _StopAt(self.target_site):
+            with latents or nullcontext(), _StopAt(self.target_site):
                 self.program(batch)
         except _Reached as reached:
             return reached.args[0]
@@ -263,17 +409,34 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
     def _family(self) -> Family | None:
         """None where rebuilding does not give the same density back."""
         site = self.example_trace.nodes[self.target_site]
-        value = site["value"]
+        axis = self.account[site["name"]].axis or 0
+        value = site["value"].movedim(axis, 0)
         try:
             with validation(False), torch.no_grad():
+                site = site | {"fn": rows_first(site["fn"], cell_shape(site), axis), "value": value}
                 family = Family.of(site["fn"], tuple(value.shape[1:]))
                 rebuilt = family.unpack(family.pack(site["fn"], len(value)))
                 found = rebuilt.log_prob(value.reshape(len(value), *rebuilt.event_shape))
                 bare = {**site, "fn": handlers.unwrapped(site["fn"]), "scale": 1.0, "mask": None}
-                same = torch.allclose(found, row_log_prob(bare).to(found), atol=1e-4, rtol=1e-4)
+                same = torch.allclose(
+                    found, row_log_prob(bare).to(found), 1e-4, 1e-4, equal_nan=True
+                )
         except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError):
             return None
         return family if same and len(rebuilt.event_shape) <= 1 else None
+
+
+def _described(site: handlers.Message, axis: int) -> Target:
+    name, fn, shape = site["name"], handlers.unwrapped(site["fn"]), shape_of(site)
+    width = math.prod(shape) // shape[axis]
+    if width > 1:
+        zeros = (0.0,) * width
+        return Target(tuple(f"{name}{i}" for i in range(width)), None, zeros, (1.0,) * width, zeros)
+    if isinstance(fn, td.Bernoulli | td.Categorical):
+        return Target(
+            (name,), tuple(range(2 if isinstance(fn, td.Bernoulli) else fn.logits.shape[-1]))
+        )
+    return Target((name,))
 
 
 def _by_row(fn: Any, n_rows: int, n_outputs: int) -> Any:

@@ -13,6 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from pyrouq.core.torch_internals import tensors_in
 
+HELD = "statistics"
+"""Among a batch's extras: what gives the `Statistics` to run the model in."""
+
 _REDUCTIONS = {"mean", "std", "var", "std_mean", "var_mean", "median", "quantile", "sum", "norm"}
 _REDUCTIONS |= {"min", "max", "amin", "amax", "aminmax", "nanmean", "nanmedian", "nanquantile"}
 
@@ -27,15 +30,16 @@ class Statistics(TorchFunctionMode):
         self._calls: Counter[Any] = Counter()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "") not in _REDUCTIONS or not tensors_in(args):
-            return result
+            return func(*args, **(kwargs or {}))
         caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
         place = caller.f_code.co_filename, caller.f_lineno, caller.f_lasti
         self._calls[place] += 1
         key = place, self._calls[place]
-        self.seen[key] = tensors_in(args)[0], result
-        return self.held.get(key, result)
+        if key in self.held:
+            return self.held[key]
+        self.seen[key] = tensors_in(args)[0], func(*args, **(kwargs or {}))
+        return self.seen[key][1]
 
 
 def statistics_of(on_all: Callable[[Statistics], Any], on_some: Callable[[Statistics], Any]) -> Any:

@@ -5,7 +5,7 @@ rows. Moving one element of a latent site shows which rows read it.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -45,6 +45,7 @@ Trace = Callable[[handlers.Choose, Batch], Any]
 Sites = dict[str, handlers.Message]
 
 _FEW_ROWS = 6
+_DATA = "\0"  # Before the names of data in a provenance, as a site may be called "y" too.
 
 
 def find_structure(
@@ -63,6 +64,7 @@ def find_structure(
         if _has_fixed_support(site):  # Otherwise it is for the start of the fit to find one.
             require_in_support(site, index)
     values = {name: s["value"].detach() for name, s in whole.items() if handlers.is_latent(s)}
+    data, per_row = {_DATA + k: v for k, v in data.items()}, tuple(_DATA + k for k in per_row)
     again, provenance = follow(lambda latents: trace(latents, batch), values, data, batch.n_rows)
     if not torch.allclose(_totals(whole), _totals(_sites(again)), equal_nan=True):
         raise InputError(
@@ -103,9 +105,11 @@ class _Reader:
             if sites[name].has_row_terms and (sites[name].axis, sites[name].lag) == (0, 0)
         )
         linked = any(site.role in (STATE, FUNCTION) for site in sites.values())
-        order, held = self._order({}), {}
+        # A kernel's Cholesky factor is ill-conditioned, and loses half its digits.
+        rough = any(site.role == FUNCTION for site in sites.values())
+        order, held = self._order({}, rough), {}
         if order == "coupled" and (held := self._statistics()):
-            order = self._order(held)
+            order = self._order(held, rough)
         apart = order == "apart" and not (linked or held) and self._same_density(row_terms)
         return Account(
             self._target(sites),
@@ -117,6 +121,7 @@ class _Reader:
             sites,
             order,
             bool(held),
+            self.groups,
         )
 
     def _target(self, sites: dict[str, SiteRole]) -> str | None:
@@ -135,8 +140,13 @@ class _Reader:
         reads = {*self.provenance.reads.get(name, ())} | {
             latent for latent, readers in self._readers.items() if name in readers
         }
-        observes = self.provenance.observes.get(name, ())
-        return replace(site, reads=tuple(sorted(reads - {name})), observes=tuple(sorted(observes)))
+        observes = self.provenance.observes.get(name, frozenset())
+
+        def data(names: Iterable[str]) -> tuple[str, ...]:
+            return tuple(sorted(k.removeprefix(_DATA) for k in names if k in self.data))
+
+        parents = tuple(sorted((reads | observes) - {name, *self.data}))
+        return replace(site, reads=parents, uses=data(reads), observes=data(observes))
 
     def _declared(self, name: str, found: SiteRole) -> SiteRole:
         site = self.whole[name]
@@ -294,7 +304,10 @@ class _Reader:
         ties = [name] * place["joint"] + [
             k
             for k in self._readers.get(name, ())
-            if k in self.observed and not (self.places[k] or self._reads_data(k))
+            if k in self.observed
+            and self.places[k].get("lag", 1)
+            and not self._reads_data(k)
+            and not self.provenance.observes.get(k, set()) & {*self.data}
         ]
         if steps <= {0} and not ties and not self._spreads(name, axis, size // 2, lag):
             return SiteRole(ROW_EFFECT, **place)
@@ -384,7 +397,9 @@ class _Reader:
         if self.first_rows is None or self.values.keys() <= self.first_rows[1].keys():
             return set()
         fewest = next(filter(None, (self._on(torch.arange(m), False) for m in range(self.n))))
-        return self.values.keys() - fewest.keys()
+        # A model may not run on no rows, and then the first row's own site is among the rest.
+        first = {k for k in self.values.keys() & fewest.keys() if self._cells_moved(k) == 1}
+        return self.values.keys() - fewest.keys() | first
 
     @cached_property
     def _loop_role(self) -> str:
@@ -392,17 +407,19 @@ class _Reader:
         name = looped[len(looped) // 2]
         if any(self.provenance.reads[k] & self._in_loop for k in looped):
             return STATE
+        return STATE if self._cells_moved(name) > 1 else ROW_EFFECT
+
+    def _cells_moved(self, name: str) -> int:
         value = central_value(self.whole[name], jitter=1.0)
         sites = _sites(self.trace(handlers.pinned(self.values | {name: value}), self.batch))
         after = {k: Cells.of(sites[k], masked=False).log_prob for k in self.observed}
-        changed = sum(int((after[k] != self._terms[k]).sum()) for k in self.observed)
-        return STATE if changed > 1 else ROW_EFFECT
+        return sum(int((after[k] != self._terms[k]).sum()) for k in self.observed)
 
     # Observed sites and factors.
 
     def _reads_data(self, name: str) -> bool:
         observed = set().union(*self.provenance.observes.values()) & {*self.data}
-        given = {part for part in self.data if part.startswith("y")}
+        given = {part for part in self.data if part.startswith(_DATA + "y")}
         return bool(
             self.provenance.reads[name] & {*self.per_row, *self.observed, *observed, *given}
         )
@@ -412,9 +429,14 @@ class _Reader:
         if name not in self.provenance.reads:
             return SiteRole(OUTCOME, **place)
         source = self.provenance.observes.get(name, frozenset())
-        from_x, from_y = (any(p.startswith(v) for p in source & {*self.data}) for v in "xy")
-        if not handlers.is_factor(site) and (from_x or from_y or not source & {*self.values}):
-            has_y = any(part.startswith("y") for part in self.data)
+        from_x, from_y = (any(p.startswith(_DATA + v) for p in source & {*self.data}) for v in "xy")
+        # Such as Bernoulli(1 - cdf(y)) for a censored row: a factor in all but name.
+        about_y = not from_y and any(
+            p.startswith(_DATA + "y") for p in self.provenance.reads[name] & {*self.data}
+        )
+        is_data = from_x or from_y or not source & {*self.values}
+        if is_data and not (handlers.is_factor(site) or about_y):
+            has_y = any(part.startswith(_DATA + "y") for part in self.data)
             return SiteRole(INPUT if from_x and has_y and not from_y else OUTCOME, **place)
         plates = {frame.name for frame in site["cond_indep_stack"]}
         read = self.provenance.reads[name] | source
@@ -433,7 +455,7 @@ class _Reader:
         rows = torch.randperm(self.n)[: self.first_rows[0]]
         return rows + 1 if torch.equal(rows, torch.arange(len(rows))) else rows
 
-    def _order(self, held: dict[Any, Any]) -> Order:
+    def _order(self, held: dict[Any, Any], rough: bool) -> Order:
         if self.first_rows is None:
             return "unknown"
         data = [k for k in self.observed if self.places[k] and not self.places[k]["joint"]]
@@ -446,7 +468,7 @@ class _Reader:
                 axis, lag = self.places[name]["axis"], self.places[name]["lag"]
                 part = by_row(Cells.of(sites[name], masked=False).log_prob, axis)
                 whole = by_row(self._terms[name], axis, self.n)[rows][max(lag, 0) :]
-                if not _close(part[-len(whole) :], whole):
+                if not _close(part[-len(whole) :], whole, rough):
                     return False
             return True
 
@@ -493,8 +515,9 @@ def _totals(sites: Sites) -> Tensor:
     return torch.tensor([float(term.sum()) for term in terms])
 
 
-def _close(a: Tensor, b: Tensor) -> bool:
+def _close(a: Tensor, b: Tensor, rough: bool = False) -> bool:
     tolerance = 1e-7 if a.dtype == torch.float64 else 1e-4
+    tolerance = 1e-3 if rough else tolerance
     same_shape = a.shape == b.shape
     return same_shape and torch.allclose(a, b.to(a.dtype), tolerance, tolerance, equal_nan=True)
 

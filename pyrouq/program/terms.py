@@ -52,6 +52,18 @@ def cell_shape(site: handlers.Message) -> tuple[int, ...]:
     return shape[: len(shape) - len(handlers.unwrapped(site["fn"]).event_shape)]
 
 
+def rows_first(fn: Any, shape: tuple[int, ...], axis: int) -> Any:
+    """The distribution of cells with this shape, with the rows' axis moved to the front."""
+    if not axis:
+        return fn
+    fn = handlers.unwrapped(fn).expand(shape)
+    given = {name: vars(fn)[name] for name in fn.arg_constraints if name in vars(fn)}
+    if "logits" in given:
+        given.pop("probs", None)
+    given = given or {name: getattr(fn, name) for name in fn.arg_constraints}
+    return type(fn)(**{name: value.movedim(axis, 0) for name, value in given.items()})
+
+
 def by_row(cells: Tensor, axis: int, n_rows: int | None = None) -> Tensor:
     """Sums over all other axes. A site with other than `n_rows` entries ends with the last row."""
     cells = cells.movedim(axis, 0)

@@ -124,8 +124,7 @@ def test_samples_give_each_new_row_an_effect_of_its_own(monkeypatch):
     exported = fit.to_arviz(new, groups=["predictions"])["predictions"]["y"].values[0]
     for samples in (pred.sample(1000, seed=0).values, exported):
         assert samples.sum(1).var() == pytest.approx(40 * 10, rel=4 * (2 / 1000) ** 0.5)
-    assert "'effect'" in pred.decompose().attrs["caveat"]
-    assert "caveat" not in fit.predict().decompose().attrs
+    np.testing.assert_allclose(pred.decompose()["aleatoric_var"], 10, rtol=1e-3)
 
 
 def test_series_in_different_orders_are_not_paired_by_position():

@@ -10,6 +10,8 @@ from tests.released import saved
 from tests.released.saved import FILES, SAVED, SEEDS
 
 RECORDS = json.loads(saved.RECORD.read_text())
+# The release called a row's own effect epistemic.
+WRONG = {"program-row-latents": ("aleatoric_var", "epistemic_var")}
 
 # These fits are far too short to be any good.
 pytestmark = pytest.mark.filterwarnings("ignore::pyrouq.errors.UQWarning")
@@ -30,7 +32,17 @@ def assert_predicts_as_recorded(value, name):
     runs = [saved.predicted(value, SAVED[name].given, seed) for seed in range(SEEDS if sd else 1)]
     found = {column: np.mean([run[column] for run in runs], 0) for column in runs[0]}
     error = {column: np.sqrt(2 / SEEDS) * np.array(values) for column, values in sd.items()}
-    assert_as_recorded(found, RECORDS[name]["predicted"], error)
+    right = {k: v for k, v in RECORDS[name]["predicted"].items() if k not in WRONG.get(name, ())}
+    assert_as_recorded(found, right, error)
+
+
+def test_a_row_effect_in_a_released_file_is_noise():
+    fit, x = saved.load("program-row-latents"), SAVED["program-row-latents"].given
+    means = np.exp(fit.posterior["level"].values.reshape(-1, 1) + 0.6 * x[:, 0] + 0.2**2 / 2)
+    split = fit.predict(x).decompose()
+    noise = means + means**2 * np.expm1(0.2**2)
+    np.testing.assert_allclose(split["aleatoric_var"], noise.mean(0), rtol=1e-4)
+    np.testing.assert_allclose(split["epistemic_var"], means.var(0), rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", SAVED)
