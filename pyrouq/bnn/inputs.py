@@ -52,10 +52,12 @@ class Ranks(Storable, stored_as="bnn.Ranks"):
         return cls(torch.tensor(list(curves)), *(torch.tensor(p, dtype=x.dtype) for p in parts))
 
     def __call__(self, x: Tensor) -> Tensor:
-        values, total = x[:, self.places], self.offsets
-        for low, high, slope in zip(self.knots, self.knots[1:], self.slopes, strict=False):
-            total = total + slope * (values.maximum(low).minimum(high) - low)
-        return total
+        # Rows go last, since that is the axis which compiled code vectorises.
+        values, total = x.T[self.places], self.offsets[:, None]
+        knots, slopes = self.knots[..., None], self.slopes[..., None]
+        for low, high, slope in zip(knots, knots[1:], slopes, strict=False):
+            total = total + slope * (values.clamp(low, high) - low)
+        return total.T
 
 
 def _numeric_places(encoder: Encoder) -> list[int]:
@@ -101,29 +103,25 @@ class Inputs:
         features = self.encoder.expand(x)
         return features if self.ranks is None else torch.cat([features, self.ranks(x)], 1)
 
+    @property
+    def plain(self) -> bool:
+        """Whether the encoded table is the inputs as it stands."""
+        return not self.encoder.coded and self.ranks is None
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The layer's output on ``dense(x)``, with each coded level's weights looked up."""
-        encoder = self.encoder
-        if not encoder.coded:
-            return functional.linear(self.dense(x), weight, bias)
-        total = x.new_zeros(()) if bias is None else bias
-        inputs, weights = [], []
-        for column, place in zip(encoder.columns, encoder.places().values(), strict=True):
-            span = encoder.span(column)
-            own, its = x[:, place], weight[:, span]
-            if column.name in encoder.coded:
-                n = len(column.levels)
-                levels = its[:, :n]
-                fill, loc = x.new_tensor(column.fill), x.new_tensor(encoder.loc[span][:n].tolist())
-                table = torch.cat([levels.T, (levels * fill).sum(1)[None]]) - (levels * loc).sum(1)
-                total = total + table[(own[:, 0].clamp(0, n) + 0.5).long()]
-                own, its = own[:, 1:], its[:, n:]
-            if own.shape[1]:
-                inputs.append(own)
-                weights.append(its)
+        """The layer's output on ``dense(x)``, which is never built: levels are looked up."""
+        encoder, places = self.encoder, self.encoder.places()
+        terms, weights, done = [], [], 0
+        for column in (c for c in encoder.columns if c.name in encoder.coded):
+            first, n = encoder.span(column).start, len(column.levels)
+            levels = weight[:, first : first + n]
+            fill, loc = map(x.new_tensor, (column.fill, encoder.loc[first : first + n].tolist()))
+            table = torch.cat([levels.T, (levels * fill).sum(1)[None]]) - (levels * loc).sum(1)
+            terms.append(table[(x[:, places[column.name].start].clamp(0, n) + 0.5).long()])
+            weights += [weight[:, done:first], torch.zeros_like(weight[:, :1])]  # 0 × the code.
+            done = first + n
+        weights.append(weight[:, done : len(encoder.names)])
         if self.ranks is not None:
-            inputs.append(self.ranks(x))
-            weights.append(weight[:, len(encoder.names) :])
-        if not inputs:
-            return total
-        return functional.linear(torch.cat(inputs, 1), torch.cat(weights, 1)) + total
+            terms.append(functional.linear(self.ranks(x), weight[:, len(encoder.names) :]))
+        own = torch.cat([part for part in weights if part.shape[1]], 1)
+        return sum(terms, functional.linear(x, own, bias))

@@ -14,6 +14,7 @@ import torch
 _NUTS_ROWS = 200_000
 _SAMPLED_WEIGHTS = 200_000
 _FULL_BATCH_WORK = 1e7  # Multiplications in one pass over the rows.
+_FEW_ROWS = 3000  # Up to here a minibatch saves little, and twice that work is allowed.
 
 
 class Size(NamedTuple):
@@ -35,7 +36,8 @@ def _method_for_net(size: Size) -> tuple[str, str]:
     if size.unknowns > _SAMPLED_WEIGHTS:
         return "svi", f"{size.unknowns:,} weights are too many to keep draws of"
     net = f"a net with {size.unknowns:,} weights on {size.rows:,} rows"
-    if size.rows * size.row_cost <= _FULL_BATCH_WORK or not size.independent_rows:
+    most = _FULL_BATCH_WORK * (2 if size.rows <= _FEW_ROWS else 1)
+    if size.rows * size.row_cost <= most or not size.independent_rows:
         return "mclmc", net
     return "sghmc", f"{net} calls for minibatches"
 
@@ -108,6 +110,7 @@ class ModelKind:
     mclmc_dense_up_to: int
     mclmc_energy_error: float
     sghmc_chains: int
+    sghmc_cycles: int
     sghmc_draws: int
     sghmc_step_size: float
 
@@ -147,6 +150,7 @@ STATISTICAL = ModelKind(
     mclmc_dense_up_to=100,
     mclmc_energy_error=1e-5,
     sghmc_chains=4,
+    sghmc_cycles=4,
     sghmc_draws=500,
     sghmc_step_size=0.02,
     svi_estimator="plain",
@@ -181,6 +185,7 @@ NET = ModelKind(
     mclmc_dense_up_to=0,
     mclmc_energy_error=5e-3,
     sghmc_chains=8,
+    sghmc_cycles=1,
     sghmc_draws=60,
     sghmc_step_size=0.01,
     svi_estimator="local",

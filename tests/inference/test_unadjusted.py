@@ -11,6 +11,7 @@ from scipy.integrate import solve_ivp
 import pyrouq as uq
 from pyrouq.compiler import Density
 from pyrouq.inference.mcmc.mclmc import update_velocity
+from pyrouq.inference.mcmc.rotation import Rotation
 from pyrouq.inference.mcmc.sampler import stuck_chains
 from tests.oracles import assert_draws_match, line_posterior
 from tests.program.test_posteriors import line
@@ -82,3 +83,27 @@ def test_minibatch_samplers_find_a_conjugate_posterior(momentum):
     assert fit.info["batch_size"] == 240
     assert abs(fit.posterior["slope"].mean() - mean) < 0.3 * sd
     assert 0.85 < fit.posterior["slope"].std() / sd < 1.5
+
+
+def test_minibatch_noise_does_not_widen_a_precise_posterior():
+    def model(x, y=None):
+        slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
+        with pyro.plate("row", len(x)):
+            pyro.sample("y", dist.Normal(slope * x, 0.01), obs=y)
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=12_000)
+    fit = uq.fit(model, x, 2 * x + 0.01 * rng.normal(size=12_000), method="sghmc", seed=0)
+    assert 0.7 < fit.posterior["slope"].std() / (0.01 / np.linalg.norm(x)) < 1.3
+
+
+def test_realigned_axes_make_a_layers_gradient_uncorrelated():
+    rotation, generator = Rotation.of({"bias": (3,), "weight": (3, 4)}), torch.Generator()
+    left, right = (torch.randn(n, n, generator=generator.manual_seed(n)) for n in (3, 4))
+    matrices = left @ torch.randn(2000, 3, 4, generator=generator) @ right
+    gradients = torch.cat([torch.zeros(2000, 3), matrices.flatten(1)], 1)
+    axes = rotation.identity()
+    rotation.realign(axes, torch.vmap(rotation.moments)(gradients).mean(0))
+    turned = torch.vmap(lambda gradient: rotation.into(axes, gradient))(gradients)
+    assert (torch.corrcoef(turned[:, 3:].T) - torch.eye(12)).abs().max() < 0.2
+    assert torch.allclose(rotation.back(axes, turned[0]), gradients[0], atol=1e-4)

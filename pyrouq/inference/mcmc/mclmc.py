@@ -34,6 +34,9 @@ _MAX_ERROR_RATIO = 30.0
 
 _WINDOWS = 5  # Of warm-up.
 _WINDOW_DRAWS = 100
+# A net's chains mix in proportion to their step size, which is a hundred times longer on noisy data
+# than on precise data. Past this one, the default run is shortened, to no less than this share.
+_AMPLE_STEP, _LEAST_SHARE = 0.3, 0.4
 _RECORDED, _SUMS = ("position", "log_prob", "step_size"), ("error", "rejected")
 
 
@@ -153,7 +156,8 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
     draws, thin
         The draws that each chain keeps, and the steps from one to the next.
     warmup
-        The steps before that, which tune the step size and a preconditioner.
+        The steps before that, which tune the step size and a preconditioner. On a net, the
+        defaults of `warmup` and `thin` are shortened where the tuned step is long.
     energy_error
         The variance of one step's energy error, per dimension, that the step size is tuned to.
         Lower is more exact, and slower to mix.
@@ -192,7 +196,9 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
         steps = warmup + draws * thin
         gradient = compile_gradient(density, n * steps)
         if kind.warm_start:
-            starts, evaluations = net_starts(density, n, run, min(steps, 1500))
+            # Many rows are trained on in minibatches, whose steps cost far less than a chain's.
+            most = 1500 * min(max(density.model.batch.n_rows // 2000, 1), 5)
+            starts, evaluations = net_starts(density, n, run, min(steps, most))
         else:  # Not all the way: a mode can be a spike that holds no mass, as in a funnel.
             modes = find_modes(density, n, run, steps=15)
             starts, evaluations = modes.z, modes.evaluations
@@ -222,6 +228,10 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
                     history = _stacked(list(snapshots(count, every, fields)))
                     if window in (1, 2):
                         restarted |= _restart_stuck(state, history)
+                    if window == 1 and net:
+                        share = np.clip(_AMPLE_STEP / float(history[2].median()), _LEAST_SHARE, 1)
+                        warmup = self.warmup or math.ceil(share * warmup)
+                        thin = self.thin or math.ceil(share * thin)
                     if window < _WINDOWS - 1:
                         precondition(state, history[0][:, count // 4 :])
                 state.tuning_rate.fill_(5e-4 if net else 0)
@@ -275,7 +285,7 @@ def _net_sizes(density: Density, chains: int | None) -> tuple[int, int, int]:
     """
     model = density.model
     work = max(model.batch.n_rows * row_cost(model, density.dim), 1)
-    chains = chains or (16 if work <= 2e6 else 8)
+    chains = chains or (16 if work <= 1.3e6 else 8)
     draws = 125 if chains <= 8 else 64
     steps = np.clip(6250 * math.sqrt(1e6 / work), 3750, 18750)
     return chains, draws, int(steps / draws)

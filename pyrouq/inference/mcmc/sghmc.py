@@ -115,7 +115,8 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
     steps
         For each chain: by default 250 passes over the data, from 20,000 to 100,000 steps.
     cycles
-        How often the step size rises and falls.
+        How often the step size rises and falls. By default once for a net, which gains more from
+        one slow cooling and has its chains for other modes, and 4 times otherwise.
     batch_size
         The rows behind each gradient, by default 240. A model with coupled rows uses all of them.
     step_size
@@ -133,7 +134,7 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
     chains: int | None = None
     draws: int | None = None
     steps: int | None = None
-    cycles: int = 1
+    cycles: int | None = None
     batch_size: int | None = None
     step_size: float | None = None
     momentum: float = 0.95
@@ -170,7 +171,7 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
             z, evaluations = modes.z, modes.evaluations
         dynamics = Dynamics(Rotation.of(density.layout.shapes))
         state = State.at(z, dynamics.rotation, self.momentum)
-        peak = self.step_size or kind.sghmc_step_size
+        peak, cycles = self.step_size or kind.sghmc_step_size, self.cycles or kind.sghmc_cycles
         stream = density.model.stream
         epoch = (stream.n_rows if stream else density.model.batch.n_rows) / gradient.rows
         # A chain takes epoch / (2 heat) steps to forget where it was, and needs to do so often.
@@ -182,7 +183,7 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
         chains = Chains(gradient, dynamics.step, state, run.seeds(n), steps=steps, **options)
         # With no step, these measure the axes and then the mass.
         plan = [Segment(20, {"forgetting": 0.1, "realigning": first}, False) for first in (1, 0)]
-        for i, (count, height, keep) in enumerate(_schedule(steps, draws, self.cycles)):
+        for i, (count, height, keep) in enumerate(_schedule(steps, draws, cycles)):
             values = {
                 "step_size": peak * (_LOW + (1 - _LOW) * height),
                 "heat": cold * (hot / cold) ** height,
@@ -204,7 +205,12 @@ class SGHMC(Sampler, stored_as="inference.SGHMC"):
         stuck = stuck_chains(log_prob, step_size, rejected)
         if stuck.all():
             raise FitError("Every SGHMC chain diverged. Lower SGHMC(step_size=...).")
-        settings = {"steps": steps, "batch_size": gradient.rows, "step_size": peak}
+        settings = {
+            "steps": steps,
+            "batch_size": gradient.rows,
+            "step_size": peak,
+            "cycles": cycles,
+        }
         return Samples(
             z[~stuck],
             evaluations + chains.evaluations,
