@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pyrouq import checks, estimators, heads, plots, posthoc
-    from pyrouq.bnn import BNN, priors
+    from pyrouq.bnn import BNN, priors, random_module
     from pyrouq.checks import advise, compare, score
     from pyrouq.data import datasets
     from pyrouq.errors import DiagnosisWarning, FitError, InputError, UnsupportedError, UQWarning
@@ -77,6 +77,7 @@ __all__ = [
     "posthoc",
     "prior_predictive",
     "priors",
+    "random_module",
     "recalibrate",
     "report",
     "score",
@@ -85,7 +86,7 @@ __all__ = [
 
 # Names are imported on first use: torch, scikit-learn and matplotlib take seconds to load.
 _NAMES_IN = {
-    "bnn": ("BNN",),
+    "bnn": ("BNN", "random_module"),
     "checks": ("advise", "compare", "score"),
     "errors": ("DiagnosisWarning", "FitError", "InputError", "UQWarning", "UnsupportedError"),
     "fitting": ("Fit", "describe", "fit", "load", "prior_predictive"),

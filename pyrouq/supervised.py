@@ -1,7 +1,9 @@
 """What `BNN` and the GPs share: an encoder of the inputs, group effects, and a head."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import pyro
@@ -9,6 +11,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.beliefs import BoundBeliefs, mean_of, require_one_mean
+from pyrouq.core.handlers import SharedSites
+from pyrouq.core.torch_internals import map_tensors, tensors_in
 from pyrouq.data.batch import Batch
 from pyrouq.data.encoder import Encoder, encoded_sd
 from pyrouq.data.frames import as_frame
@@ -38,6 +43,8 @@ class Supervised(BoundModel, HasGroups):
     ----------
     groups
         The columns whose levels add an effect to the function, and are no inputs of it.
+    beliefs
+        The model's priors on its mean at some rows, if it has any.
     chose_head
         Whether the head was chosen from the data. New rows may then have a `y_sd` and an `offset`
         whatever it is, since the user could not know.
@@ -46,6 +53,7 @@ class Supervised(BoundModel, HasGroups):
     encoder: Encoder
     head: Head
     groups: Groups = field(default_factory=Groups, kw_only=True)
+    beliefs: BoundBeliefs | None = field(default=None, kw_only=True)
     chose_head: bool = field(default=False, kw_only=True)
 
     @staticmethod
@@ -127,6 +135,45 @@ class Supervised(BoundModel, HasGroups):
                 "offset=0 to predict without it, which for counts is one unit of exposure."
             )
         return batch._replace(groups=levels)
+
+    def with_beliefs(self) -> Self:
+        """With the beliefs of its settings encoded as its rows are."""
+        if not self.source.beliefs:
+            return self
+        require_one_mean(self.target, "beliefs=")
+        if not self.predicts_rows_apart:
+            raise UnsupportedError(
+                "beliefs= needs a model whose rows do not depend on one another."
+            )
+        neutral = {"offset": 0.0, "trials": 1}
+        per_row = {k: v for k, v in neutral.items() if getattr(self.batch, k, None) is not None}
+        try:
+            rows = [self.encode(belief.x, **per_row) for belief in self.source.beliefs]
+        except InputError as error:
+            raise InputError(f"A belief's rows do not suit the model: {error}") from None
+        if any("key" in level for part in rows for level in (part.groups or {}).values()):
+            raise InputError("A belief names a group that is not in the data: give a known level.")
+        pairs = [b.for_rows(part.n_rows) for b, part in zip(self.source.beliefs, rows, strict=True)]
+        mean, sd = (torch.cat(parts) for parts in zip(*pairs, strict=True))
+        if self.target.classes and not ((mean >= 0) & (mean <= 1)).all():
+            raise InputError(
+                f"A belief's mean is the probability of {self.target.classes[1]!r}: give 0 to 1."
+            )
+        columns = iter(zip(*map(tensors_in, rows), strict=True))
+        joined = map_tensors(lambda _: torch.cat(next(columns)), rows[0])
+        return replace(self, beliefs=BoundBeliefs(joined, mean, sd))
+
+    @contextmanager
+    def believing(self) -> Iterator[None]:
+        """After the program in the block, weigh its sites by the beliefs, if there are any."""
+        with nullcontext() if self.beliefs is None else SharedSites():
+            yield
+            if self.beliefs is not None:
+                self.beliefs.weigh(self.target, *self.mean_at(self.beliefs.rows))
+
+    def mean_at(self, rows: Batch) -> tuple[Tensor, Tensor | float]:
+        """The Pyro program up to the mean of y, with the variance that a draw leaves in it."""
+        return mean_of(self.component(self.forward(rows), rows).distribution()), 0.0
 
     def prepared(self, batch: Batch) -> Batch:
         """Encoded rows, with whatever `forward` wants worked out once for all draws."""

@@ -22,6 +22,7 @@ LAYERS = [
     {"gp", "program"},
     {"bnn"},
     {"supervised"},
+    {"beliefs"},
     {"prediction", "compiler"},
     {"heads"},
     {"protocols"},

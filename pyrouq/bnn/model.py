@@ -18,6 +18,7 @@ import pyro
 import torch
 from torch import Tensor, nn
 
+from pyrouq.beliefs import checked_beliefs
 from pyrouq.bnn.checks import (
     TRIAL_ROWS,
     check_outputs,
@@ -28,20 +29,23 @@ from pyrouq.bnn.checks import (
     with_features,
 )
 from pyrouq.bnn.default_prior import FixedPrior, ScaledPrior, default_prior
+from pyrouq.bnn.gp_prior import matched_prior
 from pyrouq.bnn.inputs import Inputs, Ranks
 from pyrouq.bnn.layers import LayerHooks, run_layer, with_multipliers, with_stopped_gradient
+from pyrouq.bnn.monotone import Monotone, check_monotone
 from pyrouq.bnn.network import Network, copy_with, reinitialised, tensors_of
-from pyrouq.bnn.priors import Normal, Prior, SharedSites, assign, check_prior
+from pyrouq.bnn.priors import FromGP, Normal, Prior, assign, check_prior
 from pyrouq.bnn.weights import Selection, Weight
+from pyrouq.core.handlers import SharedSites
 from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import require_each, require_one_of
 from pyrouq.data.batch import Batch
 from pyrouq.data.encoder import MOST_INDICATORS, Encoder
 from pyrouq.data.tensors import parts_of
-from pyrouq.errors import InputError
+from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.heads import Head
 from pyrouq.heads.default import check_head, fixed_head
-from pyrouq.protocols import ROW, Model
+from pyrouq.protocols import ROW, Component, Model
 from pyrouq.protocols.abilities import HasLayers, HasScales
 from pyrouq.protocols.kind import NET, STATISTICAL, ModelKind
 from pyrouq.protocols.layers import DropoutLayer, Layer, dropout_wrapper, layer_wrapper
@@ -89,6 +93,11 @@ class BNN(Model, stored_as="bnn.BNN"):
         Whether inputs and targets are standardised. Priors are on that scale.
     pretrained
         The net is already trained: nothing is scaled, and inference starts from its weights.
+    monotone
+        ``{column: 1}`` where the mean rises with that column, and -1 where it falls: in every draw
+        and at any input. For two classes, it is the probability of the second.
+    beliefs
+        A list of `uq.priors.Belief`: what the mean is at some rows.
 
     Examples
     --------
@@ -108,6 +117,8 @@ class BNN(Model, stored_as="bnn.BNN"):
     activation: Any = "tanh"
     standardize: bool = True
     pretrained: bool = False
+    monotone: Mapping[Any, int] | None = None
+    beliefs: Any = ()
 
     def __post_init__(self) -> None:
         check_head(self.head)
@@ -118,6 +129,9 @@ class BNN(Model, stored_as="bnn.BNN"):
         if not isinstance(self.frozen, bool):
             require_each(self, "frozen", lambda v: isinstance(v, str), "True, False, a pattern")
         self._check_activation()
+        object.__setattr__(self, "beliefs", checked_beliefs(self.beliefs))
+        if self.monotone is not None:
+            self._check_monotone()
         if self.net is None:
             self._check_mlp()
         elif not isinstance(self.net, nn.Module):
@@ -127,6 +141,14 @@ class BNN(Model, stored_as="bnn.BNN"):
             )
         elif self.hidden is not None or self.activation != "tanh":
             raise InputError("hidden= and activation= shape the default MLP: drop them, or net.")
+
+    def _check_monotone(self) -> None:
+        check_monotone(self.monotone)
+        if self.monotone and (self.net is not None or isinstance(self.prior, FromGP)):
+            raise UnsupportedError(
+                "monotone= builds a net of its own, so it cannot hold for your net, or with "
+                "FromGP. Shape it with hidden=, and with another prior."
+            )
 
     def _check_activation(self) -> None:
         # A name can be saved, and a class cannot.
@@ -170,20 +192,31 @@ class BNN(Model, stored_as="bnn.BNN"):
             flexible=self.net is None and self.hidden != (),
         )
         if self.net is None:
-            return BoundBNN(**fields, **self._mlp_fields(**fields)).checked()
+            return BoundBNN(**fields, **self._mlp_fields(x, **fields)).checked()
         state = {
             name: t.detach().to("cpu", dtype if t.is_floating_point() else None, copy=True)
             for name, t in own.items()
         }
         return BoundBNN(**fields, widths=(), state=state, constrained=True).checked()
 
-    def _mlp_fields(self, encoder: Encoder, batch: Batch, head: Head, **_: Any) -> dict[str, Any]:
+    def _mlp_fields(
+        self, x: Any, encoder: Encoder, batch: Batch, head: Head, **_: Any
+    ) -> dict[str, Any]:
         """Ranks and learnt scales are only for a user who has said nothing about the weights."""
-        hidden = _default_hidden(batch.n_rows) if self.hidden is None else self.hidden
+        hidden, monotone = self.hidden, None
+        if self.monotone:
+            monotone = Monotone.learn(self.monotone, x, encoder, batch, head, linear=hidden == ())
+        if hidden is None and isinstance(self.prior, FromGP):
+            hidden = (32 if len(encoder.names) == 1 else 96,)
+        elif hidden is None:
+            # Where every column is monotone, a net would have nothing to read.
+            hidden = () if monotone and not monotone.modulated else _default_hidden(batch.n_rows)
+        outputs = head.n_outputs + (monotone.n_modulations if monotone else 0)
         ours = self.prior is None and self.stochastic is None and self.frozen is None
         inputs = Inputs(encoder, Ranks.learn(encoder, batch) if ours and hidden else None)
         return {
-            "widths": (len(inputs.sources), *hidden, head.n_outputs),
+            "widths": (len(inputs.sources), *hidden, outputs),
+            "monotone": monotone,
             "ranks": inputs.ranks,
             "mlp_prior": default_prior(inputs, len(hidden) + 1, batch.n_rows, scaled=ours),
         }
@@ -206,6 +239,8 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         Whether draws keep to padding rows and norms. False only in files whose draws did not.
     ranks, mlp_prior
         The default MLP's added inputs, and its prior where the user gave none.
+    monotone, gp_prior
+        What ``monotone=`` and a `FromGP` prior come to on these data.
     """
 
     widths: tuple[int, ...]
@@ -214,6 +249,8 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
     constrained: bool = False
     ranks: Ranks | None = None
     mlp_prior: FixedPrior = field(default_factory=FixedPrior)
+    monotone: Monotone | None = field(default=None, kw_only=True)
+    gp_prior: Prior | None = field(default=None, kw_only=True)
 
     def pyro_model(self, batch: Batch, observe: bool) -> Tensor:
         """The Pyro program. It returns the outputs f, ``(row, output)``.
@@ -225,20 +262,32 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         with SharedSites():
             weights = {name: prior.sample(weight) for name, (weight, prior) in self.priors.items()}
         weights |= {name: self._point_estimate(w) for name, w in self.selection.trained.items()}
-        f = self._run_net(weights, batch, training=observe)
+        f = self._run_net(weights, self.monotone.hidden(batch) if self.monotone else batch, observe)
         if self.groups:
             f = f + group_effects(self.groups, batch.groups, f.shape[-1])
         f = self.head.extend(f)  # Samples the head's own sites, such as a constant noise sd.
+        if self.monotone:
+            f = self.monotone.sample(f, batch)
         if observe:
             with pyro.plate(ROW, batch.n_rows):
-                self.head.observe(f, batch)
+                self.observe(f, batch)
         return f
 
     def program(self, batch: Batch) -> None:
-        self.pyro_model(batch, observe=True)
+        with self.believing():
+            self.pyro_model(batch, observe=True)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.pyro_model(batch, observe=False)
+
+    def observe(self, outputs: Tensor, batch: Batch) -> None:
+        super().observe(self._with_curves(outputs, batch), batch)
+
+    def component(self, outputs: Tensor, batch: Batch) -> Component:
+        return super().component(self._with_curves(outputs, batch), batch)
+
+    def _with_curves(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self.monotone.apply(outputs, batch) if self.monotone else outputs
 
     def _run_net(self, weights: Mapping[str, Tensor], batch: Batch, training: bool) -> Tensor:
         """``net(x; weights)``, with whatever the method or the settings put round its layers."""
@@ -305,12 +354,26 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
             bound = replace(bound, batch=bound.prepared(self.batch))
         elif isinstance(self.batch.x, Tensor):
             mention_copies(self.batch, self.head)
+        if isinstance(self.source.prior, FromGP):
+            bound = replace(bound, gp_prior=bound._matched_to(self.source.prior.kernel))
         if not bound.priors and not bound.selection.trained:
             raise InputError("net has no parameter to fit: all are frozen, or it has none.")
         if self.head.n_leading is not None and bound._output_layer is None:
             raise InputError("faithful=True needs a net that ends in one nn.Linear: try beta=0.5.")
+        bound = bound.with_beliefs()
         _ = bound.sites
         return bound
+
+    def _matched_to(self, kernel: Any) -> Prior:
+        x, names = (
+            self._inputs_of(self.batch.take(slice(None, None, 1 + len(self.index) // 5000))),
+            self.encoder.names,
+        )
+        if not isinstance(x, Tensor) or x.shape[1:] != (len(names),) or not x.is_floating_point():
+            raise UnsupportedError("FromGP needs a net whose input is one (row, column) table.")
+        unit = torch.tensor(self.encoder.scale, dtype=torch.float64).expand(len(names))
+        gram = kernel.gram(names, unit, x.double())
+        return matched_prior(self.network, x, gram, self.selection.stochastic)
 
     def prepared(self, batch: Batch) -> Batch:
         """A graph is kept whole, and a frozen body's features are cached for all the draws."""
@@ -438,7 +501,7 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         weights = self.selection.stochastic
         every = weights | {w.name: w for w in self.selection.activations.values()}
         defaults = {name: self._default_prior if name in weights else Normal() for name in every}
-        chosen = defaults | assign(self.source.prior, every)
+        chosen = defaults | assign(self.gp_prior or self.source.prior, every)
         return {name: (weight, chosen[name]) for name, weight in every.items()}
 
 

@@ -41,10 +41,13 @@ class Network:
 
     def __call__(self, weights: Mapping[str, Tensor], x: Any) -> Tensor:
         """Outputs ``(row, k)``. Parameters that `weights` does not name keep their values."""
+        return _as_matrix(self.call(weights, *_arguments(self.module.forward, x)))
+
+    def call(self, weights: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
+        """Whatever the module returns for these arguments."""
         values = {slot: weights[name] for slot, name in self.slots.items() if name in weights}
         for rule in self._rules:
             values |= rule(values)
-        args, kwargs = _arguments(self.module.forward, x)
         before = [getattr(child, name) for child, name in self._derived]
         try:
             with _plain_attention():
@@ -54,7 +57,7 @@ class Network:
         finally:
             for (child, name), value in zip(self._derived, before, strict=True):
                 vars(child)[name] = value
-        return _as_matrix(outputs)
+        return outputs
 
     def call_layer(self, layer: str, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """The outputs of one linear layer alone."""

@@ -9,17 +9,18 @@ from typing import Any, ClassVar
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyrouq.beliefs import Belief
 from pyrouq.bnn.weights import Weight, matching
-from pyrouq.core.handlers import Message
 from pyrouq.core.settings import require_one_of, require_positive
 from pyrouq.core.storable import Storable
 from pyrouq.errors import InputError
 
 __all__ = [
     "ARD",
+    "Belief",
+    "FromGP",
     "Hierarchical",
     "Horseshoe",
     "Laplace",
@@ -392,6 +393,43 @@ class Horseshoe(_NonCentred, stored_as="bnn.Horseshoe"):
         return free * torch.rsqrt(1 + free**2 * values["slab_precision"])
 
 
+# A prior that is stated on the function.
+
+
+@dataclass(frozen=True, eq=False)
+class FromGP(Storable, stored_as="bnn.FromGP"):
+    """A prior on the weights, fitted so that the net's functions are like draws of a GP.
+
+    The match holds over the range of the inputs, for each of the net's outputs. The fit says how
+    close it came, and warns where the net cannot follow the kernel. The net must end in a linear
+    layer. See Flam-Shepherd et al. (2017) and Tran et al. (2022).
+
+    Parameters
+    ----------
+    kernel
+        One of `uq.kernels`, with lengthscales in the units of x, and its variance on the scale of
+        the standardised target. A hyperparameter that is not fixed is held at its prior's median.
+    x
+        For `uq.random_module` alone: inputs of the net that span their range.
+
+    Examples
+    --------
+    >>> import pyrouq as uq
+    >>> ten_days = uq.kernels.SquaredExponential(lengthscale=10.0, variance=1.0)
+    >>> model = uq.BNN(prior=uq.priors.FromGP(ten_days))
+    """
+
+    kernel: Any
+    x: Any = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.kernel, type) or not hasattr(self.kernel, "gram"):
+            raise InputError(
+                f"FromGP({self.kernel!r}): give one of uq.kernels, such as "
+                "uq.kernels.SquaredExponential(lengthscale=10.0)."
+            )
+
+
 # Priors as users give them: a distribution, a function, or a dict from name pattern to prior.
 
 
@@ -422,6 +460,9 @@ def check_prior(prior: Any, nested: bool = False) -> None:
     if isinstance(prior, Mapping) and not nested:
         for part in prior.values():
             check_prior(part, nested=True)
+    elif isinstance(prior, FromGP):
+        if nested:
+            raise InputError("FromGP is a prior on all the weights together: give it alone.")
     elif isinstance(prior, type):
         raise InputError(f"prior is the class {prior.__name__}: write {prior.__name__}(...).")
     elif not (callable(prior) or isinstance(prior, Prior) or (prior is None and not nested)):
@@ -440,21 +481,6 @@ def assign(prior: Any, weights: Mapping[str, Weight]) -> dict[str, Prior]:
         for name in matching(weights, [pattern], "prior"):
             chosen.setdefault(name, part if isinstance(part, Prior) else Given(part))
     return chosen
-
-
-class SharedSites(Messenger):
-    """A site that is sampled again keeps its first value, so parameters can share a hyperprior."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.values: dict[str, Tensor] = {}
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if msg["name"] in self.values:
-            msg.update(value=self.values[msg["name"]], done=True, stop=True)
-
-    def _pyro_post_sample(self, msg: Message) -> None:
-        self.values[msg["name"]] = msg["value"]
 
 
 def sample_whole(name: str, fn: Any, shape: tuple[int, ...]) -> Tensor:

@@ -70,7 +70,7 @@ class Selection:
     def __init__(self, settings: Any, network: Network, x: Any) -> None:
         self.settings, self.network, self.x = settings, network, x
         self.layers = LayerHooks(network, x, ()).layers
-        self.weights = _weights_of(network.module, self.layers[0].name if self.layers else None)
+        self.weights = weights_of(network.module, self.layers[0].name if self.layers else None)
 
     @cached_property
     def stochastic(self) -> dict[str, Weight]:
@@ -139,7 +139,7 @@ def matching(weights: Mapping[str, Weight], patterns: Iterable[str], argument: s
     return [name for name in weights if name in chosen]
 
 
-def _weights_of(net: nn.Module, first_layer: str | None = None) -> dict[str, Weight]:
+def weights_of(net: nn.Module, first_layer: str | None = None) -> dict[str, Weight]:
     """The net's distinct parameters, by their first names."""
     names: dict[int, list[str]] = {}
     for name, parameter in net.named_parameters(remove_duplicate=False):

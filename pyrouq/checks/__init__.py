@@ -10,6 +10,7 @@ from pyrouq.checks.disentangling import disentanglement
 from pyrouq.checks.groups import by_group
 from pyrouq.checks.permutation import importance
 from pyrouq.checks.priors import prior_sensitivity
+from pyrouq.checks.refits import compare_priors
 from pyrouq.checks.result import Check
 from pyrouq.checks.scores import Scores, score
 from pyrouq.checks.sensitivity import sobol
@@ -22,6 +23,7 @@ __all__ = [
     "baseline",
     "by_group",
     "compare",
+    "compare_priors",
     "coverage",
     "cross_validate",
     "disentanglement",

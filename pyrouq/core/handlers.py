@@ -16,6 +16,9 @@ from pyrouq.errors import InputError
 
 Message = dict[str, Any]
 
+MODULE = "module"
+"""The key, in the ``infer`` of a site of `random_module`, of the name of its net."""
+
 UNIFORMS_OF = "_uniforms of "
 """Before a per-row site's name, the key in a draw for the uniforms that it is to be drawn at."""
 
@@ -173,3 +176,18 @@ def private_store(contents: Store | None = None) -> Iterator[Store]:
         yield inside
     finally:
         vars(store).update(before)
+
+
+class SharedSites(Messenger):
+    """A site that is sampled again keeps its first value, so parameters can share a hyperprior."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[str, Tensor] = {}
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["name"] in self.values:
+            msg.update(value=self.values[msg["name"]], done=True, stop=True)
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        self.values[msg["name"]] = msg["value"]

@@ -274,21 +274,26 @@ def sample_functions(
     draws = draws if seed is None else replace(draws, seed=resolve_seed(seed))
     batch = _encode(fit, x, per_row, draws.seed)
     index = row_index(x, batch.n_rows)
-    if isinstance(fit.bound, HasProcess):
-        joint = fit.bound.jointly(batch)
-        if batch.n_rows > _MOST_JOINT_ROWS:
-            raise InputError(
-                f"x has {batch.n_rows:,} rows, and a GP's joint draw takes time that grows as "
-                f"rows³. Give at most {_MOST_JOINT_ROWS:,}."
-            )
-        cycle = torch.arange(n) % len(draws)
-        draws = replace(draws, values={k: v[cycle] for k, v in draws.values.items()}, chains=1)
-        with draws.running():
-            values = function_value(draws.bound.predictive(draws.outputs, draws.values, joint))
-    else:
-        values = draws.per_row(batch, function_value).flatten(0, 1)
+    values = function_draws(draws, batch, n)
     dims = ("draw", ROW, "class" if fit.bound.target.classes else "output")[: values.ndim]
     return draws.prediction(batch, index).rows.labelled(values, "f", *dims)
+
+
+def function_draws(draws: Draws, batch: Batch, n: int) -> Tensor:
+    """``(draw, row, ...)``: a function for each draw; for a GP, `n` that take the draws in turn."""
+    if not isinstance(draws.bound, HasProcess):
+        return draws.per_row(batch, function_value).flatten(0, 1)
+    if batch.n_rows > _MOST_JOINT_ROWS:
+        raise InputError(
+            f"x has {batch.n_rows:,} rows, and a GP's joint draw takes time that grows as "
+            f"rows³. Give at most {_MOST_JOINT_ROWS:,}."
+        )
+    cycle = torch.arange(n) % len(draws)
+    values = {name: value[cycle] for name, value in draws.values.items()}
+    with draws.running():
+        return function_value(
+            draws.bound.predictive(draws.outputs, values, draws.bound.jointly(batch))
+        )
 
 
 def _check(fit: FitState, n: Any, criterion: Any, maximize: Any, best: Any) -> None:

@@ -17,6 +17,7 @@ from pyrouq.core.progress import Progress
 from pyrouq.data.schema import Schema
 from pyrouq.errors import DiagnosisWarning, InputError, listening, notice, warn
 from pyrouq.fitting import resuming, streaming
+from pyrouq.fitting.conflict import conflicts
 from pyrouq.fitting.fidelity import judged
 from pyrouq.fitting.gradients import check_gradients
 from pyrouq.fitting.inputs import Inputs
@@ -40,6 +41,7 @@ from pyrouq.inference.registry import resolve
 from pyrouq.program import bind_function
 from pyrouq.protocols import BoundModel, Model, Posterior
 from pyrouq.protocols.abilities import UserProgram
+from pyrouq.supervised import Supervised
 
 
 def fit(
@@ -154,14 +156,18 @@ def fit(
     result = fit_bound(
         bound, method, seed=seed, progress=progress, compile=compile, checkpoint=saved, **options
     )
+    if isinstance(bound, Supervised) and bound.beliefs is not None:
+        without = fit_bound(replace(bound, beliefs=None), method, seed=seed, compile=compile)
+        problems = result.draws.problems + conflicts(bound.beliefs, without.evaluator)
+        result = replace(result, draws=replace(result.draws, problems=problems))
     if bound.stream:
         result = streaming.finished(result, bound.stream)
     elif source:
         result.info["loaded_rows"] = bound.batch.n_rows
     result.info["notices"][:0] = notices
     result.info["seconds"] = time.perf_counter() - started
-    if problems := result.diagnose().problems:
-        warn(" ".join(problems), DiagnosisWarning)
+    if doubts := result.diagnose().problems:
+        warn(" ".join(doubts), DiagnosisWarning)
     return result
 
 

@@ -11,7 +11,7 @@ from pyrouq.bnn.checks import rows_are_coupled
 from pyrouq.core.settings import require_counts, require_one_of, require_positive
 from pyrouq.errors import DiagnosisWarning, InputError, UnsupportedError, warn
 from pyrouq.gp.bound import BoundGP
-from pyrouq.gp.hyperparameters import Space
+from pyrouq.gp.hyperparameters import Space, column_sds
 from pyrouq.gp.inducing import Grid, InducingPoints
 from pyrouq.gp.kernels import Radial
 from pyrouq.gp.layer import Layer
@@ -22,7 +22,6 @@ from pyrouq.gp.models import (
     check_common,
     check_inducing,
     checked_kernel,
-    column_sds,
     common_fields,
     probe,
 )
@@ -62,7 +61,7 @@ class DeepKernel(Model, stored_as="gp.DeepKernel"):
     stochastic
         Each trainable tensor has a normal prior about its given values, whose sd is inferred. With
         False they are point sites, which is safe from about ten rows for each weight.
-    head, standardize
+    head, standardize, beliefs
         As for `GP`.
 
     Examples
@@ -84,6 +83,7 @@ class DeepKernel(Model, stored_as="gp.DeepKernel"):
     spectral_norm: float | None = None
     stochastic: bool = True
     standardize: bool = True
+    beliefs: Any = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.net, nn.Module):

@@ -15,6 +15,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from pyrouq.beliefs import SITE as BELIEFS
 from pyrouq.data.batch import Batch
 from pyrouq.data.groups import Groups
 from pyrouq.gp import means
@@ -46,6 +47,26 @@ class _PriorDraw(NamedTuple):
         x = self.features(batch)
         offset, noise = self.noise(batch)
         return x, self.mean(x) + offset, noise + self.covariance.nugget(x)[:, None]
+
+    def given(self, rows: Batch, values: Tensor, sd: Tensor) -> tuple["_PriorDraw", Tensor]:
+        """The GP given that f(rows) + Normal(0, sd) came to `values`, and their log density."""
+        (z, mean, _), kernel = self.at(rows), self.covariance
+        root = torch.linalg.cholesky(kernel.between(z, z) + sd.square().diag_embed())
+        errors = torch.linalg.solve_triangular(root, values[:, None] - mean, upper=False)
+
+        def explained(x: Tensor) -> Tensor:
+            return torch.linalg.solve_triangular(root, kernel.between(z, x), upper=False).T
+
+        covariance = Covariance(
+            lambda a, b: kernel.between(a, b) - explained(a) @ explained(b).T,
+            lambda x: kernel.diagonal(x) - explained(x).square().sum(-1),
+            kernel.nugget,
+        )
+        terms = -0.5 * (errors[:, 0] ** 2 + math.log(2 * math.pi)) - root.diagonal().log()
+        after = self._replace(
+            covariance=covariance, mean=lambda x: self.mean(x) + explained(x) @ errors
+        )
+        return after, terms.sum()
 
 
 class _Evidence:
@@ -98,7 +119,18 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
     def sample_kernels(self) -> list[Callable[[], Covariance]]:
         return [self.source.kernel.bind("kernel", self.space)]
 
-    def _sample_prior(self) -> _PriorDraw:
+    def _sample_prior(self, weighed: bool = False) -> _PriorDraw:
+        """Given any beliefs. With `weighed`, their density under θ joins θ's prior."""
+        prior = self._sample_hyperparameters()
+        if self.beliefs is None:
+            return prior
+        believed, sd = self.beliefs.standardised(self.target)
+        prior, log_density = prior.given(self.beliefs.rows, believed, sd)
+        if weighed:
+            pyro.factor(BELIEFS, log_density, has_rsample=True)
+        return prior
+
+    def _sample_hyperparameters(self) -> _PriorDraw:
         with poutine.mask(mask=self.objective == "posterior"):
             noise = Conjugate(self.head).sample_noise()
             net, covariance = self.sample_features(), self.sample_kernels[0]()
@@ -114,7 +146,7 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
 
     def program(self, batch: Batch) -> None:
         """θ ~ its priors, and y ~ Normal(m(x), k(x, x) + σ² I)."""
-        evidence = _Evidence(self._sample_prior(), batch)
+        evidence = _Evidence(self._sample_prior(weighed=True), batch)
         if self.objective == "loo":
             left_out = self.component(evidence.leave_one_out(), batch).distribution()
             pyro.factor("y", (evidence.weights[:, 0] * left_out.log_prob(batch.y)).sum())

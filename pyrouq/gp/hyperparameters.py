@@ -111,6 +111,12 @@ class Hyperparameter:
         return pyro.sample(self.name, self.value)
 
 
+def column_sds(x: Tensor) -> Tensor:
+    """Each column's sd, or 1 where it is constant."""
+    sd = x.std(0, correction=0)
+    return sd.where(sd > 1e-12 * x.abs().amax(0), 1.0)
+
+
 def _in_double(part: Any) -> Any:
     """A copy of a prior with float64 parameters, since its site takes their precision."""
     if isinstance(part, Tensor):

@@ -27,12 +27,22 @@ from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from pyro import poutine
 from torch import Tensor
 
+from pyrouq.core import handlers
+from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import require_each
 from pyrouq.core.storable import Storable
-from pyrouq.errors import InputError
-from pyrouq.gp.hyperparameters import Hyperparameter, Setting, Space, check_settings, log_normal
+from pyrouq.errors import InputError, notice
+from pyrouq.gp.hyperparameters import (
+    Hyperparameter,
+    Setting,
+    Space,
+    check_settings,
+    column_sds,
+    log_normal,
+)
 
 __all__ = [
     "Constant",
@@ -157,6 +167,23 @@ class Kernel(ABC, Storable):
 
         return sample
 
+    def gram(self, names: tuple[str, ...], unit: Tensor, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """From rows like `x` to their covariance, with each hyperparameter at its prior's median.
+
+        `unit` holds the user's units in one unit of each of the inputs `names`.
+        """
+
+        def median(site: handlers.Message) -> Tensor:
+            value = site["fn"].sample((2001,)).median(0).values
+            held = ", ".join(f"{v:.3g}" for v in value.flatten())
+            notice(f"{site['name']} is not fixed, so it is held at its prior's median, {held}.")
+            return value
+
+        space = Space(names, unit, unit * column_sds(x), fixed_variance=True)
+        with poutine.block(), isolated(0, torch.float64), handlers.Choose(median):
+            covariance = self.bind("kernel", space)()
+        return lambda rows: covariance.between(rows, rows) + covariance.nugget(rows).diag()
+
     def __add__(self, other: "Kernel") -> "Sum":
         return Sum.of(self, other)
 
@@ -191,6 +218,7 @@ class Combination(ABC, Storable):
         parts = [part.bind(f"{name}.{i}", space) for i, part in enumerate(self.parts)]
         return lambda: reduce(self.join, [sample() for sample in parts])
 
+    gram = Kernel.gram
     __add__ = __radd__ = Kernel.__add__
     __mul__ = __rmul__ = Kernel.__mul__
 

@@ -16,6 +16,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from pyrouq import heads
+from pyrouq.beliefs import mean_of
 from pyrouq.core import handlers
 from pyrouq.core.torch_internals import map_tensors
 from pyrouq.data.batch import Batch
@@ -74,6 +75,10 @@ class Conjugate:
         error = (batch.y.reshape(batch.n_rows, -1) - mean).square() + sd.square()
         return -0.5 * (math.log(2 * math.pi) + log_noise + error / _exp(log_noise)).sum(-1)
 
+    def mean_of_y(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """``(row,)``: the mean and the variance, over f, of one target's mean."""
+        return outputs[:, 0], outputs[:, 1].square()
+
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         columns = Columns(self.head.target)
         mean, sd, log_noise = columns.split(outputs)
@@ -111,6 +116,14 @@ class Quadrature:
         sites = [site for site in seen.trace.nodes.values() if handlers.is_observed(site)]
         terms = torch.stack([handlers.site_log_prob(site) for site in sites]).sum(0)
         return (self.weights @ terms.reshape(len(nodes), -1)).reshape(raw.shape[:-1])
+
+    def mean_of_y(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """``(row,)``: the mean and the variance, over f, of one target's mean."""
+        raw, sd = self._split(outputs)
+        points = Integrated.moved(raw, sd * self.nodes[:, None])
+        means = mean_of(self.head.component(points, batch).distribution())
+        mean = self.weights @ means
+        return mean, self.weights @ (means - mean).square()
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         return Integrated(lambda raw: self.head.component(raw, batch), *self._split(outputs))

@@ -15,6 +15,7 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyrouq import heads
+from pyrouq.beliefs import checked_beliefs
 from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import require_counts, require_one_of
 from pyrouq.data.copies import with_copies_counted_once
@@ -23,7 +24,7 @@ from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.gp import kernels, means
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.exact import ExactGP
-from pyrouq.gp.hyperparameters import Space
+from pyrouq.gp.hyperparameters import Space, column_sds
 from pyrouq.gp.inducing import InducingPoints
 from pyrouq.gp.kernels import AnyKernel
 from pyrouq.gp.layer import Layer
@@ -74,6 +75,8 @@ class GP(Model, stored_as="gp.GP"):
         leave out the priors, and are maximised with ``method="map"``.
     standardize
         Whether inputs and targets are standardised. Lengths are in the units of x either way.
+    beliefs
+        A list of `uq.priors.Belief`: what the mean is at some rows.
 
     Examples
     --------
@@ -90,6 +93,7 @@ class GP(Model, stored_as="gp.GP"):
     inducing: Any = None
     objective: str = "posterior"
     standardize: bool = True
+    beliefs: Any = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kernel", checked_kernel(self.kernel))
@@ -133,7 +137,7 @@ class StackedGP(Model, stored_as="gp.StackedGP"):
         until a layer changes their number: from there on they are of order 1.
     mean
         A function of the inputs that is added to the last layer. See `GP`.
-    head, standardize
+    head, standardize, beliefs
         As for `GP`.
 
     Examples
@@ -152,6 +156,7 @@ class StackedGP(Model, stored_as="gp.StackedGP"):
     mean: Any = None
     head: Head | None = None
     standardize: bool = True
+    beliefs: Any = ()
 
     def __post_init__(self) -> None:
         require_counts(self, "layers")
@@ -221,8 +226,9 @@ def _skip(h: Tensor, width: int) -> Tensor:
 
 
 def check_common(model: Any) -> None:
-    """Check `mean`, `head` and `standardize`."""
+    """Check `mean`, `head`, `standardize` and `beliefs`."""
     check_head(model.head)
+    object.__setattr__(model, "beliefs", checked_beliefs(model.beliefs))
     require_one_of(model, "standardize", (True, False))
     if model.mean is not None and not isinstance(model.mean, means.Mean | nn.Module):
         raise InputError(
@@ -282,17 +288,22 @@ def _input_space(fields: dict[str, Any]) -> Space:
     return Space(encoder.names, unit, unit * column_sds(x))
 
 
-def column_sds(x: Tensor) -> Tensor:
-    """Each column's sd, or 1 where it is constant."""
-    sd = x.std(0, correction=0)
-    return sd.where(sd > 1e-12 * x.abs().amax(0), 1.0)
-
-
 def _inducing_points(fields: dict[str, Any], inducing: Any) -> InducingPoints:
-    """From a count, or from rows in the user's form, which stay where they are."""
+    """From a count, or from rows in the user's form, which stay where they are.
+
+    A belief gets a point of its own, or the function could not be pinned down there.
+    """
+    encoder = fields["encoder"]
     if np.ndim(inducing) == 0:
-        return InducingPoints.among(fields["batch"].x, int(inducing))
-    return InducingPoints(fields["encoder"](inducing, torch.float64, "inducing"), learnt=False)
+        points = InducingPoints.among(fields["batch"].x, int(inducing))
+    else:
+        points = InducingPoints(encoder(inducing, torch.float64, "inducing"), learnt=False)
+    locations = points.locations
+    for belief in fields["source"].beliefs:
+        for row in encoder(belief.x, torch.float64, "A belief's x").split(1):
+            if not (locations == row).all(1).any():
+                locations = torch.cat([locations, row])
+    return replace(points, locations=locations)
 
 
 def bind_exact(fields: dict[str, Any], space: Space, objective: str = "posterior") -> ExactGP:
@@ -321,7 +332,9 @@ def _checked(bound: Any) -> Any:
     if "mean" in bound.modules:
         _check_mean_module(bound)
     # These two first, as Pyro would add a table of shapes to an error raised inside its trace.
-    _ = bound.sample_kernels, bound.sample_mean, bound.sites
+    _ = bound.sample_kernels, bound.sample_mean
+    bound = bound.with_beliefs()
+    _ = bound.sites
     return bound
 
 

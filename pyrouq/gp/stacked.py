@@ -52,14 +52,18 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
 
         f = g(h) + trend(x),  and the row adds E log p(y | f) to the log density.
         """
-        x, trend, (*hidden, last) = self._sample(batch)
-        h = x[None]
-        for layer, noise in zip(hidden, self._residuals(batch), strict=True):
-            h = layer.draw(h, noise)
-        mean, var, nugget = last.marginals(h)
-        f = self.likelihood.outputs(mean + trend, var, nugget, batch)
-        with pyro.plate(ROW, batch.n_rows):
-            pyro.factor("y", self.likelihood.expected_log_prob(f, batch).mean(0))
+        with self.believing():
+            x, trend, (*hidden, last) = self._sample(batch)
+            h = x[None]
+            for layer, noise in zip(hidden, self._residuals(batch), strict=True):
+                h = layer.draw(h, noise)
+            mean, var, nugget = last.marginals(h)
+            f = self.likelihood.outputs(mean + trend, var, nugget, batch)
+            with pyro.plate(ROW, batch.n_rows):
+                pyro.factor("y", self.likelihood.expected_log_prob(f, batch).mean(0))
+
+    def mean_at(self, rows: Batch) -> tuple[Tensor, Tensor | float]:
+        return self.likelihood.mean_of_y(self.forward(self.for_training(rows)), rows)
 
     def _sample(self, batch: Batch) -> tuple[Tensor, Tensor, list[LayerDraw]]:
         """Sample any net, each layer's θ and v, and the trend: a mean plus group effects."""

@@ -18,6 +18,7 @@ from pyrouq.plots.checks import (
     sbc,
     sobol,
 )
+from pyrouq.plots.curves import functions
 from pyrouq.plots.fits import losses, prior_posterior
 from pyrouq.plots.predictive import bands, split, uncertainty_map
 
@@ -30,6 +31,7 @@ __all__ = [
     "disentanglement",
     "effect",
     "error_detection",
+    "functions",
     "importance",
     "loo_pit",
     "losses",

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from pyrouq.core.handlers import MODULE
 from pyrouq.data.batch import Batch
 from pyrouq.data.groups import Groups
 from pyrouq.protocols.component import Component
@@ -86,6 +87,13 @@ def free_scales(model: BoundModel) -> BoundModel:
 
 def hold_scales(model: BoundModel, draws: Mapping[str, Tensor] | None = None) -> BoundModel:
     return model.with_held_scales(draws) if isinstance(model, HasScales) else model
+
+
+def beside_modules(model: BoundModel) -> list[str]:
+    """In a program that calls `random_module`, the latent sites that are none of those nets'."""
+    nodes = model.example_trace.nodes
+    own = [name for name in model.sites if MODULE not in nodes[name]["infer"]]
+    return own if len(own) < len(model.sites) else []
 
 
 class HasGuide(ABC):
