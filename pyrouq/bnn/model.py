@@ -293,7 +293,7 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         """``net(x; weights)``, with whatever the method or the settings put round its layers."""
         layers, dropouts = layer_wrapper.get(), dropout_wrapper.get()
         # A method that wraps the layers needs to see the first one's inputs in full.
-        looks_up = bool(self.encoder.coded) and not (layers or dropouts)
+        looks_up = bool(self.widths) and not (self._inputs.plain or layers or dropouts)
         if looks_up:
             layers = self._looking_up
         if training and self.head.n_leading is not None:
