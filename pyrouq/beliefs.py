@@ -16,8 +16,7 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.frames import numeric_array
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError, UnsupportedError
-
-SITE = "beliefs"
+from pyrouq.protocols.model import BELIEFS
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +95,7 @@ class BoundBeliefs(Storable, stored_as="priors.BoundBeliefs"):
         believed, sd = self.standardised(target)
         squares = ((mean - believed).square() + var) / sd**2
         terms = -0.5 * (squares + math.log(2 * math.pi)) - sd.log()
-        pyro.factor(SITE, terms.sum(), has_rsample=True)
+        pyro.factor(BELIEFS, terms.sum(), has_rsample=True)
 
 
 def mean_of(fn: Any) -> Tensor:

@@ -76,6 +76,11 @@ def pendulum(fit, result):
     assert result.loc["g", 0.95] - result.loc["g", 0.05] < 0.5
 
 
+def discrepancy(fit, result):
+    assert holds(fit, "stiffness", 4) and holds(fit, "noise_sd", 0.2)
+    assert result.loc["stiffness", 0.95] - result.loc["stiffness", 0.05] < 0.5
+
+
 def classifier(fit, result):
     assert result["prob_0"].iloc[0] > 0.9
     assert result["aleatoric_entropy"].argmax() == 1
@@ -85,7 +90,7 @@ SCRIPTS = {
     check.__name__: check
     for check in (
         *(bnn, heteroscedastic, evidential, stacked_gp, horseshoe),
-        *(hierarchical, censored, pendulum, classifier),
+        *(hierarchical, censored, pendulum, discrepancy, classifier),
     )
 }
 

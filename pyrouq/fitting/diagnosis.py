@@ -2,6 +2,7 @@
 
 import html
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +12,7 @@ from pyrouq.errors import UnsupportedError
 from pyrouq.fitting.arviz_compat import arviz
 from pyrouq.fitting.export import function_value
 from pyrouq.fitting.state import FitState
+from pyrouq.protocols.abilities import beside_modules
 from pyrouq.protocols.kind import ModelKind
 
 # The limits for sites are those of Vehtari et al. (2021).
@@ -110,13 +112,12 @@ def _judge_mixing(fit: FitState, result: Diagnosis) -> None:
         return
     if chains == 1:
         result.problems.append("One chain cannot show that it has converged. Run four.")
-    if fit.bound.kind.judged_by == "predictions" and fit.bound.observed is not None:
-        try:
-            return _judge_function(fit, result)
-        except UnsupportedError:
-            pass
     # Sites that were summed out are drawn exactly, given the others.
-    sampled = fit.form.sites if "handled" in fit.info else fit.bound.sites
+    sampled = list(fit.form.sites if "handled" in fit.info else fit.bound.sites)
+    if fit.bound.kind.judged_by == "predictions" and fit.bound.observed is not None:
+        with suppress(UnsupportedError):
+            _judge_function(fit, result)
+            sampled = [name for name in beside_modules(fit.bound) if name in sampled]
     sites = {name: fit.draws.samples[name].reshape(chains, draws, -1).numpy() for name in sampled}
     if not sites:
         return
@@ -167,7 +168,7 @@ def _judge_function(fit: FitState, result: Diagnosis) -> None:
         "median ESS of predictions": int(np.median(bulk)),
     }
     result.notes.append(
-        "This model's sites have many equal modes, so it is judged by its predictions."
+        "A net's weights have many equal modes, so it is judged by its predictions."
     )
     if error > _NET_ERROR:
         result.problems.append(

@@ -15,7 +15,6 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyrouq.beliefs import SITE as BELIEFS
 from pyrouq.data.batch import Batch
 from pyrouq.data.groups import Groups
 from pyrouq.gp import means
@@ -27,6 +26,7 @@ from pyrouq.gp.likelihood import Conjugate, Noise
 from pyrouq.protocols import Component, Draw, Outputs
 from pyrouq.protocols.abilities import Conditioned
 from pyrouq.protocols.kind import STATISTICAL, ModelKind
+from pyrouq.protocols.model import BELIEFS
 
 _JITTER = 1e-11
 _LEAST_WEIGHT = 1e-8
