@@ -11,14 +11,12 @@ from pyrouq.bnn.network import Network
 from pyrouq.core.isolation import isolated
 from pyrouq.core.torch_internals import tensors_in
 from pyrouq.data.batch import Batch
-from pyrouq.data.rows import first_copies
-from pyrouq.errors import InputError, notice
+from pyrouq.errors import InputError
 from pyrouq.heads import Head
 from pyrouq.protocols.layers import Layer
 
 TRIAL_ROWS = 8
 _ROWS_AT_ONCE = 256
-_MOST_ROWS_MEMORISED = 50_000  # Among more rows, the default net cannot single out a few.
 
 
 def run(
@@ -108,15 +106,3 @@ def with_features(batch: Batch, network: Network, hooks: LayerHooks, name: str) 
         with hooks.intercepting(keep, None):
             run(network, rows.x)
     return batch.with_extras(features=torch.cat(features))
-
-
-def mention_copies(batch: Batch, head: Head) -> None:
-    """Duplicate rows, unless they come by chance, tell the net that there is no noise."""
-    if batch.y is None or batch.n_rows > _MOST_ROWS_MEMORISED:
-        return
-    if (first := first_copies(batch, head.target)) is not None:
-        copies = len(first) - len(first.unique())
-        notice(
-            f"{copies:,} rows are exact copies of others, and count as new evidence, so the noise "
-            "will be too low at their inputs. Drop them unless they were measured separately."
-        )

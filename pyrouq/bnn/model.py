@@ -22,7 +22,6 @@ from pyrouq.beliefs import checked_beliefs
 from pyrouq.bnn.checks import (
     TRIAL_ROWS,
     check_outputs,
-    mention_copies,
     output_layer,
     rows_are_coupled,
     run,
@@ -40,6 +39,7 @@ from pyrouq.core.handlers import SharedSites
 from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import require_each, require_one_of
 from pyrouq.data.batch import Batch
+from pyrouq.data.copies import with_copies_counted_once
 from pyrouq.data.encoder import MOST_INDICATORS, Encoder
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError, UnsupportedError
@@ -352,8 +352,8 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
                 bound.network, bound._inputs_of(bound._trial), bound._trial.n_rows, self.head
             )
             bound = replace(bound, batch=bound.prepared(self.batch))
-        elif isinstance(self.batch.x, Tensor):
-            mention_copies(self.batch, self.head)
+        if bound.kind.overfits and not (bound.coupled or bound.pretrained):
+            bound = replace(bound, batch=with_copies_counted_once(bound.batch, bound.target))
         if isinstance(self.source.prior, FromGP):
             bound = replace(bound, gp_prior=bound._matched_to(self.source.prior.kernel))
         if not bound.priors and not bound.selection.trained:

@@ -15,6 +15,7 @@ from pyrouq.plots.checks import (
     qq,
     reliability,
     risk_coverage,
+    sampler_agreement,
     sbc,
     sobol,
 )
@@ -43,6 +44,7 @@ __all__ = [
     "qq",
     "reliability",
     "risk_coverage",
+    "sampler_agreement",
     "sbc",
     "sobol",
     "split",

@@ -173,6 +173,19 @@ def baseline(
     )
 
 
+def sampler_agreement(check: Check, *, ax: Axes | None = None) -> Axes:
+    """A fit's epistemic sds against the sampler's. Below the band, the fit is too sure."""
+    sds, ax = _given(check, "sampler_agreement").details["sds"], axes(ax)
+    sds = sds[sds.sampler > 0].assign(fit=lambda table: table.fit.clip(table.sampler / 1000))
+    ends = np.array([sds.sampler.min() / 1.3, sds.sampler.max() * 1.3])
+    ax.fill_between(ends, ends / 2, ends * 2, color=BAND, label="within a factor of 2")
+    ax.plot(ends, ends, ":", color=GREY, lw=1)
+    for place, rows in sds.groupby("place", sort=False):
+        ax.plot(rows.sampler, rows.fit, ls="", alpha=0.7, **series(ax, place, "")[0])
+    ax.set(xscale="log", yscale="log")
+    return finish(ax, "Agreement with the sampler", "sampler's epistemic sd", "fit's epistemic sd")
+
+
 def sbc(check: Check, *, most: int = 4, ax: Axes | None = None) -> Axes:
     """The rank distributions of `uq.checks.sbc`, for the `most` least uniform quantities.
 

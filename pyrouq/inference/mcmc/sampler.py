@@ -1,7 +1,7 @@
 """What all samplers share: initial values, point sites, stuck chains and the result."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.compiler import Density, compile_gradient
+from pyrouq.core.vectorize import map_draws
 from pyrouq.errors import FitError, UnsupportedError, notice, warn
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.optimize import minimise, net_starts
@@ -17,6 +18,7 @@ from pyrouq.protocols.abilities import free_scales
 from pyrouq.protocols.kind import ModelKind
 
 _EM_PARTICLES = 32
+_JUDGED_DRAWS, _JUDGED_ROWS = 12, 500
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Sampler(Method):
             raise FitError(
                 f"{type(self).__name__} gave draws that are not finite. Is the posterior proper?"
             )
+        samples, dropped = _without_collapsed(conditional, samples)
+        problems += dropped
         info = {"gradient_evaluations": evaluations + samples.evaluations, **samples.info}
         return Posterior(
             "chains",
@@ -146,6 +150,61 @@ def stuck_chains(log_prob: Tensor, step_size: Tensor, rejected: Tensor) -> Tenso
         spread = torch.hypot(between, log_prob[~stuck].std(1).median())
         stuck |= (level < typical - 8 * spread) | (step < step[~stuck].median() / 30)
     return stuck
+
+
+def collapsed_chains(log_prior: Tensor, log_likelihood: Tensor) -> Tensor:
+    """``(chain,)`` of bool, from ``(chain, time)``.
+
+    A chain in the neck of a funnel has shrunk a learnt scale, and the weights with it. Against the
+    chain that fits best, its prior density is far higher and its likelihood far lower, for a fifth
+    of the time or more.
+    """
+    best = log_likelihood.mean(1).argmax()
+    sinks = log_prior - log_prior[best].mean() > 4 * log_prior[best].std()
+    misses = log_likelihood[best].mean() - log_likelihood > 6 * log_likelihood[best].std()
+    return (sinks & misses).double().mean(1) > 0.2
+
+
+def _without_collapsed(density: Density, samples: Samples) -> tuple[Samples, tuple[str, ...]]:
+    """For a net whose prior has a centred scale: that is, a width that moves with other sites."""
+    model, (chains, draws) = density.model, samples.z.shape[:2]
+    if model.kind.droppable_chains is None or chains < 2 or draws < _JUDGED_DRAWS:
+        return samples, ()
+    with torch.no_grad():
+        if not _is_centred(density, samples.z[0, 0], samples.z[1, 0]):
+            return samples, ()
+        every = -(-model.batch.n_rows // _JUDGED_ROWS)
+        rows = model.batch.take(slice(None, None, every)) if model.independent_rows else None
+        z = samples.z[:, torch.linspace(0, draws - 1, _JUDGED_DRAWS).long()].flatten(0, 1)
+        prior, _, likelihood = map_draws(lambda one: density.terms(one, rows), z)
+    collapsed = collapsed_chains(prior.view(chains, -1), likelihood.view(chains, -1))
+    if not (count := int(collapsed.sum())):
+        return samples, ()
+    message = (
+        f"The sampler dropped {count} of {chains} chains, in which a learnt prior scale collapsed "
+        "and the net lost the data. A non-centred prior, such as uq.priors.Hierarchical(), "
+        "avoids that."
+    )
+    kept = replace(
+        samples,
+        z=samples.z[~collapsed],
+        stats={name: values[(~collapsed).numpy()] for name, values in samples.stats.items()},
+        info=samples.info | {"dropped_chains": samples.info.get("dropped_chains", 0) + count},
+    )
+    if count > model.kind.droppable_chains * chains:
+        return kept, (message,)
+    notice(message)
+    return kept, ()
+
+
+def _is_centred(density: Density, first: Tensor, second: Tensor) -> bool:
+    model = density.model
+    draws = density.draw(first), density.draw(second)
+    one, other = (model.trace(model.pinned(d), d, model.example).nodes for d in draws)
+    return any(
+        not torch.equal(*(at[name]["fn"].log_prob(one[name]["value"]) for at in (one, other)))
+        for name in model.sites
+    )
 
 
 def report_stuck(
