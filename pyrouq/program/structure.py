@@ -248,7 +248,7 @@ class _Reader:
         resized = (
             shape_of(sites[k]) != shape_of(self.whole[k]) for k in self.observed if k in sites
         )
-        return sites if any(resized) or sites.keys() != self.whole.keys() else None
+        return sites if aligned or any(resized) or sites.keys() != self.whole.keys() else None
 
     # Latent sites.
 
