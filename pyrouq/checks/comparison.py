@@ -9,15 +9,20 @@ import torch
 from scipy import stats
 
 from pyrouq.checks.calibration import output_column
+from pyrouq.checks.cross_validation import cross_validate, split_key
 from pyrouq.checks.result import ALPHA, Check
 from pyrouq.checks.scores import row_terms, standard_error, summarise
 from pyrouq.core.settings import check_probability
+from pyrouq.data.frames import as_frame, has_names, match_columns
 from pyrouq.data.pairing import same_targets
+from pyrouq.data.rows import PER_ROW, row_index, take_rows
 from pyrouq.errors import InputError, UnsupportedError, notice, warn
 from pyrouq.fitting import Fit
 from pyrouq.fitting.loo import check_fit, leave_one_out
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.prediction import check_prediction
+from pyrouq.protocols.abilities import group_levels
+from pyrouq.supervised import Supervised
 
 _RANKED_BY = ("nll", "crps", "interval_score", "rmse", "brier")
 _SHOWN = (*_RANKED_BY, "coverage", "width", "accuracy", "ece")
@@ -31,6 +36,9 @@ def compare(
     *,
     by: str | None = None,
     level: float = 0.9,
+    folds: int | None = None,
+    fold_by: Any = None,
+    time: Any = None,
     **per_row: Any,
 ) -> pd.DataFrame:
     """One table of scores, best first, with each fit's paired difference from the best.
@@ -48,8 +56,11 @@ def compare(
         row effects integrated out, and ``weights=`` counted as repeats.
     by
         The loss to rank by: ``nll``, or else the first that every fit has.
+    folds, fold_by, time
+        With `folds`, `x` and `y` are the training rows, and each fit's model and method are fitted
+        again on the same folds. The other two are `by` and `time` of `uq.checks.cross_validate`.
     **per_row
-        For ``fit.predict``, such as ``offset``.
+        For ``fit.predict``, such as ``offset``; with `folds`, for `uq.fit`.
 
     Examples
     --------
@@ -62,6 +73,10 @@ def compare(
         raise InputError("fits must be a dict by name, as in {'nuts': fit, 'svi': other}.")
     if y is None and x is not None:
         raise InputError("Give y along with x, or neither to compare by LOO.")
+    if folds is not None:
+        fits, y = _cross_validated(fits, x, y, folds=folds, by=fold_by, time=time, **per_row)
+    elif fold_by is not None or time is not None:
+        raise InputError("fold_by= and time= say how to cut folds: give folds=5 too.")
     extra: dict[Any, dict[str, Any]] = {}
     counts = None
     if y is None:
@@ -97,6 +112,42 @@ def _summary(name: str, terms: np.ndarray, counts: np.ndarray | None) -> tuple[f
     mean, n = float(np.average(terms, weights=counts)), counts.sum()
     n = n if n > 1 else len(counts)
     return mean, float(np.sqrt(np.average((terms - mean) ** 2, weights=counts) / (n - 1)))
+
+
+def _cross_validated(
+    fits: Mapping[Any, Any], x: Any, y: Any, **options: Any
+) -> tuple[dict[Any, Prediction], Any]:
+    """Each fit's predictions from refits, and the targets of the rows that have one."""
+    if x is None or y is None:
+        raise InputError("folds= refits the models, and so needs the training rows, x and y.")
+    preds = {}
+    for name, fit in fits.items():
+        bound = check_fit(fit, f"With folds=, fits[{name!r}]").bound
+        for lacking in (k for k in PER_ROW if getattr(bound.batch, k) is not None):
+            if options.get(lacking) is None:
+                raise InputError(f"fits[{name!r}] was fitted with {lacking}=: give that here too.")
+        own: dict[str, Any] = {"groups": list(group_levels(bound)) or None}
+        if not isinstance(bound, Supervised):
+            own |= {"target": bound.target_site, "kind": bound.kind.name}
+        rows = _columns_read(bound, x)
+        keys = {k: split_key(x, options[k], k) for k in ("by", "time") if options[k] is not None}
+        preds[name] = cross_validate(
+            bound.source, rows, y, method=fit.method, **own | options | keys
+        )
+    index = row_index(x, len(as_frame(y, "y")))
+    if len(predicted := next(iter(preds.values())).index) < len(index):
+        if not index.is_unique:
+            raise InputError("x's row labels repeat, so rows cannot be matched: reset its index.")
+        y = take_rows(y, index.get_indexer(predicted))
+    return preds, y.to_numpy() if isinstance(y, pd.Series) else y
+
+
+def _columns_read(bound: Any, x: Any) -> Any:
+    """Only the columns that this model was fitted to, as models may differ in those."""
+    labels = [field.label for field in bound.schema.fields]
+    if not isinstance(x, pd.DataFrame) or not labels or not has_names(x):
+        return x
+    return x.iloc[:, match_columns(map(str, labels), map(str, x.columns), "x")]
 
 
 def _linear(name: str, terms: np.ndarray) -> np.ndarray:

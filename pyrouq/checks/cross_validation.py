@@ -86,7 +86,7 @@ def cross_validate(
     if by is not None and time is not None:
         raise InputError("Give by= or time=, and not both.")
     per_row = {k: v for k in PER_ROW if (v := options.pop(k, None)) is not None}
-    keys = {k: _column(x, v, k) for k, v in {"by": by, "time": time}.items() if v is not None}
+    keys = {k: split_key(x, v, k) for k, v in {"by": by, "time": time}.items() if v is not None}
     x, y, per_row = training_rows(x, y, **per_row, **keys)
     keys = {name: _filled(per_row.pop(name), name) for name in keys}
     splitting, *seeds = seeds_from(seed, check_count(folds, "folds", 2) + 1)
@@ -150,7 +150,8 @@ def _some(value: Any, rows: np.ndarray, n: int) -> Any:
     return take_rows(value, rows) if np.shape(value)[:1] == (n,) else value
 
 
-def _column(x: Any, key: Any, what: str) -> Any:
+def split_key(x: Any, key: Any, what: str) -> Any:
+    """The values of `by` or `time`, which may name a column of `x`."""
     if not isinstance(key, str):
         if np.ndim(key) != 1:
             raise InputError(f"{what}= takes the name of a column of x, or a value for each row.")

@@ -37,7 +37,8 @@ class Loo(NamedTuple):
             warn(
                 f"LOO is unreliable for {name}: Pareto k is too high in {self.unreliable:,} of "
                 f"{len(self.pareto_k):,} rows, up to {np.nanmax(self.pareto_k):.2f}, so it is "
-                "likely to flatter the fit. Use held-out rows, or uq.checks.cross_validate."
+                "likely to flatter the fit. Use held-out rows, or refit on folds of the training "
+                "rows: uq.compare(fits, x, y, folds=5), or uq.checks.cross_validate(model, x, y)."
             )
 
 

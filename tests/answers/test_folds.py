@@ -64,3 +64,17 @@ def test_in_time_each_period_is_predicted_from_the_earlier_ones(visits, folds):
 def test_bad_splits(visits, options, words):
     with pytest.raises(uq.InputError, match=words):
         uq.checks.cross_validate(MODEL, *visits[:2], **options)
+
+
+def test_compare_refits_each_model_on_its_own_columns(visits):
+    x, y, offset = visits
+    x = x.assign(idle=np.random.default_rng(2).normal(size=60))
+    fits = {c: uq.fit(MODEL, x[[c]], y, offset=offset, seed=0, **QUICK) for c in ("idle", "a")}
+    with pytest.raises(uq.InputError, match="fitted with offset="):
+        uq.compare(fits, x, y, folds=2)
+    table = uq.compare(fits, x, y, folds=2, fold_by="clinic", offset=offset, compile=False)
+    pred = uq.checks.cross_validate(
+        MODEL, x[["a"]], y, folds=2, by=x.clinic, offset=offset, **QUICK
+    )
+    assert list(table.index) == ["a", "idle"]
+    assert table.nll["a"] == pytest.approx(uq.score(pred, y)["nll"])
