@@ -132,7 +132,10 @@ def _rows_with_target(
         if column.dtype.kind == "f":
             numeric_array(column.dropna(), f"{path}: Column {name!r}")
     per_row_values(table[~empty], per_row)
-    return table[~empty], schema
+    # A gap has made floats of 0s and 1s, which are still classes.
+    binary = [name for name in targets if set(targets.loc[~empty, name]) == {0, 1}]
+    floats = [name for name in binary if targets[name].dtype.kind == "f"]
+    return table[~empty].astype(dict.fromkeys(floats, int)), schema
 
 
 def _split(

@@ -27,7 +27,7 @@ from pyrouq.data.frames import (
 )
 from pyrouq.data.limits import MAX_CLASSES
 from pyrouq.data.scaling import moments, wild_cells
-from pyrouq.errors import InputError
+from pyrouq.errors import InputError, notice
 
 Scaling = Literal["affine", "scale", "none"]
 
@@ -154,7 +154,7 @@ def has_gaps(y: Any) -> bool:
 
 
 def without_idle_values(y: Any, weights: np.ndarray | None) -> Any:
-    """`y`, but a row of weight 0 that is unlike those that count has the first of theirs.
+    """`y`, but a row of weight 0 that is wild, or outside the others' support, has one of theirs.
 
     Zero times a log density of −∞ is no number, so such a row could otherwise still end a fit.
     """
@@ -162,10 +162,13 @@ def without_idle_values(y: Any, weights: np.ndarray | None) -> Any:
         return y
     table, counted = _columns(y), weights > 0
     values = _numbers(table)
-    like = (values >= values[counted].min(0)) & (values <= values[counted].max(0))
-    like &= (values % 1 == 0) | (values[counted] % 1 != 0).any(0)
+    like = ~np.apply_along_axis(wild_cells, 0, values, weights) | counted[:, None]
+    for support in (values >= 0, values > 0, values <= 1, values < 1, values % 1 == 0):
+        like &= support | ~support[counted].all(0)
     if like.all():
         return y
+    first = row_at(table.index, int(like.all(1).argmin()))
+    notice(f"y in {first} has a weight of 0 and is unlike the rest, so another value stands in.")
     places = np.where(like.all(1), np.arange(len(table)), counted.argmax())
     return table.iloc[places].set_axis(table.index) if is_table(y) else as_array(y, "y")[places]
 

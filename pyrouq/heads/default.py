@@ -146,7 +146,7 @@ def choose_head(
     # Counts thin out towards their largest value, and class codes do not.
     codes = len(distinct) <= _MOST_CODES and distinct.tolist() == list(range(len(distinct)))
     others = (
-        f" It holds integers: for classes, pass {_argument('Categorical()')}; for ordered ones, "
+        f" It holds integers. For classes, pass {_argument('Categorical()')}; for ordered ones, "
         f"{_argument('Ordinal()')}; for counts, {_argument('Poisson()', 'NegativeBinomial()')}."
     )
     return _announced(choices, others, integers and codes and 3 * counts[-1] > counts.mean())

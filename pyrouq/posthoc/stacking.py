@@ -60,7 +60,7 @@ class Stack(Storable, stored_as="posthoc.Stack"):
         weights, size = inner.chunks.weights.log(), inner.chunks.size
         index = preds[0].index
         pred = Prediction(source, index, inner.target, inner.n_draws, weights, inner.coupled, size)
-        pred.screen = preds[0].screen
+        pred.screen, pred.censoring = preds[0].screen, preds[0].censoring
         return pred
 
     def save(self, path: str | PathLike[str], *, data: bool = True) -> None:
@@ -170,7 +170,7 @@ def _mix(preds: Sequence[Prediction], weights: Sequence[float]) -> Prediction:
     mixed = Prediction(
         source, first.index, first.target, len(shares), shares.log(), coupled, at_once
     )
-    mixed.screen = first.screen
+    mixed.screen, mixed.censoring = first.screen, first.censoring
     if any(pred.joint_sampler for pred, _ in kept):
         mixed.joint_sampler = partial(_each_samples_its_own, [pred for pred, _ in kept])
     return mixed

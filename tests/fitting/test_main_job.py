@@ -127,7 +127,8 @@ def test_defaults_are_sized_by_a_convolutions_work_and_not_by_its_weights():
 
 def test_the_noise_does_not_collapse_onto_a_rounded_target():
     x = np.repeat(np.linspace(0, 3, 20), 5)
-    pred = uq.fit(uq.BNN(), x, np.round(x), method=QUICK, seed=0).predict(x)
+    model = uq.BNN(head=uq.heads.Heteroscedastic())
+    pred = uq.fit(model, x, np.round(x), method=QUICK, seed=0).predict(x)
     assert pred.decompose()["aleatoric_var"].min() >= 0.999 / 12
 
 
