@@ -5,8 +5,8 @@
 A reading above its limit counts by its density. One at its limit says only that the true value is
 no higher, so it counts by that probability. Taking it as exact would flatten the line.
 
-Predictions are of the true value. Scores and reports take every y as exact, so judge the fit on
-rows that are not censored by design, such as those of a better instrument (``--test``).
+Predictions are of the true value. The site declares which rows are censored, with −1 for a truth
+that is below its reading, so scores and checks treat them so too.
 """
 
 import numpy as np
@@ -29,9 +29,9 @@ def model(x, y=None):
         if y is None:
             pyro.sample("y", dist.Normal(mean, noise_sd))
             return
-        # Masks, and not y[censored]: a boolean index cannot be compiled.
         censored = y <= x["limit"]
-        pyro.sample("y", dist.Normal(mean, noise_sd).mask(~censored), obs=y)
+        exact = dist.Normal(mean, noise_sd).mask(~censored)
+        pyro.sample("y", exact, obs=y, infer={"censored": -1 * censored})
         log_below = torch.special.log_ndtr((x["limit"] - mean) / noise_sd)
         pyro.factor("below_limit", torch.where(censored, log_below, 0.0))
 

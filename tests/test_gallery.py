@@ -71,6 +71,26 @@ def censored(fit, result):
     assert result.loc["slope", 0.05] > 1.5
 
 
+def survival(fit, result):
+    assert holds(fit, "shape", 1.4) and holds(fit, "slope", np.array([-0.2, 0.4])) and result.ok
+
+
+def local_level(fit, result):
+    assert holds(fit, "step_sd", 40) and holds(fit, "noise_sd", 120)
+    np.testing.assert_allclose(result["mean"], fit.posterior["level"][..., -1].mean())
+    assert result["sd"].is_monotonic_increasing
+
+
+def measurement_error(fit, result):
+    assert holds(fit, "slope", 2)
+    assert (abs(result["mean"] - [-3.2, 0, 3.2]) < 3 * result["epistemic_var"] ** 0.5).all()
+
+
+def ratings(fit, result):
+    assert holds(fit, "slope", np.array([0.6, 0.3]))
+    assert result.loc["neither", "diff"] > 2 * result.loc["neither", "diff_se"]
+
+
 def pendulum(fit, result):
     assert holds(fit, "g", 9.81) and holds(fit, "noise_sd", 0.03)
     assert result.loc["g", 0.95] - result.loc["g", 0.05] < 0.5
@@ -89,6 +109,7 @@ def classifier(fit, result):
 SCRIPTS = {
     check.__name__: check
     for check in (
+        *(survival, local_level, measurement_error, ratings),
         *(bnn, heteroscedastic, evidential, stacked_gp, horseshoe),
         *(hierarchical, censored, pendulum, discrepancy, classifier),
     )
