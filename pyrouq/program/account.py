@@ -31,6 +31,8 @@ class SiteRole(Storable, stored_as="program.SiteRole"):
         How many fewer entries than rows it has, as 1 for ``obs=y[1:]``. Its last is the last row's.
     joint
         Whether its own distribution ties its rows together.
+    carried
+        Whether other rows read an outcome's value.
     note
         What could not be settled, and how to overrule it.
     """
@@ -42,6 +44,7 @@ class SiteRole(Storable, stored_as="program.SiteRole"):
     axis: int | None = None
     lag: int = 0
     joint: bool = False
+    carried: bool = False
     note: str = ""
 
     @property

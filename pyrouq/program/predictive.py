@@ -224,11 +224,12 @@ class Predictive:
         if self._rolls:
             rest = [name for name in self._absent if name not in functions]
         informed = account.upstream(evidence, self._absent) & {*needed}
-        own = [k for k in rest if account[k].role == ROW_EFFECT or not self._is_linked]
+        own = [k for k in rest if account[k].role != STATE and not account[k].carried]
         alone = own == rest and not self._rolls and can_integrate(self.model, own)
-        integrated = rest if alone else [name for name in rest if name in informed]
+        after = [k for k in own if k in informed or account.upstream([k], own) & informed]
+        integrated = rest if alone else after
         simulated = [name for name in rest if name not in integrated]
-        feeds = account.upstream(functions + simulated, self._absent) & informed
+        feeds = account.upstream(functions + simulated, self._absent) & {*integrated}
         local = informed <= {*own} and not feeds and not (informed and self._rolls)
         local = local and all(account[name].has_row_terms for name in evidence)
         if informed and not (local and can_integrate(self.model, integrated)):
@@ -306,9 +307,10 @@ class Predictive:
 
     def _simulations(self, one_each: bool) -> Iterator[tuple[dict[str, Tensor], int, bool]]:
         """After each layer: the draws, the members that it gave each, and whether it is doubt."""
-        draws, (functions, simulated, _) = self.draws, self._layers
+        draws, (functions, simulated, integrated) = self.draws, self._layers
         for names in filter(None, (functions, simulated)):
-            size = max(_LEAST_MEMBERS, _MEMBERS // count(draws) // 2 * 2)
+            members = _MEMBERS // (4 if integrated else 1)  # Each then has nodes of its own.
+            size = max(_LEAST_MEMBERS, members // count(draws) // 2 * 2)
             if names is functions:
                 size = 1 if count(draws) >= _ENOUGH_DRAWS else min(size, 2 * _ENOUGH_DRAWS)
             size = 1 if one_each else size

@@ -328,18 +328,19 @@ class _Reader:
         return {k: Cells.of(self.whole[k], masked=False).log_prob for k in self.places}
 
     def _moved(self, name: str, axis: int, j: int, nan: bool = False) -> set[int]:
-        """The rows whose terms change with one slice of a latent."""
-        value, site = self.values[name].clone(), self.whole[name]
+        """The rows whose terms change with one slice of a site's value."""
+        site = self.whole[name]
+        value = site["value"].detach().clone()
         own = value.select(axis, j)
         if nan:
             own.fill_(torch.nan)
-        elif site["fn"].support.is_discrete:
-            tries = (site["fn"].sample().select(axis, j) for _ in range(100))
-            own.copy_(next((t for t in tries if not torch.equal(t, own)), own))
+        elif site["fn"].support.is_discrete or name in self.observed:
+            tries = (site["fn"].sample().expand_as(value).select(axis, j) for _ in range(100))
+            own.copy_(next((t for t in tries if (t != own).any()), own))
         else:
             own.copy_(central_value(site, jitter=1.0).select(axis, j))
         try:
-            sites = _sites(self.trace(handlers.pinned(self.values | {name: value}), self.batch))
+            sites = _sites(self.trace(_Setting(self.values | {name: value}), self.batch))
             after = {k: Cells.of(sites[k], masked=False).log_prob for k in self._terms}
         except (LookupError, RuntimeError, ValueError):
             return set()
@@ -424,6 +425,16 @@ class _Reader:
             self.provenance.reads[name] & {*self.per_row, *self.observed, *observed, *given}
         )
 
+    def _is_carried(self, name: str) -> bool:
+        place, reads = self.places[name], self.provenance.reads.values()
+        if not (place and any(name in found for found in reads)):
+            return False
+        j = (self.n - place["lag"]) // 3
+        try:
+            return bool(self._moved(name, place["axis"], j) - {j + place["lag"]})
+        except (NotImplementedError, IndexError):  # It has a density alone, or one value for all.
+            return True
+
     def _observed(self, name: str, latents: dict[str, SiteRole]) -> SiteRole:
         site, place = self.whole[name], self.places[name]
         if name not in self.provenance.reads:
@@ -437,7 +448,8 @@ class _Reader:
         is_data = from_x or from_y or not source & {*self.values}
         if is_data and not (handlers.is_factor(site) or about_y):
             has_y = any(part.startswith(_DATA + "y") for part in self.data)
-            return SiteRole(INPUT if from_x and has_y and not from_y else OUTCOME, **place)
+            role = INPUT if from_x and has_y and not from_y else OUTCOME
+            return SiteRole(role, **place, carried=self._is_carried(name))
         plates = {frame.name for frame in site["cond_indep_stack"]}
         read = self.provenance.reads[name] | source
         of_rows = any(latents[k].role in PER_ROW for k in read & latents.keys())
@@ -503,6 +515,19 @@ class _Reader:
             if not _close(part, whole):
                 return False
         return True
+
+
+class _Setting(handlers.Choose):
+    """Gives sites these values, observed ones too."""
+
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
+        super().__init__(handlers.pinned(values).choose)
+        self.values = values
+
+    def _pyro_sample(self, msg: handlers.Message) -> None:
+        if handlers.is_observed(msg) and msg["name"] in self.values:
+            msg["value"] = self.values[msg["name"]]
+        super()._pyro_sample(msg)
 
 
 def _sites(trace: Any) -> Sites:
