@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from pyrouq.fitting import Fit
 from pyrouq.fitting.arviz_compat import power_scaling
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.loo import posterior_draws
+from pyrouq.fitting.reformulation import form_of
+from pyrouq.protocols.abilities import UserProgram
 
 
 def prior_sensitivity(
@@ -32,8 +35,8 @@ def prior_sensitivity(
     Parameters
     ----------
     priors
-        The sites whose priors are scaled, by default all. In a hierarchical model, name only the
-        top level: scaling the rest would change the model's structure.
+        The sites and the prior's factors that are scaled, by default all. In a hierarchical model,
+        name only the top level: scaling the rest would change the model's structure.
 
     Examples
     --------
@@ -45,6 +48,9 @@ def prior_sensitivity(
     True
     """
     draws = posterior_draws(fit, "Power-scaling", "Refit with other priors, and use uq.compare")
+    if "handled" in fit.info:  # Sites that were summed out belong to the likelihood.
+        form = form_of(fit.bound, fit.info["handled"])
+        draws = replace(draws, bound=form, outputs=form.outputs)
     log_priors = draws.log_prior()
     names = [priors] if isinstance(priors, str) else list(priors or log_priors)
     if unknown := [name for name in names if name not in log_priors]:
@@ -79,12 +85,14 @@ def prior_sensitivity(
 def _log_likelihood(draws: Draws) -> Tensor:
     """``(chain, draw)``: of all the rows, weighted as they were in the fit."""
     bound, weights = draws.bound, draws.bound.batch.weights
-    if bound.independent_rows:
+    written = isinstance(bound, UserProgram) and draws.outputs == bound.outputs
+    if bound.independent_rows and not written:
         return (draws.log_likelihood() * (1 if weights is None else weights)).sum(-1)
 
     def total(trace: Any) -> dict[str, Tensor]:
-        sites = filter(handlers.is_observed, trace.nodes.values())
-        joint = [handlers.site_log_prob(s).sum() for s in sites if not bound.is_row_term(s)]
+        sites = list(filter(handlers.is_observed, trace.nodes.values()))
+        others = {*bound.prior_terms, *(s["name"] for s in sites if bound.is_row_term(s))}
+        joint = [handlers.site_log_prob(s).sum() for s in sites if s["name"] not in others]
         return {"": sum(joint, split_log_density(trace, bound.is_row_term, weights)[1])}
 
     return draws.traced(total)[""]

@@ -17,6 +17,7 @@ from pyrouq.core.isolation import isolated, validation
 from pyrouq.core.settings import check_count
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
+from pyrouq.fitting.witness import Witness
 from pyrouq.prediction import Prediction, rows_per_chunk
 from pyrouq.program.account import ROW_EFFECT
 from pyrouq.program.model import BoundProgram
@@ -40,6 +41,8 @@ class Draws:
         How many equally long chains they are, one after another.
     compiled
         Whether the fit ran on generated code, as a large prediction then may.
+    witness
+        Refuses to run a user's model that has changed since the fit.
     """
 
     bound: BoundModel
@@ -50,6 +53,7 @@ class Draws:
     chains: int
     seed: int
     compiled: bool = False
+    witness: Witness | None = None
 
     @classmethod
     def of(
@@ -86,6 +90,8 @@ class Draws:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The same random numbers every time, and no trace left in global state."""
+        if self.witness:
+            self.witness.require_same()
         with (
             isolated(self.seed, self.bound.dtype),
             poutine.block(),
@@ -228,7 +234,7 @@ class Draws:
         )
 
     def log_prior(self) -> dict[str, Tensor]:
-        sites = self.bound.sites
+        sites = (*self.bound.sites, *self.bound.prior_terms)
         return self.traced(
             lambda trace: {n: handlers.site_log_prob(trace.nodes[n]).sum() for n in sites}
         )

@@ -167,10 +167,10 @@ class _Exporter:
         """None where a prior is improper."""
         bound = before_data(self.fit.bound)
         try:
-            draws = prior_draws(bound, _PRIOR_DRAWS, self.draws.seed) if bound.sites else None
+            draws = prior_draws(bound, _PRIOR_DRAWS, self.draws.seed, self.draws.points)
         except (UnsupportedError, torch.linalg.LinAlgError):
             return None
-        return draws and replace(draws, points=self.draws.points)
+        return replace(draws, witness=self.draws.witness) if bound.sites else None
 
     def prior(self) -> xr.Dataset | None:
         return None if self._prior_draws is None else self.fit.labelled(self._prior_draws)

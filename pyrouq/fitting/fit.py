@@ -18,6 +18,7 @@ from pyrouq.data.schema import Schema
 from pyrouq.errors import DiagnosisWarning, InputError, listening, notice, warn
 from pyrouq.fitting import resuming, streaming
 from pyrouq.fitting.conflict import conflicts
+from pyrouq.fitting.divergences import less_divergent
 from pyrouq.fitting.fidelity import judged
 from pyrouq.fitting.gradients import check_gradients
 from pyrouq.fitting.inputs import Inputs
@@ -27,7 +28,6 @@ from pyrouq.fitting.reformulation import (
     Exact,
     form_for,
     has_own_guide,
-    less_divergent,
     restored,
     starts_for,
 )

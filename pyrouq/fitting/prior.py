@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import xarray as xr
+from pyro import poutine
 
 from pyrouq.bnn import BNN
 from pyrouq.core.isolation import isolated, resolve_seed
@@ -13,7 +16,9 @@ from pyrouq.data.frames import as_array, as_frame, is_table
 from pyrouq.data.rows import row_index
 from pyrouq.data.tensors import has_parts, parts_of
 from pyrouq.errors import InputError
+from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.fit import bind
+from pyrouq.fitting.labels import Labeller, check_labels
 from pyrouq.fitting.prior_draws import prior_draws
 from pyrouq.heads import Gaussian, Heteroscedastic
 from pyrouq.prediction import Prediction
@@ -43,7 +48,13 @@ def prior_predictive(
     draws, seed
         How many draws to take from the prior, and their seed.
     **options
-        ``target``, ``groups``, ``y_sd`` and ``offset``, as for `uq.fit`.
+        ``target``, ``groups``, ``y_sd`` and ``offset``, as for `uq.fit`; or ``args`` and
+        ``kwargs``.
+
+    Returns
+    -------
+    Prediction
+        For a Pyro function, its ``draws`` also hold the latent and deterministic sites.
 
     Examples
     --------
@@ -61,7 +72,15 @@ def prior_predictive(
         per_row = {name: options[name] for name in ("y_sd", "offset", "trials") if name in options}
         batch = bound.encode(x, **per_row) if packaged else bound.batch
     sampled = prior_draws(bound, draws, seed)
-    return sampled.prediction(batch, row_index(x, batch.n_rows) if packaged else bound.index)
+    pred = sampled.prediction(batch, row_index(x, batch.n_rows) if packaged else bound.index)
+    pred.sites = None if packaged else partial(_sites, sampled)
+    return pred
+
+
+def _sites(draws: Draws) -> xr.Dataset:
+    latent = {k: draws.by_chain(v) for k, v in draws.values.items() if k in draws.bound.sites}
+    labeller = Labeller(draws.bound, *check_labels(draws.bound, None, None))
+    return labeller.sites(latent | draws.deterministic()).isel(chain=0, drop=True)
 
 
 def _bind_packaged(model: Any, x: Any, y: Any, options: dict[str, Any]) -> BoundModel:
@@ -83,6 +102,12 @@ def _bind_packaged(model: Any, x: Any, y: Any, options: dict[str, Any]) -> Bound
 
 
 def _bind_function(model: Any, x: Any, y: Any, options: dict[str, Any]) -> BoundModel:
+    if options.keys() & {"args", "kwargs"}:
+        free = bind(model, x, y, **{**options, "target": None})
+        name = options.get("target") or (not free.target_site and next(reversed(free.sites), None))
+        if name in free.sites:
+            model = poutine.condition(model, {name: free.example_trace.nodes[name]["value"]})
+            options = {**options, "target": name}
     if y is not None or x is None:
         return bind(model, x, y, **options)
     free = bind(lambda x: model(x, None), x, None, **{**options, "target": None})

@@ -1,10 +1,11 @@
 """Choosing the form in which a method fits a user's program, and coming back from it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+import pyro
+import pyro.distributions as dist
 import torch
 from pyro import poutine
 from torch import Tensor
@@ -13,21 +14,16 @@ from pyrouq.compiler import Density
 from pyrouq.core import handlers
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.data.frames import listing
-from pyrouq.errors import FitError, UnsupportedError, notice
+from pyrouq.errors import UnsupportedError, notice
 from pyrouq.inference.guides.family import Family
-from pyrouq.inference.mcmc.nuts import NUTS
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.vi import SVI
 from pyrouq.inference.vi.elbo import Guided
 from pyrouq.program.enumeration import sum_out
 from pyrouq.program.missing import imputed_sites, with_missing
 from pyrouq.program.model import BoundProgram
-from pyrouq.program.noncentred import non_centred
 from pyrouq.program.reformulated import Reformulated, recovered, starting_values
 from pyrouq.protocols import BoundModel, Draw, Posterior
-from pyrouq.protocols.abilities import UserProgram
-
-_RETRY = 2**20  # The purpose of the second run's seed.
 
 
 def form_for(bound: BoundModel, method: Method | str) -> tuple[BoundModel, list[str]]:
@@ -77,38 +73,21 @@ def starts_for(form: BoundModel, starts: list[dict[str, Tensor]]) -> tuple[Draw,
         return tuple(starting_values(form, start) for start in starts)
 
 
-def less_divergent(
-    method: Method, density: Density, first: Posterior, run: Run, starts: list[dict[str, Tensor]]
-) -> tuple[Density, Posterior]:
-    """Where NUTS diverged, the better of that run and one in the non-centred form."""
-    before = int(np.sum(first.stats.get("diverging", 0)))
-    wanted = (
-        isinstance(method, NUTS) and method.reparam and before and not first.info["interrupted"]
-    )
-    form = non_centred(density.model) if wanted and isinstance(density.model, UserProgram) else None
-    if form is None:
-        return density, first
-    other = Density(form, density.compile, first.points, init=starts_for(form, starts))
-    with torch.enable_grad(), validation(False):
-        try:
-            second = method.run(other, replace(run, seed=run.seeds(1, purpose=_RETRY)[0], done={}))
-        except (FitError, KeyboardInterrupt):  # The first run's draws must not be lost.
-            notice(f"A second run, with {listing(form.names, 4)} non-centred, did not finish.")
-            return density, first
-        finally:
-            run.checkpoint.flush()
-    after = int(np.sum(second.stats["diverging"]))
-    better = after < before and not second.info["interrupted"]
-    notice(
-        f"{before} draws diverged, so NUTS ran again with {listing(form.names, 4)} non-centred, "
-        f"and {after} did. The {'second' if better else 'first'} run is kept. "
-        "NUTS(reparam=False) runs the model only as it is written."
-    )
-    cost = {"gradient_evaluations": sum(p.info["gradient_evaluations"] for p in (first, second))}
-    if not better:
-        return density, replace(first, info=first.info | cost)
-    info = second.info | cost | {"non_centred": list(form.names)}
-    return other, replace(second, info=info)
+def with_shared_sites(form: BoundModel, guide: Callable[[], Any], points: Draw) -> Any:
+    """Run a form's guide, and then draw those of its hidden sites that new rows do not draw."""
+    user = form
+    while isinstance(user, Reformulated):
+        user = user.inner
+    shared = [n for n, site in user.sites.items() if n not in form.sites and not site.per_row]
+    if not shared:
+        return guide()
+    with poutine.trace() as seen:
+        result = guide()
+    draw = {name: seen.trace.nodes[name]["value"].detach()[None] for name in form.sites}
+    found = recovered(form, draw, points)
+    for name in shared:
+        pyro.sample(name, dist.Delta(found[name][0], event_dim=found[name].ndim - 1))
+    return result
 
 
 def has_own_guide(method: Method | str) -> bool:

@@ -1,7 +1,7 @@
 """The result of a fit."""
 
 import html
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -19,14 +19,16 @@ from pyrouq.core.storable import Storable
 from pyrouq.data.batch import Batch
 from pyrouq.data.rows import require_one_order, row_index
 from pyrouq.data.tensors import parts_of
-from pyrouq.errors import InputError
+from pyrouq.errors import DiagnosisWarning, InputError, warn
 from pyrouq.fitting import design, effects, storage
 from pyrouq.fitting.diagnosis import Diagnosis, diagnose
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.export import export
+from pyrouq.fitting.extension import extended
 from pyrouq.fitting.joint import joint_samples
 from pyrouq.fitting.labels import account_table
 from pyrouq.fitting.redraw import redrawn
+from pyrouq.fitting.reformulation import with_shared_sites
 from pyrouq.fitting.state import FitState
 from pyrouq.fitting.summary import quantities, summary
 from pyrouq.prediction import Prediction
@@ -77,7 +79,7 @@ class Fit(FitState, stored_as="fitting.Fit"):
     @cached_property
     def guide(self) -> Callable[..., Any] | None:
         """The fitted Pyro guide for `model`, or None for a sampler."""
-        fitted = self.method.fitted_guide(self.bound, self.draws)
+        fitted = self.method.fitted_guide(self.form, self.draws)
         if fitted is None:
             return None
 
@@ -85,7 +87,7 @@ class Fit(FitState, stored_as="fitting.Fit"):
             batch = self.bound.batch if x is None else self.bound.encode(x, y)
             holding = self.bound.holding(self.draws.points)
             with default_dtype(self.bound.dtype), private_store(), holding:
-                return fitted(batch)
+                return with_shared_sites(self.form, partial(fitted, batch), self.draws.points)
 
         return guide
 
@@ -100,6 +102,8 @@ class Fit(FitState, stored_as="fitting.Fit"):
         executor: Any = None,
         same_rows: bool = False,
         target: str | None = None,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
         **per_row: Any,
     ) -> Prediction:
         """The posterior predictive of each row of `x`; with none, of the training rows.
@@ -124,9 +128,16 @@ class Fit(FitState, stored_as="fitting.Fit"):
             fitted effects.
         target
             Another outcome of a hand-written model to predict.
+        args, kwargs
+            In place of `x`, for a fit that was given these. The outcome's argument is not read.
         **per_row
             ``y_sd``, ``offset`` and ``x_sd`` for the new rows.
         """
+        if args is not None or kwargs is not None:
+            signature = isinstance(self.bound, BoundProgram) and self.bound.arguments.signature
+            if x is not None or not signature:
+                raise InputError("args= and kwargs= replace x, in a fit that was given them too.")
+            x = signature.split(args, kwargs)[0]
         if target is not None:
             options = {"draws": draws, "seed": seed, "sampling": sampling, "tolerance": tolerance}
             other = self._predicting(target)
@@ -231,6 +242,8 @@ class Fit(FitState, stored_as="fitting.Fit"):
             raise InputError("target= names a site of a hand-written model. Leave it out.")
         if target not in (outcomes := bound.account.having(OUTCOME)):
             raise InputError(f"target={target!r} is not among the outcomes, {list(outcomes)}.")
+        if self.witness:
+            self.witness.require_same()
         return (
             self if target == bound.target_site else replace(self, bound=bound.predicting(target))
         )
@@ -242,6 +255,25 @@ class Fit(FitState, stored_as="fitting.Fit"):
                 f"order, and x has {batch.n_rows:,}."
             )
         return batch.with_extras(**{SAME_ROWS: True})
+
+    def extend(self, draws: int, *, progress: bool = True) -> "Fit":
+        """A new fit, in which each chain has gone on for this many more draws.
+
+        A chain tunes itself again from its last draw, and the draws of that warm-up are not kept.
+
+        Examples
+        --------
+        >>> import pyro, pyro.distributions as dist, pyrouq as uq
+        >>> fit = uq.fit(lambda: pyro.sample("a", dist.Normal(0.0, 1.0)), seed=0)
+        >>> fit.extend(500).posterior["a"].shape
+        (4, 1500)
+        """
+        posterior, info = extended(self, draws, progress)
+        longer = replace(self, draws=posterior, info=info)
+        vars(longer).update(form=self.form, witness=self.witness)
+        if problems := longer.diagnose().problems:
+            warn(" ".join(problems), DiagnosisWarning)
+        return longer
 
     def summary(self, level: float = 0.9) -> pd.DataFrame:
         """What the fit found, in the units and labels of the data.

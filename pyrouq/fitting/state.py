@@ -73,7 +73,7 @@ class FitState(Storable):
     def evaluator(self) -> Draws:
         """The draws, ready to run the model on."""
         draws = Draws.of(self.bound, self._outputs, self.draws, self.info["seed"])
-        return replace(draws, compiled=self.info.get("compiled", False))
+        return replace(draws, compiled=self.info.get("compiled", False), witness=self.witness)
 
     @cached_property
     def witness(self) -> Witness | None:

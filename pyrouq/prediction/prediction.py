@@ -78,6 +78,8 @@ class Prediction:
         self.screen: Callable[[], np.ndarray | None] = _unscreened
         self.caveat: str | None = None  # What the fit's diagnosis found wrong with the split.
         self.joint_sampler: Callable[[Tensor], Tensor] | None = None
+        # The sites behind each draw, where there is no fit to hold them.
+        self.sites: Callable[[], xr.Dataset] | None = None
         # From the rows' y to which of them are censored, or None if none is known to be.
         self.censoring: Callable[[Tensor], Tensor | None] = partial(_constant, None)
 
@@ -259,7 +261,12 @@ class Prediction:
         axes = self.chunks.first.component.own_axes
         variables = {k: self.rows.parameter(v, k, axes.get(k, {})) for k, v in found.items()}
         weight = ("draw", self.chunks.weights.numpy().copy())
-        return xr.Dataset(variables).assign_coords(draw=range(self.n_draws), weight=weight)
+        draws = xr.Dataset(variables).assign_coords(draw=range(self.n_draws), weight=weight)
+        if self.sites is None:
+            return draws
+        sites = self.sites()
+        sites = sites.rename({name: f"{name}_" for name in sites.data_vars if name in draws})
+        return draws.merge(sites.drop_vars(set(sites.coords) & set(draws.coords)))
 
     @property
     def probs(self) -> xr.DataArray:

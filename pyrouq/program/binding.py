@@ -1,6 +1,5 @@
 """From a function and data to a bound model."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,9 @@ from pyrouq.errors import InputError
 from pyrouq.program.account import Account
 from pyrouq.program.arguments import Arguments
 from pyrouq.program.grouped import Grouped, coded
+from pyrouq.program.miscounts import require_counted_once
 from pyrouq.program.model import BoundProgram
+from pyrouq.program.signature import Signature
 from pyrouq.program.structure import find_structure
 from pyrouq.protocols import BoundModel
 from pyrouq.protocols.abilities import group_levels
@@ -32,6 +33,8 @@ def bind_function(
     target: str | None = None,
     groups: Any = None,
     kind: str | None = None,
+    args: Any = None,
+    kwargs: Any = None,
     **per_row: Any,
 ) -> BoundProgram:
     """Run the function to learn its structure, in the precision that suits it.
@@ -40,10 +43,15 @@ def bind_function(
     """
     if kind is not None:
         check_choice(kind, "kind", ("statistical", "net"))
+    signature = None
+    if args is not None or kwargs is not None:
+        if x is not None or y is not None or groups is not None:
+            raise InputError("args= and kwargs= take the place of x, y and groups=: drop those.")
+        signature = Signature.learn(function, args, kwargs, target)
+        x, y = signature.split(args, kwargs)
     require_one_order(parts_of(x, "x") | parts_of(y, "y") | per_row)
     levels = Groups() if groups is None else Groups.learn(x, groups)
-    arguments = Arguments.learn(coded(levels, x) if levels else x, y)
-    _check_signature(function, arguments.arity)
+    arguments = Arguments.learn(function, coded(levels, x) if levels else x, y, signature)
     bound: dict[torch.dtype, BoundProgram] = {}
     errors: list[Exception] = []
     for dtype in (torch.float64, torch.float32):
@@ -65,19 +73,6 @@ def bind_function(
     return found
 
 
-def _check_signature(function: Callable[..., Any], arity: int) -> None:
-    call = ["model()", "model(x)", "model(x, y)"][arity]
-    try:
-        inspect.signature(getattr(function, "forward", function)).bind(*[None] * arity)
-    except TypeError as error:
-        raise InputError(
-            f"With these data the model is called as {call}, which fails: {error}. Write it as "
-            "model(x, y=None), with several inputs in one dict."
-        ) from None
-    except ValueError:
-        pass  # It has no signature to check.
-
-
 def _bind(
     function: Callable[..., Any],
     arguments: Arguments,
@@ -94,6 +89,7 @@ def _bind(
     draft = Grouped(*fields, groups).with_plates_found(x, y) if groups else BoundProgram(*fields)
     batch = draft.encode(x, y, **per_row)
     draft = replace(draft, batch=batch, index=row_index((x, y), batch.n_rows))
+    require_counted_once(draft)
     structure = draft.read(target)
     if kind is not None:
         structure = replace(structure, is_net=kind == "net")

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from pyrouq.core import handlers
+from pyrouq.program.running import sample_site
 
 
 def drawn(fn: Any) -> Tensor:
-    """By the inverse cdf where there is one: `vmap` cannot do what most `sample` methods do."""
+    """In a way that `vmap` allows."""
     base = handlers.unwrapped(fn)
     if isinstance(base, torch.distributions.LKJCholesky):
         return _lkj_root(base.concentration, fn.shape())
@@ -20,7 +21,7 @@ def drawn(fn: Any) -> Tensor:
     try:
         return base.icdf(torch.rand(fn.shape()).clamp_min(1e-7))
     except NotImplementedError:
-        return fn.sample()
+        return sample_site({"fn": fn, "value": None})
 
 
 def _lkj_root(concentration: Tensor, shape: torch.Size) -> Tensor:

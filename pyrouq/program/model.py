@@ -22,11 +22,13 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError, UnsupportedError, warn
-from pyrouq.program.account import INPUT, Account
+from pyrouq.program.account import INPUT, PRIOR_TERM, Account
 from pyrouq.program.arguments import Arguments
+from pyrouq.program.captured import Captured
 from pyrouq.program.family import Family, OneByOne
 from pyrouq.program.kalman import is_hmm
 from pyrouq.program.members import LastRows
+from pyrouq.program.missing import require_no_nan_in_density
 from pyrouq.program.predictive import FOLLOWS, Predictive, for_new_rows, unknown_terms
 from pyrouq.program.running import Pinned, run, with_data
 from pyrouq.program.series import selection
@@ -73,6 +75,10 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
     arguments: Arguments
     structure: Account
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, Captured):
+            object.__setattr__(self, "source", Captured(self.source))
+
     @cached_property
     def account(self) -> Account:
         """The role of each site. A file from before sites had roles is read again."""
@@ -102,13 +108,13 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
 
     def _call(self, *args: Any, sizes: dict[str, int] | None = None) -> Any:
         with handlers.without_subsampling(sizes), _CoinsAsFloats(self.dtype):
-            return self.source(*args)
+            return self.arguments.call(self.source, *args)
 
     def guide_model(self) -> Callable[..., Any]:
-        return self._call
+        return lambda *args: self._call(*self.arguments.from_guide(args, self.batch))
 
     def guide_arguments(self, batch: Batch) -> tuple[Any, ...]:
-        return self.arguments.unpack(batch)
+        return self.arguments.for_guide(self.source, batch)
 
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
         if refused := per_row.keys() - {"weights"}:
@@ -118,7 +124,13 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
             )
         if x is not None and self.arguments.arity == 0:
             raise InputError("This model was fitted with no arguments: call fit.predict().")
-        return self.arguments.batch(self.schema.conform(x), y, self.dtype, **per_row)
+        batch = self.arguments.batch(self.schema.conform(x), y, self.dtype, **per_row)
+        require_no_nan_in_density(self, batch, x, y)
+        return batch
+
+    @property
+    def prior_terms(self) -> tuple[str, ...]:
+        return self.account.having(PRIOR_TERM)
 
     @property
     def target_site(self) -> str | None:

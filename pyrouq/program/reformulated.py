@@ -84,6 +84,10 @@ class Reformulated(BoundModel, UserProgram):
         return self.inner.is_row_term(site)
 
     @property
+    def prior_terms(self) -> tuple[str, ...]:
+        return tuple(name for name in self.inner.prior_terms if name in self.example_trace.nodes)
+
+    @property
     def kind(self) -> ModelKind:
         return self.inner.kind
 

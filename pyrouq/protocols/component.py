@@ -12,8 +12,10 @@ from torch import Tensor
 from torch import distributions as td
 
 from pyrouq.core.handlers import unwrapped
+from pyrouq.core.isolation import cached_property
 from pyrouq.data.target import Target
 from pyrouq.errors import UnsupportedError
+from pyrouq.protocols.moments import CIRCULAR, numerical_moments
 
 T = TypeVar("T")
 
@@ -123,7 +125,7 @@ class FromDistribution(Component):
     @property
     def reason(self) -> str:  # type: ignore[override]
         name = type(unwrapped(self.fn)).__name__
-        return f"{name} has no finite one in closed form here; try quantile() or sample()"
+        return f"{name} has no finite one here; try quantile() or sample()"
 
     def distribution(self) -> Any:
         return self.fn
@@ -166,11 +168,18 @@ class FromDistribution(Component):
             return torch.stack([-fn.logits, fn.logits], -1).sigmoid()
         return fn.probs if isinstance(fn, td.Categorical) else super().probs()
 
+    @cached_property
+    def _numerical(self) -> tuple[Tensor | None, Tensor | None]:
+        return numerical_moments(self.fn)
+
     def _moment(self, name: str) -> Tensor:
         try:
+            if isinstance(unwrapped(self.fn), CIRCULAR):
+                raise NotImplementedError
             value = getattr(self.fn, name)
         except NotImplementedError:
-            self._missing(name)
+            if (value := self._numerical[name == "variance"]) is None:
+                self._missing(name)
         # A sum is many times quicker than a test of each entry, and is finite only if they all are.
         return value if value.sum().isfinite() or value.isfinite().all() else self._missing(name)
 

@@ -35,6 +35,9 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
     reparam
         If a Pyro function's draws diverge, and it has sites whose scale is latent, sample those
         non-centred too, and keep the run that diverges less. Results have the model's own sites.
+    dense
+        Whether the mass matrix learns correlations. By default it does for a small model, and in a
+        second run where a Pyro function's draws often diverge without.
 
     Examples
     --------
@@ -52,8 +55,9 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
     target_accept: float = 0.85
     max_tree_depth: int = 10
     backend: Literal["nutpie", "pyro"] = "nutpie"
-    # A checkpoint knows its method by the repr, and its chains are valid under either setting.
+    # A checkpoint knows its method by the repr, and its chains are valid whatever these are.
     reparam: bool = field(default=True, repr=False)
+    dense: bool | None = field(default=None, repr=False)
 
     name = "nuts"
     accepts_or_rejects = True
@@ -63,6 +67,7 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         require_positive(self, "target_accept", below=1)
         require_one_of(self, "backend", ["nutpie", "pyro"])
         require_one_of(self, "reparam", [True, False])
+        require_one_of(self, "dense", [None, True, False])
 
     def sample(self, density: Density, run: Run) -> Samples:
         kind = density.model.kind
@@ -70,11 +75,15 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         require_room_for_draws(self.chains * draws, density.dim)
         steps_per_draw = min(2**self.max_tree_depth, kind.nuts_steps)
         gradient = compile_gradient(density, self.chains * (draws + warmup) * steps_per_draw)
-        dense = 1 < density.dim <= kind.dense_mass_up_to
+        dense = self.is_dense(density)
         driver = partial(self._driver(dense), draws=draws, warmup=warmup)
         threaded = self.backend == "nutpie"
         found = run_chains(driver, gradient, self.chains, run, "NUTS", draws + warmup, threaded)
         return replace(found, info=found.info | {"warmup": warmup})
+
+    def is_dense(self, density: Density) -> bool:
+        small = density.dim <= density.model.kind.dense_mass_up_to
+        return density.dim > 1 and (small if self.dense is None else self.dense)
 
     def _driver(self, dense: bool) -> Callable[..., Chain]:
         accept, depth = self.target_accept, self.max_tree_depth
