@@ -19,9 +19,6 @@ Message = dict[str, Any]
 MODULE = "module"
 """The key, in the ``infer`` of a site of `random_module`, of the name of its net."""
 
-UNIFORMS_OF = "_uniforms of "
-"""Before a per-row site's name, the key in a draw for the uniforms that it is to be drawn at."""
-
 _WRAPPERS = (torch.distributions.Independent, dist.MaskedDistribution, dist.ExpandedDistribution)
 
 
@@ -108,23 +105,13 @@ def pinned(draw: Mapping[str, Tensor], free: Collection[str] = ()) -> Choose:
         if name in draw:
             return draw[name]
         if name in free:
-            return _sample_by_icdf(site["fn"], draw.get(UNIFORMS_OF + name))
+            return None
         raise InputError(
             f"The model samples the site {name!r}, which it did not sample when it was fitted, so "
             "there is no posterior for it. Make it sample the same latent sites on every call."
         )
 
     return Choose(choose)
-
-
-def _sample_by_icdf(fn: Any, uniforms: Tensor | None) -> Tensor | None:
-    """With no `uniforms`, one quantile for all rows, so that no row depends on the others asked."""
-    shape = fn.batch_shape + fn.event_shape
-    try:
-        uniforms = torch.rand(shape[1:]) if uniforms is None else uniforms
-        return unwrapped(fn).icdf(uniforms.clamp_min(1e-7)).expand(shape)
-    except NotImplementedError:
-        return None
 
 
 @contextmanager

@@ -28,8 +28,9 @@ from pyrouq.fitting.export import function_value
 from pyrouq.fitting.state import FitState
 from pyrouq.prediction.decomposition import entropy_split
 from pyrouq.prediction.mixture import Mixture
+from pyrouq.program.predictive import ONE_FUNCTION
 from pyrouq.protocols import ROW
-from pyrouq.protocols.abilities import HasProcess
+from pyrouq.protocols.abilities import HasProcess, UserProgram
 
 # The share of a row's variance that choosing it leaves. It is above 0 so that a batch can go on
 # past the point where a model with few parameters would be known exactly.
@@ -282,6 +283,8 @@ def sample_functions(
 def function_draws(draws: Draws, batch: Batch, n: int) -> Tensor:
     """``(draw, row, ...)``: a function for each draw; for a GP, `n` that take the draws in turn."""
     if not isinstance(draws.bound, HasProcess):
+        if isinstance(draws.bound, UserProgram):
+            batch = batch.with_extras(**{ONE_FUNCTION: True})
         return draws.per_row(batch, function_value).flatten(0, 1)
     if batch.n_rows > _MOST_JOINT_ROWS:
         raise InputError(

@@ -32,7 +32,8 @@ def observed_values(bound: BoundProgram, draws: Draws, labeller: Labeller) -> xr
                 counted = counted.reshape(counted.shape + (1,) * (value.ndim - counted.ndim))
                 value = value.double().where(counted, torch.nan)
             values[name] = value[None, None]
-    return _labelled(bound, labeller, values).isel(chain=0, draw=0, drop=True)
+    group = _labelled(bound, labeller, values)
+    return group.isel(chain=0, draw=0, drop=True, missing_dims="ignore")
 
 
 def replicates(bound: BoundProgram, draws: Draws, labeller: Labeller) -> xr.Dataset:

@@ -31,6 +31,8 @@ class SiteRole(Storable, stored_as="program.SiteRole"):
         How many fewer entries than rows it has, as 1 for ``obs=y[1:]``. Its last is the last row's.
     joint
         Whether its own distribution ties its rows together.
+    indexed
+        Whether rows look a state up by an input, such as their time.
     carried
         Whether other rows read an outcome's value.
     note
@@ -44,6 +46,7 @@ class SiteRole(Storable, stored_as="program.SiteRole"):
     axis: int | None = None
     lag: int = 0
     joint: bool = False
+    indexed: bool = False
     carried: bool = False
     note: str = ""
 

@@ -54,13 +54,16 @@ from pyrouq.program.running import (
     data_of,
     first_of,
     run,
-    unobserved_outcomes,
+    unobserved,
 )
 from pyrouq.program.terms import Cells, by_row
 from pyrouq.protocols import Component, Draw, FromDistribution
 
 FOLLOWS, SAME_ROWS = "follows", "same_rows"
 """Among a batch's extras: how many rows follow the training rows; that these are those again."""
+
+ONE_FUNCTION = "one_function"
+"""Among a batch's extras: that each draw gives one whole function, and no average over them."""
 
 _MEMBERS, _LEAST_MEMBERS, _ENOUGH_DRAWS = 8192, 4, 512
 
@@ -136,8 +139,11 @@ class Predictive:
     @cached_property
     def _joins(self) -> bool:
         """Whether the training rows are put before those asked for."""
-        functions = any(FITTED + name in self.given for name in self.account.having(FUNCTION))
-        anywhere = functions and not (self.account.having(STATE) or self.account.lagged)
+        account = self.account
+        fitted = any(name.startswith(FITTED) for name in self.given)
+        # The inputs say where a row lies in a function, or in a series that they index.
+        anywhere = fitted and all(account[k].indexed for k in account.having(STATE))
+        anywhere = anywhere and not account.lagged
         return self._is_linked and (FOLLOWS in self.asked.extras or (anywhere and not self._begins))
 
     @property
@@ -166,7 +172,11 @@ class Predictive:
     def _unobserved(self) -> list[str]:
         if self._rolls:
             return list(self.account.having(OUTCOME))
-        return unobserved_outcomes(self.account, self.asked)
+        return self._lacking
+
+    @cached_property
+    def _lacking(self) -> list[str]:
+        return unobserved(self.account, self.asked, self.model.batch)
 
     @property
     def _rolls(self) -> bool:
@@ -177,7 +187,7 @@ class Predictive:
     def batch(self) -> Batch:
         model, batch = self.model, self.asked
         batch = series.joined(model.batch, batch) if self._joins else batch
-        lacks_y = bool(unobserved_outcomes(self.account, self.asked))
+        lacks_y = any(part[0] == "y" for k in self._lacking for part in self.account[k].observes)
         if lacks_y and (model.needs_y or (self.account.lagged and self._continues)):
             batch = series.with_placeholders(batch, model.batch, self.n_rows)
         return model.with_statistics(batch)
@@ -195,7 +205,8 @@ class Predictive:
         account, absent = self.account, {*self._absent}
         upstream = account.upstream([self.name], absent)
         given = [k for k in account.having(OUTCOME) if k in upstream - absent]
-        evidence = [*account.having(INPUT), *given, *filter(self._is_evidence, account.observed)]
+        inputs = [name for name in account.having(INPUT) if name not in absent]
+        evidence = [*inputs, *given, *filter(self._is_evidence, account.observed)]
         needed = upstream & absent
         while True:
             reach = {k: account.upstream([k], absent) & absent for k in evidence}
@@ -312,7 +323,8 @@ class Predictive:
             members = _MEMBERS // (4 if integrated else 1)  # Each then has nodes of its own.
             size = max(_LEAST_MEMBERS, members // count(draws) // 2 * 2)
             if names is functions:
-                size = 1 if count(draws) >= _ENOUGH_DRAWS else min(size, 2 * _ENOUGH_DRAWS)
+                enough = count(draws) >= _ENOUGH_DRAWS or ONE_FUNCTION in self.asked.extras
+                size = 1 if enough else min(size, 2 * _ENOUGH_DRAWS)
             size = 1 if one_each else size
             draw = series.rolled if self._rolls and names is simulated else series.simulated
             draws = draw(self.model, draws, self.batch, names, size)

@@ -18,7 +18,7 @@ from pyrouq.core.points import Points
 from pyrouq.data.batch import Batch
 from pyrouq.data.tensors import map_parts, parts_of
 from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.program.account import GROUP_EFFECT, OUTCOME, PER_ROW, Account
+from pyrouq.program.account import GROUP_EFFECT, INPUT, OUTCOME, PER_ROW, Account
 from pyrouq.protocols import Draw
 
 FITTED = "_fitted "  # Its values at the training rows, which the rows of this run begin with.
@@ -113,7 +113,7 @@ class Pinned(handlers.Choose):
         fitted, fn = self.draw.get(FITTED + name), handlers.unwrapped(site["fn"])
         if role is None or fitted is None:
             return self._sample(site)
-        if role.axis is None or fitted.shape == site["fn"].shape():
+        if role.axis is None or fitted.shape[role.axis] >= site["fn"].shape()[role.axis]:
             return fitted
         if MEAN + name in self.draw:
             mean, root = self.draw[MEAN + name], self.draw[ROOT + name]
@@ -224,11 +224,12 @@ def first_of(draws: Draw) -> dict[str, Tensor]:
     return {name: value[0] for name, value in draws.items()}
 
 
-def unobserved_outcomes(account: Account, batch: Batch) -> list[str]:
-    """The outcomes whose data these rows lack."""
-    has = {name[0] for name in data_of(batch)} | {"x"}
+def unobserved(account: Account, batch: Batch, training: Batch) -> list[str]:
+    """The outcomes and inputs whose data these rows lack."""
+    given = data_of(batch)
+    lacking, no_y = data_of(training).keys() - given, not any(part[0] == "y" for part in given)
     return [
         name
-        for name in account.having(OUTCOME)
-        if any(part[0] not in has for part in account[name].observes)
+        for name in account.having(OUTCOME, INPUT)
+        if any(part in lacking or (no_y and part[0] == "y") for part in account[name].observes)
     ]

@@ -161,6 +161,8 @@ class _Reader:
             return SiteRole(role)
         if name in self.values and found.axis is None and self.values[name].ndim:
             return SiteRole(role, **(self._place(name) or self._at(name, 0)))
+        if found.role == GROUP_EFFECT and role in PER_ROW:
+            return SiteRole(role, **self._at(name, found.axis or 0), indexed=True)
         return replace(found, role=role, note="")
 
     # Which axes are the rows.
@@ -258,6 +260,9 @@ class _Reader:
             if frame.name in self.groups and frame.vectorized:
                 return SiteRole(GROUP_EFFECT, axis=len(site["fn"].batch_shape) + frame.dim)
         if (axis := self._level_axis(name, by_data=True)) is not None:
+            found = self._along_rows(name, place) if place and self.first_rows else None
+            if found and found.role != ROW_EFFECT:
+                return replace(found, role=STATE, indexed=True, note=_doubt(STATE, FUNCTION))
             return SiteRole(GROUP_EFFECT, axis=axis)
         if place and (role := self._along_rows(name, place)):
             return role
@@ -315,8 +320,7 @@ class _Reader:
         role, other = STATE, FUNCTION
         if not one_way or self._exchangeable(name, ties):
             role, other = other, role
-        note = f"taken for a {role}, and not a {other}; infer={{'role': {other!r}}} overrules that"
-        return SiteRole(role, **place, note=note)
+        return SiteRole(role, **place, note=_doubt(role, other))
 
     @cached_property
     def _readers(self) -> dict[str, set[str]]:
@@ -515,6 +519,10 @@ class _Reader:
             if not _close(part, whole):
                 return False
         return True
+
+
+def _doubt(role: str, other: str) -> str:
+    return f"taken for a {role}, and not a {other}; infer={{'role': {other!r}}} overrules that"
 
 
 class _Setting(handlers.Choose):

@@ -185,6 +185,15 @@ def test_a_walk_goes_on_from_where_it_ended(walk):
             assert fit.predict([12, 13]).mean.values == pytest.approx(0, abs=1e-6)
 
 
+def test_a_walk_that_rows_look_up_by_their_time_is_a_state():
+    def model(t, y=None):
+        pyro.sample("y", dist.Normal(by_steps(int(t.max()) + 1)[t], 0.3).to_event(1), obs=y)
+
+    fit = fitted(model, np.arange(12), Y.cumsum())
+    level = draws_of(fit, "step").cumsum(1)
+    assert_split(fit.predict([3, 15]), level[:, [3, 11]], [0.09, 1.09], rtol=0.06)
+
+
 def test_an_autoregression_is_rolled_forward():
     def model(x, y):
         rho, b = normal("rho"), normal("b")
@@ -264,6 +273,8 @@ def test_a_function_is_conditioned_on_its_fitted_values(centred):
     np.testing.assert_allclose(pred.mean, means.mean(0), atol=1e-5)
     np.testing.assert_allclose(pred.decompose().aleatoric_var, 0.09)
     np.testing.assert_allclose(pred.decompose().epistemic_var, means.var(0) + own, rtol=0.08)
+    far = fit.sample_functions(np.array([9.0, 9.05]), 100).values
+    assert far.std() == pytest.approx(1, rel=0.3) and np.diff(far).std() < 0.1
 
 
 def test_a_function_that_new_rows_would_change_is_refused():
@@ -348,6 +359,35 @@ def test_masked_rows_are_left_out_and_scales_are_not_in_the_terms():
     assert data.log_likelihood["row"].values.tolist() == np.flatnonzero(X > 0).tolist()
     assert np.isnan(data.observed_data["y"].values).tolist() == (X <= 0).tolist()
     assert leave_one_out(fit).counts.tolist() == (X > 0).tolist()
+
+
+def test_compare_repeats_weighted_rows_and_keeps_to_the_rows_that_all_fits_count():
+    def lagged(k):
+        def model(x, y):
+            pyro.sample("y", dist.Normal(normal("b", 0.1) * y[:-k], 3.0).to_event(1), obs=y[k:])
+
+        return model
+
+    def line(x, y):
+        pyro.sample("y", dist.Normal(normal("b", 0.1) * x, 3.0).to_event(1), obs=y)
+
+    fits = {k: fitted(lagged(k)) for k in (1, 2)}
+    assert uq.compare(fits).nll[1] == pytest.approx(-leave_one_out(fits[1]).log_density[1:].mean())
+    counts = np.arange(12) % 4
+    both = fitted(line, weights=counts), fitted(line, X.repeat(counts), Y.repeat(counts))
+    found, wanted = (uq.compare({"": fit})[["nll", "nll_se"]] for fit in both)
+    np.testing.assert_allclose(found, wanted, rtol=1e-4)
+    with pytest.raises(uq.InputError, match="different weights"):
+        uq.compare({"weighted": both[0], "plain": fitted(line)})
+
+
+def test_a_likelihood_that_is_one_factor_is_exported():
+    def model(x, y):
+        pyro.factor("fit", -(y - normal("b") * x).square())
+
+    fit = fitted(model)
+    wanted = -((Y - draws_of(fit, "b")[:, None] * X) ** 2)
+    np.testing.assert_allclose(fit.to_arviz().log_likelihood["fit"][0], wanted)
 
 
 def test_a_truncation_is_in_the_log_score_and_warned_of():
