@@ -1,5 +1,7 @@
 """The head that a target gets with none named, and what then still works."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -107,6 +109,8 @@ def test_what_worked_on_a_gaussian_still_works(name):
     assert np.allclose(measured.sd**2, pred.sd**2 + 4)
     assert np.allclose(fit.predict(x, offset=3).quantile(0.9), pred.quantile(0.9) + 3)
     assert np.isfinite(list(uq.score(pred, y).values())).all()
-    assert np.isfinite(uq.recalibrate(pred, y, "isotonic")(pred).log_prob(y)).all()
+    counts = "NegativeBinomial" in name
+    with pytest.warns(uq.UQWarning, match="no isotonic map") if counts else nullcontext():
+        assert np.isfinite(uq.recalibrate(pred, y, "isotonic")(pred).log_prob(y)).all()
     lower, upper = uq.conformalize(pred, y)(pred)
     assert ((lower <= y) & (y <= upper)).mean() >= 0.9
