@@ -243,8 +243,13 @@ def _priors(bound: BoundModel) -> str:
         first = bound.example_trace.nodes[name]["fn"]
         prior = _prior(first, other[name]["fn"] if name in other else first)
         sites.setdefault(prior, []).append(name)
-    said = [f"{prior} for {listing(names, 6)}" for prior, names in list(sites.items())[:20]]
+    said = [f"{prior} for {listing(names, 12)}" for prior, names in list(sites.items())[:20]]
     text = f"The priors were {'; '.join(said)}{'; and others' * (len(sites) > 20)}."
+    if isinstance(bound, BoundBNN) and any(f"{w}_raw" in bound.sites for w in bound.priors):
+        text += (
+            " Weights with a '_raw' site were non-centred: each is that site times its learnt "
+            "scales and a fixed factor."
+        )
     if points := list(bound.example_trace.param_nodes):
         text += f" {listing(points, 6)} had point estimates."
     return text

@@ -25,8 +25,10 @@ from pyrouq.fitting.diagnosis import Diagnosis, diagnose
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.export import export
 from pyrouq.fitting.extension import extended
+from pyrouq.fitting.idata import idata
 from pyrouq.fitting.joint import joint_samples
 from pyrouq.fitting.labels import account_table
+from pyrouq.fitting.paragraph import paragraph
 from pyrouq.fitting.redraw import redrawn
 from pyrouq.fitting.reformulation import with_shared_sites
 from pyrouq.fitting.state import FitState
@@ -48,7 +50,7 @@ class Fit(FitState, stored_as="fitting.Fit"):
         At least ``method``, ``compiled``, ``gradient_evaluations`` (over all chains), ``seconds``,
         ``seed``, and ``notices``: the choices that were made for you.
     method
-        The method's settings.
+        The method's settings, as the fit resolved them.
     """
 
     @cached_property
@@ -316,6 +318,19 @@ class Fit(FitState, stored_as="fitting.Fit"):
         A net is judged by its predictions, as its weights have many equal modes.
         """
         return self._diagnosis
+
+    def methods_paragraph(self) -> str:
+        """For a paper: the model, priors, method, settings, seed and versions, then references."""
+        return paragraph(self, self.diagnose())
+
+    @cached_property
+    def idata(self) -> Any:
+        """The fit for ArviZ's summaries, plots and LOO: small, and in the data's units and labels.
+
+        Its posterior has the quantities of `summary`, and the target has its own name. It is an
+        `InferenceData` on ArviZ 0.x, and a `DataTree` on 1.x. `to_arviz` has every site and group.
+        """
+        return idata(self, self._quantities)
 
     def to_arviz(self, x_new: Any = None, *, groups: Collection[str] | None = None) -> Any:
         """Everything for ArviZ: an `InferenceData` on ArviZ 0.x, and a `DataTree` on 1.x.

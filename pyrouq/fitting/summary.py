@@ -146,7 +146,7 @@ def _of_net(fit: FitState, draws: Draws) -> tuple[Quantities, str]:
     if 0 < len(fit.inputs.predictors) <= _MOST_RELEVANCES:
         note += (
             f" An input's relevance is the sd that it alone gives the predicted {what}, with the "
-            "other inputs held still. Where the interval includes 0, no effect is shown."
+            "other inputs held still. An interval that includes 0 leaves any effect in doubt."
         )
         return found | {"relevance": _relevance(fit, draws)}, note
     values = torch.cat([expected(c) for _, c in components(draws, _some_rows(fit, draws))], 1)

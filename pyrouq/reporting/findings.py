@@ -236,8 +236,15 @@ def without_passes(findings: list[Finding], n_rows: int, in_sample: bool) -> lis
     unproven = {"Calibration", "Sharpness"} if in_sample else {"Calibration"}
     if not in_sample and n_rows >= _FEW_ROWS:
         return findings
+    why = (
+        "The training rows cannot confirm this. "
+        if in_sample
+        else "So few rows cannot confirm this. "
+    )
     return [
-        replace(f, status="note") if f.status == "good" and f.topic in unproven else f
+        replace(f, status="note", message=why + f.message)
+        if f.status == "good" and f.topic in unproven
+        else f
         for f in findings
     ]
 
