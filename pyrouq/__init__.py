@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from pyrouq import checks, estimators, heads, plots, posthoc
     from pyrouq.bnn import BNN, priors, random_module
     from pyrouq.checks import advise, compare, score
+    from pyrouq.compiler import scan
     from pyrouq.data import datasets
     from pyrouq.errors import DiagnosisWarning, FitError, InputError, UnsupportedError, UQWarning
     from pyrouq.fitting import Fit, load, prior_predictive
@@ -80,6 +81,7 @@ __all__ = [
     "random_module",
     "recalibrate",
     "report",
+    "scan",
     "score",
     "stack",
 ]
@@ -88,6 +90,7 @@ __all__ = [
 _NAMES_IN = {
     "bnn": ("BNN", "random_module"),
     "checks": ("advise", "compare", "score"),
+    "compiler": ("scan",),
     "errors": ("DiagnosisWarning", "FitError", "InputError", "UQWarning", "UnsupportedError"),
     "fitting": ("Fit", "describe", "fit", "load", "prior_predictive"),
     "gp": ("GP", "DeepKernel", "StackedGP"),
