@@ -1,6 +1,8 @@
 """The target site's distribution as a row of unconstrained numbers, and back."""
 
 import math
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,8 @@ from torch import distributions as td
 from torch.distributions import constraints
 
 from pyrouq.core.handlers import unwrapped
-from pyrouq.protocols import Component, FromDistribution
+from pyrouq.core.vectorize import map_draws
+from pyrouq.protocols import Component, Draw, FromDistribution
 from pyrouq.protocols.component import Composite
 
 # Other ways to give a parameter that the distribution also has.
@@ -76,6 +79,55 @@ def _transform(rule: Any) -> Any:
     if isinstance(bare, _TRANSFORMED) and not any(isinstance(b, Tensor) for b in bounds):
         return td.transform_to(bare)
     return td.transforms.identity_transform
+
+
+def stacked(build: Callable[[Draw], Any], draws: Draw) -> Any:
+    """``build(draw)`` for all draws as one distribution, by stacking the tensors inside it.
+
+    None where that does not give the last draw's own density back.
+    """
+    n, last = len(next(iter(draws.values()))), {k: v[-1] for k, v in draws.items()}
+
+    def tensors(draw: Draw) -> list[Tensor]:
+        found: list[Tensor] = []
+        _with_tensors(build(draw), lambda tensor: found.append(tensor))
+        return found
+
+    own = build(last)
+    rank = len(own.shape())
+
+    def widened(value: Tensor) -> Tensor:
+        """A transform's parameters have not been expanded to the rows."""
+        value = value.double() if value.is_floating_point() else value
+        return value.reshape(n, *(1,) * (rank + 1 - value.ndim), *value.shape[1:])
+
+    try:
+        values = iter(map_draws(tensors, draws))
+        fn = _with_tensors(own.expand((n, *own.batch_shape)), lambda _: widened(next(values)))
+        with torch.random.fork_rng(devices=[]):
+            y = own.sample()
+        found, wanted = fn.log_prob(y), own.log_prob(y)
+        same = found.shape == (n, *wanted.shape) and found[-1].to(wanted).allclose(
+            wanted, 1e-4, 1e-4
+        )
+    except (AttributeError, RuntimeError, StopIteration, TypeError, ValueError, IndexError):
+        return None
+    return fn if same and next(values, None) is None else None
+
+
+def _with_tensors(value: Any, swap: Callable[[Tensor], Any]) -> Any:
+    """A copy of a distribution, with `swap` of each tensor in it and in its transforms."""
+    if isinstance(value, Tensor):
+        return swap(value)
+    if type(value) in (list, tuple):
+        return type(value)(_with_tensors(part, swap) for part in value)
+    if isinstance(value, weakref.ref):  # A transform's own inverse, which it makes again.
+        return None
+    if not isinstance(value, td.Distribution | td.Transform):
+        return value
+    copy = object.__new__(type(value))
+    vars(copy).update({k: _with_tensors(v, swap) for k, v in sorted(vars(value).items())})
+    return copy
 
 
 class OneByOne(Composite):

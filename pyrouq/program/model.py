@@ -19,18 +19,19 @@ from pyrouq.core import handlers
 from pyrouq.core.isolation import cached_property, default_dtype, isolated, validation
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
+from pyrouq.data.frames import listing
 from pyrouq.data.target import Target
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.program.account import INPUT, PRIOR_TERM, Account
 from pyrouq.program.arguments import Arguments
 from pyrouq.program.captured import Captured
-from pyrouq.program.family import Family, OneByOne
+from pyrouq.program.family import Family, OneByOne, stacked
 from pyrouq.program.kalman import is_hmm
 from pyrouq.program.members import LastRows
 from pyrouq.program.missing import require_no_nan_in_density
 from pyrouq.program.predictive import FOLLOWS, Predictive, for_new_rows, unknown_terms
-from pyrouq.program.running import Pinned, run, with_data
+from pyrouq.program.running import Pinned, count, run, with_data
 from pyrouq.program.series import selection
 from pyrouq.program.statistics import HELD, Statistics, statistics_of
 from pyrouq.program.structure import find_structure
@@ -124,9 +125,27 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
             )
         if x is not None and self.arguments.arity == 0:
             raise InputError("This model was fitted with no arguments: call fit.predict().")
-        batch = self.arguments.batch(self.schema.conform(x), y, self.dtype, **per_row)
+        arguments, conformed = self.arguments, self.schema.conform(x)
+        if y is None and (unseen := self._unseen(x)):
+            rows = tuple(part for part in arguments.per_row if part not in unseen.values())
+            arguments, conformed = (
+                replace(arguments, per_row=rows),
+                conformed | dict.fromkeys(unseen),
+            )
+        batch = arguments.batch(conformed, y, self.dtype, **per_row)
         require_no_nan_in_density(self, batch, x, y)
         return batch
+
+    def _unseen(self, x: Any) -> dict[Any, str]:
+        """The entries that a dict leaves out or has as None, which only observed sites take."""
+        if not (isinstance(x, dict) and isinstance(self.batch.x, dict)) or self.arguments.tables:
+            return {}
+        sites = (self.account.sites or {}).values()
+        only = {p for site in sites for p in site.observes} - {
+            p for site in sites for p in site.uses
+        }
+        parts = {key: f"x[{key!r}]" for key in self.batch.x if x.get(key) is None}
+        return {key: part for key, part in parts.items() if part in only}
 
     @property
     def prior_terms(self) -> tuple[str, ...]:
@@ -312,21 +331,22 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
         def plain(draws: Draw, batch: Batch, kept: int) -> Component:
             n = self._rows(batch)
             if self._family is None:
-                whole = self._one_by_one(draws, batch)
+                whole = self._without_family(draws, batch)
                 return whole if kept == n else LastRows(whole, n, kept, len(self.target.names))
             last = outputs if kept == n else lambda draw, batch: outputs(draw, batch)[-kept:]
             return BoundModel.predictive(self, last, draws, batch, max(rows, n))
 
         return Predictive(self, draws, batch).component(plain)
 
-    def _one_by_one(self, draws: Draw, batch: Batch) -> Component:
-        distributions = []
-        for i in range(len(next(iter(draws.values())))):
-            draw = {name: value[i] for name, value in draws.items()}
+    def _without_family(self, draws: Draw, batch: Batch) -> Component:
+        def build(draw: Draw) -> Any:
             with validation(False), self.points.using(draw), self.pinned(draw):
                 fn = self._target_distribution(with_data(batch, draw))
-                distributions.append(_by_row(fn, self._rows(batch), len(self.target.names)))
-        return OneByOne(distributions)
+                return _by_row(fn, self._rows(batch), len(self.target.names))
+
+        if (fn := stacked(build, draws)) is not None:
+            return FromDistribution(fn)
+        return OneByOne([build({k: v[i] for k, v in draws.items()}) for i in range(count(draws))])
 
     def log_likelihood(self, outputs: Outputs, draws: Draw, batch: Batch) -> Tensor:
         terms = self.structure.row_terms
@@ -360,13 +380,16 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
         account, name = self.account, self.target_site
         if name is None:
             raise InputError(
-                f"There is no single observed site to predict, among {list(account.observed)}. "
-                "Name one with target=."
+                f"There is no single observed site to predict, among {listing(account.observed)}. "
+                "Name one with target=, or observe the rows of a loop together, as one site."
             )
         if self.observed is None:
             raise UnsupportedError(
                 f"The site {name!r} is one joint distribution, and not one for each row, so it has "
                 "no prediction for a row. For a Gaussian process use uq.GP."
+                if account[name].joint
+                else f"The site {name!r} does not have a value for each row, so it has no "
+                "prediction for a row. Observe all rows in it, and mask those that do not count."
             )
         if self._observes_a_transform and is_hmm(self, name):
             raise UnsupportedError(

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.distributions import MultivariateNormal, constraints
 
 from pyrouq.core import handlers
-from pyrouq.core.torch_internals import tensors_in, tree_map
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
+from pyrouq.data.tensors import map_parts
 from pyrouq.errors import UnsupportedError
 from pyrouq.program.account import PRIOR_TERM
 from pyrouq.program.running import (
@@ -33,7 +33,8 @@ Draws = dict[str, Tensor]
 
 def begins_with(batch: Batch, first: Batch) -> bool:
     """Whether the inputs of these rows start with all of those."""
-    pairs = list(zip(tensors_in(batch.x), tensors_in(first.x), strict=False))
+    new, old = data_of(batch), data_of(first)
+    pairs = [(new[part], old[part]) for part in new if part.startswith("x")]
     return bool(pairs) and all(
         a[: len(b)].shape == b.shape and a[: len(b)].double().isclose(b.double(), 0, 0, True).all()
         for a, b in pairs
@@ -43,10 +44,12 @@ def begins_with(batch: Batch, first: Batch) -> bool:
 def joined(first: Batch, batch: Batch) -> Batch:
     """The inputs of both, one after the other."""
 
-    def join(a: Tensor | None, b: Tensor) -> Tensor | None:
-        return None if a is None else torch.cat([a, b])
+    old = data_of(first)
 
-    return batch._replace(x=tree_map(join, first.x, batch.x))
+    def join(part: Tensor | None, name: str) -> Tensor | None:
+        return None if part is None else torch.cat([old[name], part])
+
+    return batch._replace(x=map_parts(join, batch.x, "x"))
 
 
 def with_placeholders(batch: Batch, training: Batch, n_rows: int) -> Batch:

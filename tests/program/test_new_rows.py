@@ -129,6 +129,31 @@ def test_a_count_with_an_effect_for_each_row_has_the_density_of_its_integral():
         fit.predict(X[:3], same_rows=True)
 
 
+def test_with_no_y_an_outcome_counts_where_x_gives_it():
+    def model(x):
+        b = normal("b")
+        with pyro.plate("row", len(x["dose"])):
+            u = pyro.sample("u", dist.Normal(b * x["dose"], 2.0), obs=x["u"])
+            pyro.sample("v", dist.Normal(u, 1.0), obs=x["v"])
+
+    fit = fitted(model, {"dose": X, "u": Y, "v": Y}, None, target="v")
+    assert_split(fit.predict({"dose": [1.0], "u": None}), draws_of(fit, "b")[:, None], 5.0)
+    assert_split(fit.predict({"dose": [1.0], "u": [7.0]}), np.full((1, 1), 7.0), 1.0)
+
+
+def test_a_transformed_distribution_is_integrated_for_all_draws_at_once(monkeypatch):
+    def model(x, y=None):
+        shift = [dist.transforms.AffineTransform(normal("b"), 1.0), dist.transforms.ExpTransform()]
+        with pyro.plate("row", len(x)):
+            fn = dist.TransformedDistribution(dist.Normal(x + normal("own", 0.4), 0.3), shift)
+            pyro.sample("y", fn, obs=y)
+
+    monkeypatch.setattr("pyrouq.program.model.OneByOne", None)
+    fit = fitted(model, y=np.exp(Y))
+    wanted = stats.lognorm.cdf(2, 0.5, scale=np.exp(draws_of(fit, "b")[:, None] + [0, 1]))
+    np.testing.assert_allclose(fit.predict([0.0, 1.0]).cdf(2.0), wanted.mean(0), atol=1e-3)
+
+
 def test_a_class_is_predicted_from_the_input_that_depends_on_it():
     def model(x, y=None):
         gap = normal("gap")
