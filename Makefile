@@ -27,12 +27,12 @@ docs: .venv/.docs
 
 benchmarks: .venv/.benchmarks
 
-# The main job on Python 3.12, which is what ArviZ 1.x needs.
+# The main job and the checks on Python 3.12, which is what ArviZ 1.x needs.
 test-newest: .venv312/.ready
 	OMP_NUM_THREADS=1 MPLBACKEND=Agg .venv312/bin/python -c "import arviz; assert arviz.__version__ >= '1'"
 	OMP_NUM_THREADS=1 MPLBACKEND=Agg .venv312/bin/python -m pytest -q -n 2 -m "not slow" \
 		tests/fitting/test_export.py tests/fitting/test_main_job.py tests/fitting/test_diagnosis.py \
-		tests/inference/test_interruption.py
+		tests/inference/test_interruption.py tests/checks tests/answers
 
 # The main job on the lowest version of each dependency that pyproject.toml allows.
 test-lowest: .venv-lowest/.ready
@@ -66,5 +66,5 @@ $(BIN)/python:
 	if command -v micromamba >/dev/null; then \
 		micromamba create --quiet -y -p "$(CURDIR)/.venv312" -c conda-forge python=3.12 'pytorch=2.13.*=cpu*' pip; \
 	else python3.12 -m venv .venv312; fi
-	.venv312/bin/python -m pip install --quiet -c constraints.txt -e . "arviz>=1" pytest pytest-xdist
+	.venv312/bin/python -m pip install --quiet -c constraints.txt -e . "arviz>=1" pytest pytest-xdist scoringrules
 	touch $@

@@ -69,6 +69,7 @@ nav:
       - pyro-models.md
       - extending.md
       - predictions.md
+      - answers.md
       - diagnostics.md
       - checks.md
       - plots.md
