@@ -8,6 +8,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.reparam_messenger import ReparamHandler
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -63,6 +64,38 @@ def hmm_factors(fn: dist.GaussianHMM) -> tuple[Any, Any, Any]:
     """The Gaussians of its first state, of each transition and of each observation."""
     factors = fn._init, fn._trans, fn._obs
     return tuple(f.to_gaussian() if hasattr(f, "to_gaussian") else f for f in factors)
+
+
+def handled(function: Any) -> tuple[Messenger, Callable[..., Any]] | None:
+    """The handler and the function inside, where that is such as ``poutine.scale(model, 2.0)``."""
+    if isinstance(function, ReparamHandler):
+        return function.msngr, function.fn
+    if isinstance(function, pyro.poutine.messenger._bound_partial):
+        return function.func.args  # type: ignore[attr-defined]
+    return None
+
+
+def is_masked(site: Message) -> bool:
+    fn = site["fn"]
+    while isinstance(fn, torch.distributions.Independent):
+        fn = fn.base_dist
+    return site["mask"] is not None or isinstance(fn, dist.MaskedDistribution)
+
+
+def site_mask(site: Message) -> Tensor:
+    """All the masks on a site, as one that broadcasts against its value."""
+    fn = site["fn"]
+    masks = [(True if site["mask"] is None else site["mask"], fn.event_dim)]
+    while isinstance(fn, dist.MaskedDistribution | torch.distributions.Independent):
+        if isinstance(fn, dist.MaskedDistribution):
+            masks.append((mask_of(fn), fn.event_dim))
+        fn = fn.base_dist
+    total = torch.ones((), dtype=torch.bool)
+    for mask, event_dim in masks:
+        if mask is not True:
+            mask = torch.as_tensor(mask)
+            total = total & mask.reshape(mask.shape + (1,) * event_dim)
+    return total
 
 
 def is_flat(fn: Any) -> bool:

@@ -5,7 +5,6 @@ prior's scale would later predict with the loop's last value. Here the names are
 object that is changed in place is not copied: a fit notices that when it next runs the model.
 """
 
-import copy
 import dis
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -15,7 +14,8 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import cloudpickle
-from pyro.poutine.reparam_messenger import ReparamHandler
+
+from pyrouq.core.handlers import handled
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -47,13 +47,11 @@ class Captured:
             return self._function(value)
         if isinstance(value, MethodType):
             return MethodType(self._captured(value.__func__), value.__self__)
-        if isinstance(value, partial):  # Most of Pyro's handlers give one.
+        if inside := handled(value):
+            return inside[0](self._captured(inside[1]))
+        if type(value) is partial:
             keywords = {name: self._captured(v) for name, v in value.keywords.items()}
             return partial(self._captured(value.func), *map(self._captured, value.args), **keywords)
-        if isinstance(value, ReparamHandler):
-            like = copy.copy(value)
-            like.fn = self._captured(value.fn)
-            return like
         return value
 
     def _function(self, function: FunctionType) -> FunctionType:
@@ -91,8 +89,9 @@ def _unpickled(function: bytes) -> Captured:
 
 
 def _name(function: Any) -> str:
-    inner = function.fn if isinstance(function, ReparamHandler) else function
-    return getattr(inner, "__name__", type(inner).__name__)
+    if inside := handled(function):
+        return _name(inside[1])
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -115,8 +115,8 @@ class Signature(Storable, stored_as="program.Signature"):
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """That of the function under any of Pyro's handlers, or of a module's `forward`."""
     function = inspect.unwrap(function)
-    while isinstance(function, poutine.reparam_messenger.ReparamHandler):
-        function = inspect.unwrap(function.fn)
+    if inside := handlers.handled(function):
+        return signature_of(inside[1])
     return inspect.signature(getattr(function, "forward", function))
 
 

@@ -123,7 +123,7 @@ def test_loo_is_refused_for_a_point_and_marked_for_an_approximation():
 def test_an_improper_prior_has_no_prior_group():
     def model():
         a = pyro.sample("a", dist.ImproperUniform(dist.constraints.real, (), ()))
-        pyro.factor("bell", -(a**2))
+        pyro.sample("y", dist.Normal(a, 1.0), obs=a.new_zeros(()))
 
     assert "prior" not in groups(uq.fit(model, method=FEW, seed=0).to_arviz())
 
