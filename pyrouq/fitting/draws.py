@@ -26,7 +26,8 @@ from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior
 from pyrouq.protocols.abilities import HasProcess
 
 _MOST_ROWS_TRIED = 10_000
-_MEMBERS = 8  # Where each draw is itself a mixture, chunks are smaller by this much.
+# Where each draw is itself a mixture, chunks are sized for so many members a draw, and in all.
+_MEMBERS, _LEAST_MEMBERS = 8, 1024
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,9 @@ class Draws:
             return None
         if isinstance(self.bound, HasProcess):
             return self.bound.rows_at_once(len(self))
-        return rows_per_chunk(len(self) * (_MEMBERS if self._draws_afresh(batch) else 1))
+        if self._draws_afresh(batch):
+            return rows_per_chunk(max(len(self) * _MEMBERS, _LEAST_MEMBERS))
+        return rows_per_chunk(len(self))
 
     def _draws_afresh(self, batch: Batch) -> bool:
         plan = self._plan(batch) if self.bound.observed is not None else None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -16,14 +16,14 @@ from torch import distributions as td
 
 from pyrouq.compiler.density import row_log_prob
 from pyrouq.core import handlers
-from pyrouq.core.isolation import cached_property, default_dtype, isolated, validation
+from pyrouq.core.isolation import cached_property, default_dtype, isolated, resolve_seed, validation
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.data.frames import listing
 from pyrouq.data.target import Target
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError, UnsupportedError, warn
-from pyrouq.program.account import INPUT, PRIOR_TERM, Account
+from pyrouq.program.account import INPUT, PRIOR_TERM, ROW_EFFECT, Account
 from pyrouq.program.arguments import Arguments
 from pyrouq.program.captured import Captured
 from pyrouq.program.family import Family, OneByOne, stacked
@@ -190,6 +190,18 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
         """Without y, the other observed sites are drawn afresh too."""
         return Pinned(self.account, draw)
 
+    def start(self) -> dict[str, Tensor]:
+        """A row effect starts near its input. From 0, it and its slope may both turn round."""
+        own = self.account.having(ROW_EFFECT)
+        if not (own and self.account.having(INPUT) and self.observed is not None):
+            return {}
+        draws = {k: v[None] for k, v in self.central_draw.items() if k not in own}
+        with self._quietly(resolve_seed(None)), suppress(UnsupportedError):
+            return Predictive(
+                self, draws or {"_none": torch.zeros(1)}, self.batch
+            ).informed_effects()
+        return {}
+
     def predicting(self, name: str | None) -> Self:
         """The same model, with this site as its target."""
         account = replace(self.account, target=name)
@@ -216,10 +228,10 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
             return self._reach_target(self.batch, self.pinned(self.central_draw))
 
     @contextmanager
-    def _quietly(self) -> Iterator[None]:
+    def _quietly(self, seed: int = 0) -> Iterator[None]:
         with (
             poutine.block(),
-            isolated(0, self.dtype),
+            isolated(seed, self.dtype),
             validation(False),
             torch.no_grad(),
             self.points.using({}),

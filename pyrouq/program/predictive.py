@@ -65,7 +65,7 @@ FOLLOWS, SAME_ROWS = "follows", "same_rows"
 ONE_FUNCTION = "one_function"
 """Among a batch's extras: that each draw gives one whole function, and no average over them."""
 
-_MEMBERS, _LEAST_MEMBERS, _ENOUGH_DRAWS = 8192, 4, 512
+_MEMBERS, _LEAST_MEMBERS, _ENOUGH_DRAWS, _MOST_CELLS = 8192, 4, 512, 2**23
 
 Plain = Callable[[Draw, Batch, int], Component]
 """The target's distribution at the last so many rows, under draws that lack nothing."""
@@ -321,6 +321,7 @@ class Predictive:
         draws, (functions, simulated, integrated) = self.draws, self._layers
         for names in filter(None, (functions, simulated)):
             members = _MEMBERS // (4 if integrated else 1)  # Each then has nodes of its own.
+            members = min(members, _MOST_CELLS // self.n_rows)
             size = max(_LEAST_MEMBERS, members // count(draws) // 2 * 2)
             if names is functions:
                 enough = count(draws) >= _ENOUGH_DRAWS or ONE_FUNCTION in self.asked.extras
@@ -455,18 +456,7 @@ class Predictive:
     def _sites(self, draws: Draw) -> dict[str, Tensor]:
         account, layers = self.account, list(self._simulations(True))
         draws = layers[-1][0] if layers else draws
-        if names := self._layers[2]:
-            nodes, draws = self._nodes(draws), dict(draws)
-            # One node for each row, whose values all its sites take.
-            places = torch.arange(nodes.log_weights.shape[1])[:, None].expand_as(nodes.log_weights)
-            chosen = choose_member(places, nodes.log_weights)
-            for name in names:
-                key = name if name in nodes.draws else UNCONSTRAINED + name
-                axis = 1 + (account[name].axis or 0)
-                values = nodes.draws[key].movedim(axis, 1).unflatten(0, (len(chosen), -1))
-                rows = torch.arange(values.shape[2])
-                picked = values[torch.arange(len(chosen))[:, None], chosen[:, -len(rows) :], rows]
-                draws[key] = picked.movedim(1, axis)
+        draws = self._with_effects(draws)
         shown = [k for k in account.having(OUTCOME, DERIVED) if account[k].axis is not None]
         shown = [k for k in shown if not account[k].joint]
         redrawn = {*self._unobserved, self.name}
@@ -478,3 +468,29 @@ class Predictive:
         found = map_draws(one, draws) if shown else {}
         moved = {k: v.movedim(1 + (account[k].axis or 0), 1) for k, v in found.items()}
         return {k: v[:, -self.kept :] for k, v in moved.items() if v.shape[1] >= self.kept}
+
+    def _with_effects(self, draws: Draw) -> Draw:
+        """With one node of the integral for each row, whose values all its sites take."""
+        if not (names := self._layers[2]):
+            return draws
+        nodes, draws = self._nodes(draws), dict(draws)
+        places = torch.arange(nodes.log_weights.shape[1])[:, None].expand_as(nodes.log_weights)
+        chosen = choose_member(places, nodes.log_weights)
+        for name in names:
+            key = name if name in nodes.draws else UNCONSTRAINED + name
+            axis = 1 + (self.account[name].axis or 0)
+            values = nodes.draws[key].movedim(axis, 1).unflatten(0, (len(chosen), -1))
+            rows = torch.arange(values.shape[2])
+            picked = values[torch.arange(len(chosen))[:, None], chosen[:, -len(rows) :], rows]
+            draws[key] = picked.movedim(1, axis)
+        return draws
+
+    def informed_effects(self) -> dict[str, Tensor]:
+        """Under the first draw: the continuous row effects that inputs inform, drawn given them."""
+        account = self.account
+        informed = account.upstream(account.having(INPUT), ()) & {*self._layers[2]}
+        if not informed:
+            return {}
+        draw = first_of(self._with_effects(self.draws))
+        sites = run(self.model, draw, self.batch, until=informed).sites
+        return {name: sites[name]["value"] for name in informed if UNCONSTRAINED + name in draw}

@@ -28,7 +28,7 @@ from pyrouq.protocols import Draw
 Sites = dict[str, handlers.Message]
 
 _MOST_COMBINATIONS, _MOST_STEPS, _MOST_HALVINGS = 256, 25, 12
-_MEMBERS = 2048  # Where draws are few, nodes make up for them.
+_MEMBERS, _MOST_CELLS = 2048, 2**21  # Where draws are few, nodes make up for them.
 # By dimension: the least nodes on each axis, their reach, and where sinh starts to stretch them.
 _GRIDS = {1: (20, 7.5, 3.0), 2: (8, 4.8, 6.0), 3: (6, 4.3, 6.0)}
 _WIDE_GRID, _LEAST_POINTS = (48, 12.0, 1.5), 128
@@ -216,7 +216,7 @@ class Integral:
         """The nodes, and the log of each one's share of the integral."""
         n, _, d = centre.shape
         log_det = root.diagonal(0, -2, -1).abs().log().sum(-1).unsqueeze(1)
-        wanted = self.members // n
+        wanted = min(self.members, _MOST_CELLS // self.n_rows) // n
         for grid in (_GRIDS.get(d), _WIDE_GRID)[: 1 + (d == 1)]:
             unit, log_sizes = _grid(n, d, wanted, *grid) if grid else _whitened(n, d, wanted)
             points = _spread(centre, root, unit)

@@ -65,6 +65,15 @@ def test_an_input_informs_its_own_row(method):
         np.testing.assert_allclose(pred.entropy(), each.entropy()[0], atol=0.01)
 
 
+def test_a_fit_starts_with_each_true_value_near_its_measurement():
+    """From 0, a chain may settle where the slope and the true values have the wrong sign."""
+    x = np.linspace(-3, 3, 400)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        errors = uq.fitting.bind(measured, x, 2 * x).start()["true"].numpy() - 0.8 * x
+    assert errors.std() == pytest.approx(0.2**0.5, rel=0.15)
+
+
 def test_loo_integrates_row_effects_out_and_the_export_has_each_site():
     fit = fitted(measured)
     slope, true = draws_of(fit, "slope")[:, None], draws_of(fit, "true")
