@@ -21,7 +21,7 @@ from pyrouq.fitting.witness import Witness
 from pyrouq.prediction import Prediction, rows_per_chunk
 from pyrouq.program.account import ROW_EFFECT
 from pyrouq.program.model import BoundProgram
-from pyrouq.program.predictive import Predictive, for_new_rows
+from pyrouq.program.predictive import CHUNK, Predictive, for_new_rows
 from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior
 from pyrouq.protocols.abilities import HasProcess
 
@@ -143,7 +143,7 @@ class Draws:
 
         def source(rows: slice) -> Component:
             with self.running():
-                part = batch.take(rows) if size else batch
+                part = self._chunk(batch.take(rows), rows.start) if size else batch
                 return self.bound.predictive(outputs, self.values, part, size or 0)
 
         layout = size is None, size, None, executor
@@ -170,7 +170,9 @@ class Draws:
             parts, size = [], self._chunk_size(batch, self.keeps_rows_together)
             for i, part in enumerate(batch.chunks(size)):
                 torch.default_generator.manual_seed(self.seed)  # A draw's noise is shared by rows.
-                component = self.bound.predictive(self.outputs, self.values, part, size or 0)
+                component = self.bound.predictive(
+                    self.outputs, self.values, self._chunk(part, i), size or 0
+                )
                 torch.default_generator.manual_seed(self.seed + 1 + i)  # That of y is not.
                 parts.append(fn(component))
         return self.by_chain(torch.cat(parts, 1))
@@ -193,6 +195,10 @@ class Draws:
             return rows_per_chunk(max(len(self) * _MEMBERS, _LEAST_MEMBERS))
         return rows_per_chunk(len(self))
 
+    def _chunk(self, part: Batch, number: int) -> Batch:
+        marked = number and isinstance(self.bound, BoundProgram)
+        return part.with_extras(**{CHUNK: number}) if marked else part
+
     def _draws_afresh(self, batch: Batch) -> bool:
         plan = self._plan(batch) if self.bound.observed is not None else None
         return plan is not None and plan.draws_afresh
@@ -204,7 +210,9 @@ class Draws:
         parts = []
         with self.running():
             for part in batch.chunks(self._chunk_size(batch, self.keeps_rows_together)):
-                parts.append(Predictive(self.bound, self.values, part).sites(len(parts)))
+                parts.append(
+                    Predictive(self.bound, self.values, self._chunk(part, len(parts))).sites()
+                )
         return {k: self.by_chain(torch.cat([part[k] for part in parts], 1)) for k in parts[0]}
 
     def traced(self, read: Callable[[Any], dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -11,11 +11,11 @@ from pyrouq.core import handlers
 from pyrouq.core.isolation import default_dtype, validation
 from pyrouq.data.batch import Batch
 from pyrouq.data.frames import is_table
-from pyrouq.data.groups import Groups, columns_of, keyed_uniforms
+from pyrouq.data.groups import Groups, columns_of
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.program.model import BoundProgram
 from pyrouq.program.predictive import for_new_rows
-from pyrouq.program.running import LEVELS
+from pyrouq.program.running import LEVELS, draw_levels
 from pyrouq.protocols.abilities import HasGroups
 
 _NEW = "_new_levels"
@@ -130,18 +130,7 @@ class _Levels(handlers.Messenger):
             return fitted
         keys = torch.cat([torch.zeros(n, dtype=torch.long), new])[codes]  # type: ignore[list-item]
         is_new = (codes >= n).reshape(-1, *(1,) * (-axis - 1))
-        return _fresh(fn, keys, axis).to(value.dtype).where(is_new, fitted)
-
-
-def _fresh(fn: Any, keys: Tensor, axis: int) -> Tensor:
-    """One draw for each key, along `axis`. By the inverse cdf, it depends on no other key."""
-    rest = list(fn.shape())
-    del rest[axis]
-    try:
-        return handlers.unwrapped(fn).icdf(keyed_uniforms(keys, tuple(rest)).movedim(0, axis))
-    except NotImplementedError:
-        first_with_key = (keys.unsqueeze(-1) == keys).int().argmax(-1)
-        return fn.sample().index_select(axis, first_with_key)
+        return draw_levels(fn, keys, axis).to(value.dtype).where(is_new, fitted)
 
 
 def _in_row_order(groups: Groups, x: Any, names: tuple[str, ...]) -> Groups:

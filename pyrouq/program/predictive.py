@@ -6,6 +6,7 @@ else.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -61,6 +62,9 @@ from pyrouq.protocols import Component, Draw, FromDistribution
 
 FOLLOWS, SAME_ROWS = "follows", "same_rows"
 """Among a batch's extras: how many rows follow the training rows; that these are those again."""
+
+CHUNK = "chunk"
+"""Among a batch's extras: a number of its own for each chunk of rows, whose noise is its own."""
 
 ONE_FUNCTION = "one_function"
 """Among a batch's extras: that each draw gives one whole function, and no average over them."""
@@ -316,6 +320,9 @@ class Predictive:
         with isolated(torch.initial_seed()):
             return draws | map_draws(levels, draws) if groups else draws
 
+    def _own_noise(self) -> AbstractContextManager[None]:
+        return isolated(torch.initial_seed() // 2 + 7 + self.asked.extras.get(CHUNK, 0))
+
     def _simulations(self, one_each: bool) -> Iterator[tuple[dict[str, Tensor], int, bool]]:
         """After each layer: the draws, the members that it gave each, and whether it is doubt."""
         draws, (functions, simulated, integrated) = self.draws, self._layers
@@ -332,8 +339,10 @@ class Predictive:
             yield draws, size, names is functions
 
     def component(self, plain: Plain) -> Component:
-        layers, outputs = list(self._simulations(False)), len(self.model.target.names)
-        component = self._integrated(layers[-1][0] if layers else self.draws, plain)
+        draws, outputs = self.draws, len(self.model.target.names)
+        with self._own_noise() if self.draws_afresh else nullcontext():
+            layers = list(self._simulations(False))
+        component = self._integrated(layers[-1][0] if layers else draws, plain)
         for draws, size, epistemic in reversed(layers):
             if size > 1:
                 own = self._by_row(draws[self.name]) if self.name in draws else None
@@ -444,13 +453,10 @@ class Predictive:
         codes = censoring(run(model, draw, batch, before=self.name).sites[self.name], axis)
         return None if codes is None else codes[-self.kept :]
 
-    def sites(self, chunk: int) -> dict[str, Tensor]:
+    def sites(self) -> dict[str, Tensor]:
         """``(draw, ...)``: one joint draw of the outcomes and the derived sites, for each draw."""
-        seed = torch.initial_seed()
         draws = self.draws if self.draws_afresh else self._with_levels(self.draws)
-        with isolated(
-            seed // 2 + 7 + chunk
-        ):  # New levels are the same for each chunk; noise is not.
+        with self._own_noise():
             return self._sites(draws)
 
     def _sites(self, draws: Draw) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from pyrouq.core import handlers
 from pyrouq.core.points import Points
 from pyrouq.data.batch import Batch
+from pyrouq.data.groups import keyed_uniforms
 from pyrouq.data.tensors import map_parts, parts_of
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.program.account import GROUP_EFFECT, INPUT, OUTCOME, PER_ROW, Account
@@ -93,7 +94,8 @@ class Pinned(handlers.Choose):
             declared = {frame.name for frame in site["cond_indep_stack"]} & {*self.account.groups}
             if declared or shape[role.axis] <= value.shape[role.axis]:
                 return value
-            return _extended(value, self._sample(site), role.axis)
+            new = draw_levels(site["fn"], torch.arange(shape[role.axis]), role.axis)
+            return _extended(value, new, role.axis)
         if role.role in PER_ROW or value.ndim == len(shape):
             raise UnsupportedError(
                 f"The site {site['name']!r} was fitted with shape {tuple(value.shape)}, and has "
@@ -143,6 +145,17 @@ def sample_site(site: handlers.Message, sign: int = 1) -> Tensor:
         fn = fn.expand(torch.broadcast_shapes(batch_shape, fn.batch_shape))
     with _OutOfPlace(sign):
         return fn.rsample() if fn.has_rsample else fn.sample()
+
+
+def draw_levels(fn: Any, keys: Tensor, axis: int) -> Tensor:
+    """One draw for each key, along `axis`. By the inverse cdf, it depends on no other key."""
+    rest = list(fn.shape())
+    del rest[axis]
+    try:
+        return handlers.unwrapped(fn).icdf(keyed_uniforms(keys, tuple(rest)).movedim(0, axis))
+    except NotImplementedError:
+        first_with_key = (keys.unsqueeze(-1) == keys).int().argmax(-1)
+        return fn.sample().index_select(axis, first_with_key)
 
 
 class _OutOfPlace(TorchFunctionMode):

@@ -114,6 +114,19 @@ def test_an_upstream_outcome_of_any_family_is_noise(effect, oracle):
     assert fit.predict([1.0], target="u").mean.item() == pytest.approx(oracle.mean(), rel=1e-5)
 
 
+def test_rows_in_different_chunks_simulate_their_own_counts(monkeypatch):
+    def model(x, y=None):
+        b = normal("b", 0.01)
+        with pyro.plate("row", len(x)):
+            u = pyro.sample("u", dist.Poisson(4.0), obs=y and y["u"])
+            pyro.sample("v", dist.Normal(b * x + u, 1.0), obs=y and y["v"])
+
+    monkeypatch.setattr("pyrouq.fitting.draws.rows_per_chunk", lambda n: 1)
+    monkeypatch.setattr("pyrouq.program.predictive._MEMBERS", 8)
+    pred = fitted(model, y={"u": np.arange(12), "v": Y}, target="v").predict(np.zeros(12))
+    assert pred.sample(200, seed=0).values.sum(1).var() == pytest.approx(12 * 5, rel=0.4)
+
+
 def test_a_count_with_an_effect_for_each_row_has_the_density_of_its_integral():
     def model(x, y=None):
         b = normal("b")
@@ -245,6 +258,8 @@ def test_an_autoregression_is_rolled_forward():
     assert np.cov(paths.T)[0, 1] == pytest.approx(wanted, abs=0.2)
     steps = rho[:, None] * y[:-1] + b[:, None] * X[1:]
     assert_split(fit.predict(), steps, 1.0)
+    assert fit.predict().to_dataframe().index.tolist() == list(range(1, 12))
+    assert len(fit.predict(np.r_[X, 1.0]).to_dataframe()) == 12
     np.testing.assert_allclose(
         fit.to_arviz().log_likelihood["y"][0], stats.norm.logpdf(y[1:], steps)
     )

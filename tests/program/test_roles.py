@@ -103,9 +103,13 @@ def test_a_doubtful_role_says_how_to_overrule_it_and_a_wrong_one_is_refused():
         uq.describe(lambda x, y: observe(normal("z", role="input") * x, y), X, Y)
 
 
-def test_a_packaged_model_is_described_too():
-    table = uq.describe(uq.BNN(hidden=(3,), head=uq.heads.Gaussian()), X, Y)
-    assert table.role["0.weight"] == "parameter" and table.role["y"] == "outcome"
+@pytest.mark.parametrize(
+    "model", [uq.BNN(hidden=(3,), head=uq.heads.Gaussian()), uq.GP(), uq.StackedGP(inducing=4)]
+)
+def test_a_packaged_model_is_described_too(model):
+    roles = uq.describe(model, X, Y).role
+    assert roles["noise_sd"] == "parameter" and roles["y"] in ("outcome", "likelihood term")
+    assert not {*roles} & {"row effect", "state", "group effect"}
 
 
 def module(*widths):
@@ -132,3 +136,16 @@ def module(*widths):
 )
 def test_a_net_is_one_beyond_doubt(mean, kind):
     assert bind(lambda x, y: observe(mean(x), y), X, Y).kind.name == kind
+
+
+def test_kind_settles_it():
+    def model(x, y):
+        observe(normal("a") * x, y)
+
+    fit = uq.fit(model, X, Y, kind="net", method=uq.MAP(steps=2), compile=False, seed=0)
+    assert (fit.bound.kind.name, fit.posterior["a"].dtype) == ("net", "float32")
+    assert fit.describe().role["a"] == "parameter"
+    with pytest.raises(uq.InputError, match="kind="):
+        uq.fit(model, X, Y, kind="deep")
+    with pytest.raises(uq.InputError, match="kind="):
+        uq.fit(uq.BNN(), X, Y, kind="net")
