@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyro
 import torch
 
@@ -58,6 +59,11 @@ def resolve_seed(seed: int | None) -> int:
     if not isinstance(seed, Integral) or isinstance(seed, bool) or not 0 <= seed < 2**63:
         raise InputError(f"seed={seed!r}: give a whole number from 0 to 2**63 - 1, or None.")
     return int(seed)
+
+
+def derived_seed(seed: int, *purpose: int) -> int:
+    """The seed of a stream that is independent of `seed`'s own, and of any other purpose's."""
+    return int(np.random.SeedSequence(seed, spawn_key=purpose).generate_state(1)[0])
 
 
 @contextmanager
