@@ -77,7 +77,7 @@ def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: 
     apart = bound.predicts_rows_apart or isinstance(bound, UserProgram)
     if y is None or not apart or (bound.target.classes and y.ndim > 1):
         raise UnsupportedError("LOO-PIT needs one separate target a row. Use held-out rows.")
-    loo = leave_one_out(fit)
+    loo = leave_one_out(fit, summed=False)
     weights = torch.from_numpy(np.exp(loo.log_weights).T.copy())
     with loo.draws.running():
         censored = bound.censoring(bound.batch)

@@ -59,9 +59,10 @@ def posterior_draws(fit: Fit, what: str, instead: str) -> Draws:
     return fit.evaluator.resampled(max(1000, len(fit.evaluator)))
 
 
-def leave_one_out(fit: Fit) -> Loo:
+def leave_one_out(fit: Fit, summed: bool = True) -> Loo:
+    """Without `summed`, the weights are for the draws of shared discrete sites too."""
     draws = posterior_draws(fit, "LOO", "Use held-out rows")
-    terms = left_out_terms(draws)
+    terms = left_out_terms(draws, summed)
     log_likelihood = terms.log_prob.numpy()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # High k is reported by `Loo.doubt`.

@@ -13,13 +13,15 @@ from torch import Tensor
 from pyrouq.compiler import Density
 from pyrouq.core import handlers
 from pyrouq.core.isolation import isolated, validation
+from pyrouq.core.vectorize import map_draws
 from pyrouq.data.frames import listing
 from pyrouq.errors import UnsupportedError, notice
 from pyrouq.inference.guides.family import Family
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.vi import SVI
 from pyrouq.inference.vi.elbo import Guided
-from pyrouq.program.enumeration import sum_out
+from pyrouq.program.enumeration import SummedOut, sum_out
+from pyrouq.program.loops import stem, step_by_step
 from pyrouq.program.missing import imputed_sites, with_missing
 from pyrouq.program.model import BoundProgram
 from pyrouq.program.reformulated import Reformulated, recovered, starting_values
@@ -50,9 +52,41 @@ def form_for(bound: BoundModel, method: Method | str) -> tuple[BoundModel, list[
 def form_of(bound: BoundModel, handled: Collection[str]) -> BoundModel:
     if not isinstance(bound, BoundProgram):
         return bound
+    if handled and bound.arguments.loops:
+        if bound.batch.weights is not None:
+            raise UnsupportedError(
+                "weights= needs the rows in a plate, for discrete sites to be summed out, and this "
+                "model loops over them. Repeat the rows themselves."
+            )
+        bound = step_by_step(bound)
     form = with_missing(bound, [name for name in imputed_sites(bound) if name in handled])
     discrete = [name for name, site in form.sites.items() if site.discrete and name in handled]
     return sum_out(form, discrete) if discrete else form
+
+
+def summed_terms(bound: BoundProgram, draws: Draw, name: str) -> Tensor | None:
+    """``(draw, row)``: a site's terms given the other rows, with the discrete sites summed out.
+
+    None where that cannot be done, and the terms must be taken given those sites' draws.
+    """
+    try:
+        form = form_of(bound, [k for k, site in bound.sites.items() if site.discrete])
+    except UnsupportedError:
+        return None
+    if not isinstance(form, SummedOut):
+        return None
+
+    def one(draw: Draw) -> Tensor:
+        cells = form.left_out(draw)
+        steps = [terms for site, terms in cells.items() if stem(site) == name]
+        return (
+            torch.stack(steps)
+            if name in bound.arguments.loops and steps
+            else cells.get(name, torch.zeros(0))
+        )
+
+    terms = map_draws(one, {k: v for k, v in draws.items() if k in form.sites} or draws)
+    return terms.double() if terms.shape[1:] == (len(bound.index),) else None
 
 
 def restored(form: BoundModel, posterior: Posterior) -> Posterior:

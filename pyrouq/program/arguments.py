@@ -20,6 +20,7 @@ from pyrouq.data.frames import as_frame, column_names, has_names, is_table, matc
 from pyrouq.data.rows import with_per_row
 from pyrouq.data.tensors import map_parts, parts_of, plain_tensors
 from pyrouq.errors import InputError
+from pyrouq.program.loops import gathering
 from pyrouq.program.signature import Signature, signature_of
 from pyrouq.program.statements import restating
 from pyrouq.program.table import Table
@@ -48,6 +49,8 @@ class Arguments(Storable, stored_as="handwritten.Arguments"):
         The function's own argument list, where it was fitted with ``args=`` or ``kwargs=``.
     restates
         Whether its statements are restated. Not in a file from before they were.
+    loops
+        The observed sites that are each gathered from a loop over the rows.
     """
 
     arity: int
@@ -58,6 +61,7 @@ class Arguments(Storable, stored_as="handwritten.Arguments"):
     widths: dict[str, tuple[int, ...]] = field(default_factory=dict)
     signature: Signature | None = None
     restates: bool = False
+    loops: tuple[str, ...] = ()
 
     @classmethod
     def learn(
@@ -119,7 +123,8 @@ class Arguments(Storable, stored_as="handwritten.Arguments"):
     def call(self, function: Callable[..., Any], *given: Any) -> Any:
         """The user's function on x and y, as `unpack` gives them."""
         args, kwargs = self._as_written(*given)
-        with restating() if self.restates else nullcontext():
+        loops = gathering(self.loops) if self.loops else nullcontext()
+        with restating() if self.restates else nullcontext(), loops:
             return function(*args, **kwargs)
 
     def for_guide(self, function: Callable[..., Any], batch: Batch) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ from pyrouq.errors import InputError
 from pyrouq.program.account import Account
 from pyrouq.program.arguments import Arguments
 from pyrouq.program.grouped import Grouped, coded
+from pyrouq.program.loops import with_loops_gathered
 from pyrouq.program.miscounts import require_counted_once
 from pyrouq.program.model import BoundProgram
 from pyrouq.program.signature import Signature
@@ -90,6 +91,7 @@ def _bind(
     batch = draft.encode(x, y, **per_row)
     draft = replace(draft, batch=batch, index=row_index((x, y), batch.n_rows))
     require_counted_once(draft)
+    draft = with_loops_gathered(draft)
     structure = draft.read(target)
     if kind is not None:
         structure = replace(structure, is_net=kind == "net")

@@ -24,7 +24,7 @@ from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError
 from pyrouq.program.drawing import drawn
 from pyrouq.program.reformulated import Reformulated
-from pyrouq.program.statements import GIVEN, mask_of
+from pyrouq.program.statements import GIVEN
 from pyrouq.protocols import BoundModel, Draw
 from pyrouq.protocols.sites import central_value
 
@@ -201,7 +201,7 @@ def _some_value(site: Message) -> Tensor:
 
 def _nan_cells(site: Message, whatever_the_mask: bool) -> Tensor:
     fn, value = handlers.unwrapped(site["fn"]), site["value"]
-    mask = torch.as_tensor(True) if whatever_the_mask else mask_of(site)
+    mask = torch.as_tensor(True) if whatever_the_mask else handlers.site_mask(site)
     if handlers.is_factor(site):
         return fn.log_factor.isnan() & (True if site["mask"] is None else site["mask"])
     if not whatever_the_mask and (own := value.isnan() & mask).any():

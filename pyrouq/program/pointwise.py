@@ -151,6 +151,7 @@ def left_out(
 
         return plain, share[-n:] * (map_draws(fitted, draws) if scaled else plain.log_prob)
     shared = {k: v for k, v in draws.items() if k not in effects}
+    shared = shared or {"_none": torch.zeros(count(draws))}
     data = [k for k in others if k in account.observed]
     latent = [k for k in (*effects, *others) if k not in data]
 

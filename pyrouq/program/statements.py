@@ -79,12 +79,11 @@ class _Restate(handlers.Messenger):
         if type(fn) is dist.Multinomial:
             total = torch.tensor(float(fn.total_count)) if value is None else value.sum(-1)
             msg["fn"] = fn = Multinomial(total, fn.logits)
-        masked = msg["mask"] is not None or isinstance(fn, dist.MaskedDistribution)
         if isinstance(msg["mask"], Tensor) or isinstance(msg["scale"], Tensor):
             given = () if value is None else value.shape[: value.ndim - fn.event_dim]
             cells = max(tuple(fn.batch_shape), tuple(given), key=len)
             msg["mask"], msg["scale"] = _along(msg["mask"], cells), _along(msg["scale"], cells)
-        if masked and isinstance(value, Tensor) and value.is_floating_point():
+        if isinstance(value, Tensor) and value.is_floating_point() and handlers.is_masked(msg):
             self._fill(msg)
 
     def _fill(self, msg: Message) -> None:
@@ -92,7 +91,7 @@ class _Restate(handlers.Messenger):
         value, fn = msg["value"], msg["fn"]
         if handlers.is_factor(msg) or (stand_in := any_value(fn)) is None:
             return
-        gaps, mask = value.isnan(), mask_of(msg)
+        gaps, mask = value.isnan(), handlers.site_mask(msg)
         if mask.ndim <= value.ndim:
             msg["value"] = torch.where(gaps & ~mask, stand_in.to(value.dtype), value)
             if not isinstance(handlers.unwrapped(fn), dist.Categorical):
@@ -103,22 +102,6 @@ class _Restate(handlers.Messenger):
         if msg["name"] in self.filled:
             gaps, filled = self.filled.pop(msg["name"])
             msg["value"] = torch.where(gaps & (msg["value"] == filled), torch.nan, msg["value"])
-
-
-def mask_of(site: Message) -> Tensor:
-    """All the masks on a site, as one that broadcasts against its value."""
-    fn = site["fn"]
-    masks = [(True if site["mask"] is None else site["mask"], fn.event_dim)]
-    while isinstance(fn, dist.MaskedDistribution | torch.distributions.Independent):
-        if isinstance(fn, dist.MaskedDistribution):
-            masks.append((handlers.mask_of(fn), fn.event_dim))
-        fn = fn.base_dist
-    total = torch.ones((), dtype=torch.bool)
-    for mask, event_dim in masks:
-        if mask is not True:
-            mask = torch.as_tensor(mask)
-            total = total & mask.reshape(mask.shape + (1,) * event_dim)
-    return total
 
 
 def any_value(fn: Any) -> Tensor | None:

@@ -15,6 +15,7 @@ import pyrouq as uq
 from pyrouq.compiler import Density
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.fitting import bind
+from pyrouq.fitting.left_out import left_out_terms
 from pyrouq.fitting.reformulation import form_for
 from pyrouq.program.reformulated import recovered
 from tests.oracles import assert_draws_match
@@ -245,3 +246,31 @@ def test_other_methods_sum_too(method):
     fit, (mean, sd) = uq.fit(mixture, T, Y, method=method, seed=0), grid_moments(of_mixture)
     assert fit.posterior["shift"].mean().item() == pytest.approx(mean, abs=sd / 3)
     assert fit.posterior["z"][..., Y.argmax()].mean() > 0.8
+
+
+def pinned_fit(model):
+    """With the shift held at 2, so that the discrete sites' draws are exact."""
+    return uq.fit(pyro.poutine.condition(model, {"shift": torch.tensor(2.0)}), T, Y, seed=0)
+
+
+@pytest.mark.parametrize(("model", "oracle"), CASES[:3])
+def test_loo_sums_over_the_discrete_sites(model, oracle):
+    cells, terms = likelihoods(2.0), left_out_terms(pinned_fit(model).evaluator.thinned(3))
+    wanted = [oracle(cells) - oracle(np.where((t == T)[:, None], 1, cells)) for t in T]
+    np.testing.assert_allclose(terms.log_prob, [wanted] * 3, rtol=1e-6)
+
+
+def test_new_rows_of_a_mixture_sum_over_its_components():
+    pred = pinned_fit(mixture).predict([0])
+    assert pred.log_prob([0.5]).item() == pytest.approx(
+        np.log(stats.norm.pdf(0.5, [0, 2]) @ [0.7, 0.3])
+    )
+    assert pred.decompose()["aleatoric_var"].item() == pytest.approx(1 + 4 * 0.21)
+
+
+@pytest.mark.slow
+def test_a_chain_is_forecast_from_its_filtered_state():
+    cells = likelihoods(2.0)
+    last = np.exp(of_chain(np.r_[cells[:-1], cells[-1:] * [0, 1]]) - of_chain(cells))
+    ahead = [([1 - last, last] @ np.linalg.matrix_power(MOVES, k))[1] for k in (1, 2, 3)]
+    assert_shares(pinned_fit(chain).forecast(steps=3).mean.values / 2, np.array(ahead))
