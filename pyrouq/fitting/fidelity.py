@@ -27,11 +27,11 @@ AMONG, BETWEEN, BEYOND = "among the data", "between the data", "beyond the data"
 
 # Limits on a fit's noise and spread over the sampler's, and on the share of the sampler's draws
 # that its 90% intervals hold. They leave room for the error of short chains.
-_NOISE, _LEAST_SPREAD, _MOST_SPREAD, _LEAST_HELD = (0.72, 1.35), 0.42, 3.0, 0.6
+_NOISE, _LEAST_SPREAD, _MOST_SPREAD, _LEAST_HELD = (0.72, 1.35), 0.4, 3.0, 0.6
 _ROWS, _DRAWS, _CANDIDATES = 120, 160, 400
 
-_PARETO_K, _EVEN_WEIGHTS = 0.7, 0.4
-_SHIFT, _STRETCH = 0.5, 1.35  # Of a site's mean, in sds, and of its sd.
+_PARETO_K, _EVEN_WEIGHTS, _UNEVEN_WEIGHTS = 0.7, 0.4, 0.1
+_SHIFT, _STRETCH = 0.5, 1.25  # Of a site's mean, in sds, and of its sd.
 _MOST_WEIGHED, _LEAST_WEIGHED, _WEIGHED_VALUES = 2000, 200, 20_000_000
 
 _COMPARE = "Compare it with the sampler by uq.checks.sampler_agreement(fit)."
@@ -92,10 +92,11 @@ def _by_importance(
         return Finding({}, [f"The guide gives {still[0]!r} one value, and so no spread. {use}."])
     weights, k = pareto_smoothed(log_ratios)
     effective = 1 / float(weights.square().sum())
-    table = {"Pareto k": k, "importance ESS": f"{effective:.0f} of {count}"}
+    table = {"Pareto k": k, "effective importance draws": f"{effective:.0f} of {count}"}
     wrong = [name for name, v in draws.items() if _moved(v.reshape(count, -1).double(), weights)]
     # Weights that are nearly even can still have a heavy tail, which then changes nothing.
-    heavy = not k <= _PARETO_K and effective < _EVEN_WEIGHTS * count
+    # And so few draws can miss the tail altogether, where the weights are far from even.
+    heavy = effective < (_UNEVEN_WEIGHTS if k <= _PARETO_K else _EVEN_WEIGHTS) * count
     if not (heavy or wrong):
         return Finding(table, [])
     what = f"above all those of {', '.join(map(repr, wrong[:4]))}" if wrong else "or correlations"

@@ -25,6 +25,7 @@ from pyrouq.fitting.diagnosis import Diagnosis, diagnose
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.export import export
 from pyrouq.fitting.extension import extended
+from pyrouq.fitting.fidelity import caveat_of
 from pyrouq.fitting.idata import idata
 from pyrouq.fitting.joint import joint_samples
 from pyrouq.fitting.labels import account_table
@@ -176,6 +177,7 @@ class Fit(FitState, stored_as="fitting.Fit"):
             source = source if x is None or same_rows else source.for_new_rows()
             pred = source.prediction(batch, index, executor)
             pred.screen = partial(self.unusual_rows, batch, x)
+            pred.caveat = caveat_of(self.draws)
             if isinstance(self.bound, HasProcess) and "x_sd" not in per_row:
                 pred.joint_sampler = partial(joint_samples, source, batch)
             return pred

@@ -13,7 +13,7 @@ from torch import Tensor
 from pyrouq.compiler import Density
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.core.vectorize import map_draws
-from pyrouq.errors import FitError, listening
+from pyrouq.errors import FitError, UnsupportedError, listening
 from pyrouq.inference.mcmc.mclmc import MCLMC
 from pyrouq.inference.method import Run
 from pyrouq.inference.nets import training_chunks
@@ -58,14 +58,24 @@ class Pilot:
         return torch.cat(parts, 1)
 
 
-def with_pilot(model: BoundModel, run: Run) -> BoundModel:
-    """For `Method.prepare`: the model with its scales held, at the pilot's if it is small enough.
+def with_pilot(model: BoundModel, run: Run, asked: bool | None) -> BoundModel:
+    """For `Method.prepare`: the model with its scales held, at the pilot's if it gets one.
 
-    `pilot_of` then gives the pilot.
+    It does if it is small enough, or that was `asked` for. `pilot_of` then gives the pilot.
     """
+    if asked and not _can_sample(model):
+        raise UnsupportedError(
+            "pilot=True needs a likelihood with rows in memory, and no GP or pretrained net. Leave "
+            "it out."
+        )
     small = _can_sample(model) and _work(model, model.batch.n_rows) <= _MOST_WORK
-    pilot = _run(model, run, 1.0) if small else None
-    return hold_scales(model, pilot and pilot.posterior.samples)
+    pilot = _run(model, run, 1.0) if asked or small else None
+    return hold_scales(model, pilot.posterior.samples if pilot else None)
+
+
+def pilot_info(run: Run) -> dict[str, bool]:
+    """For a posterior's info."""
+    return {"pilot": True} if pilot_of(run) else {}
 
 
 def learns_scales(model: BoundModel) -> bool:

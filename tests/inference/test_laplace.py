@@ -91,7 +91,8 @@ def test_a_convolution_over_its_whole_input_has_the_factors_of_a_linear_layer():
 
 def test_tuning_finds_the_peak_of_the_marginal_likelihood_and_keeps_the_mean():
     net, x, y, new = trained()
-    fit = uq.fit(post_hoc(net, uq.heads.Gaussian()), x, y, method="laplace", seed=0)
+    tuned = uq.Laplace(tune="evidence")
+    fit = uq.fit(post_hoc(net, uq.heads.Gaussian()), x, y, method=tuned, seed=0)
     np.testing.assert_allclose(fit.predict(new).mean, net(new).detach()[:, 0], atol=1e-7)
     noise = float(fit.posterior.noise_sd.median())
     precision = PRECISION * fit.info["prior_precision_factor"]
@@ -144,7 +145,7 @@ def test_a_classifier_that_fits_its_rows_perfectly_is_not_blurred():
         parameter.data *= 3000
     labels = net(x).argmax(-1)
     model = post_hoc(net, uq.heads.Categorical(classes=[0, 1, 2]), stochastic="last")
-    fit = uq.fit(model, x, labels, method="laplace", seed=0)
+    fit = uq.fit(model, x, labels, method=uq.Laplace(tune="evidence"), seed=0)
     assert uq.score(fit.predict(x), labels, metrics=["nll"])["nll"] < 0.15
     assert "blurred" in " ".join(fit.info["notices"])
 

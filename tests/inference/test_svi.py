@@ -34,7 +34,9 @@ def test_any_guide_is_compiled_and_kept_apart_from_the_store(guide):
     before = set(pyro.get_param_store().keys())
     fit = uq.fit(written, DESIGN, Y, method=uq.SVI(guide, steps=4000), seed=0)
     assert_meanfield(fit.posterior.w.values[0])
-    assert fit.info["compiled"] and fit.info["temperature"] == 1 and fit.diagnose().ok
+    assert fit.info["compiled"] and fit.info["temperature"] == 1
+    (problem,) = fit.diagnose().problems  # It converged, but the weights are correlated.
+    assert "far from the posterior" in problem
     assert "R-hat" not in " ".join(fit.diagnose().table)
     with isolated(0):
         draws = pyro.infer.Predictive(fit.model, guide=fit.guide, num_samples=30)(DESIGN)["y"]

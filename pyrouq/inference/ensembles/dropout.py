@@ -16,10 +16,10 @@ from pyrouq.compiler import Density, GradientKernel, Layout, compile_noisy
 from pyrouq.core.settings import require_counts, require_one_of, require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice
-from pyrouq.inference.ensembles.tuning import Tuner, noise_direction, with_noise_shift
+from pyrouq.inference.ensembles.tuning import Tuner, with_noise_shift
 from pyrouq.inference.holdout import best, can_hold_out, reweightable
 from pyrouq.inference.method import Method, Pushforward, Run, draw_count
-from pyrouq.inference.nets import NOISE, entries, given_mode
+from pyrouq.inference.nets import entries, given_mode, noise_direction, noise_sites
 from pyrouq.inference.optimize import adam
 from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
 from pyrouq.protocols.abilities import dropouts_of, is_pretrained, layers_of, own_guide
@@ -112,7 +112,10 @@ class Dropout(Method, stored_as="inference.Dropout"):
         split = can_hold_out(density.model)
         density = reweightable(density) if split else density
         model, masks = density.model, Masks(density.model, self.kind)
-        trainer, noise = _Trainer(self, density, masks, run), entries(density, [NOISE])
+        trainer, noise = (
+            _Trainer(self, density, masks, run),
+            entries(density, noise_sites(density.model)),
+        )
         rates, size = self._rates(masks), masks.layout.size
         direction = _noise_direction(density, trainer.first) if self.tune_noise else None
         active = (split or is_pretrained(model)) and (len(rates) > 1 or direction is not None)
@@ -306,7 +309,7 @@ class _Trainer:
 
 def _noise_direction(density: Density, z: Tensor) -> Tensor | None:
     """How the outputs move with the log of the model precision's sd, or else with any noise."""
-    model, noise = density.model, entries(density, [NOISE])
+    model, noise = density.model, entries(density, noise_sites(density.model))
     if not len(noise):
         return noise_direction(model)
     noisier, rows = z.index_put((noise,), z[noise] + 1), model.example

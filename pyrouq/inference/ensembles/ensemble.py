@@ -20,18 +20,21 @@ from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice
+from pyrouq.inference import conditional
+from pyrouq.inference.conditional import Conditional, separates
 from pyrouq.inference.ensembles.tuning import Tuner, with_noise_shift
 from pyrouq.inference.holdout import as_draws, past_the_best, reweightable, reweighted, row_terms
-from pyrouq.inference.method import Method, Run
-from pyrouq.inference.nets import all_outputs
+from pyrouq.inference.method import Method, Run, with_draws
+from pyrouq.inference.nets import all_outputs, has_default_prior
 from pyrouq.inference.optimize import default_batch_size, find_modes
+from pyrouq.inference.pilot import Pilot, pilot_info, pilot_of, with_pilot
 from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
 from pyrouq.protocols.abilities import is_pretrained, layers_of
 
 _STAGE = "_stage{}."
 # With many inputs for its rows, a net goes from underfitting to overfitting within 50 steps.
 _LENGTHS = (15, 30, 60, 150, 400, 1200, 4000)
-_TRIAL_MEMBERS = 5
+_TRIAL_MEMBERS, _ANCHORED_MEMBERS = 5, 20
 _MOST_MEMBERS, _SCORED_ROWS = 200, 500
 
 
@@ -39,10 +42,14 @@ _MOST_MEMBERS, _SCORED_ROWS = 200, 500
 class Ensemble(Method, stored_as="inference.Ensemble"):
     """Separate fits from random starts, mixed equally (Lakshminarayanan et al. 2017).
 
+    Fits to the same data agree too well, so a small net's members are anchored: each is drawn
+    towards its own draw from the prior, on targets with fresh noise (Pearce et al. 2020). The size
+    of that noise and the prior's scales come from the short chains of a `pilot`.
+
     Parameters
     ----------
     members
-        By default 10, or 50 where each is a statistical model on a bootstrap sample.
+        By default 10; 20 if they are anchored, and 50 for a statistical model on bootstrap samples.
     bootstrap
         Bagging: each member gets its own resample of the rows. By default only where the model has
         one mode, as members would otherwise all be the same.
@@ -60,6 +67,9 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
         gain from it. Other models go to their mode.
     tune_noise
         Give a net's members as much more noise as held-out rows ask for. The paper does not.
+    pilot
+        False gives plain members. By default they are anchored for a small net, unless `bootstrap`,
+        `adversarial`, `stages`, `steps` or `tune_noise` is given.
 
     Examples
     --------
@@ -78,6 +88,7 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
     learning_rate: float | None = None
     batch_size: int | None = None
     tune_noise: bool = True
+    pilot: bool | None = None
 
     name = "ensemble"
     parallel = resumes = True
@@ -89,6 +100,9 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
         require_one_of(self, "tune_noise", [True, False])
         require_positive(self, "adversarial", "tolerance", below=1)
         require_positive(self, "learning_rate")
+        require_one_of(self, "pilot", [None, True, False])
+        if self.pilot and (self.bootstrap or self.adversarial or self.stages > 1):
+            raise InputError("Ensemble(pilot=True) takes no bootstrap=, adversarial= or stages=.")
         if self.adversarial and self.stages > 1:
             raise InputError("Ensemble takes adversarial= or stages=, and not both.")
 
@@ -125,7 +139,18 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
             if asked and not possible:
                 raise UnsupportedError(f"Ensemble({name}=...) needs {what}. Leave it out.")
 
+    def prepare(self, model: BoundModel, run: Run) -> BoundModel:
+        model = super().prepare(model, run)
+        asked = self.bootstrap, self.adversarial, self.steps
+        plain = asked != (None, None, None) or self.stages > 1 or not self.tune_noise
+        if not (model.kind.overfits and not plain if self.pilot is None else self.pilot):
+            return model
+        self.check(model)
+        return with_pilot(model, run, self.pilot)
+
     def run(self, density: Density, run: Run) -> Posterior:
+        if (pilot := pilot_of(run)) and separates(density.model):
+            return self._anchored(density, pilot, run)
         model, bootstrap = density.model, bool(self.bootstrap)
         if (
             self.bootstrap is None
@@ -153,7 +178,7 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
                 "members, Ensemble(bootstrap=True), or method='nuts'."
             )
         info: dict[str, Any] = {"members": _size(draws), "bootstrap": bootstrap, "steps": steps}
-        info["gradient_evaluations"] = trainer.evaluations
+        info |= {"gradient_evaluations": trainer.evaluations} | pilot_info(run)
         problems += model.kind.doubts_at_mode
         posterior = Posterior(
             "members", {}, losses=trainer.losses, info=info, problems=(*problems,)
@@ -162,6 +187,25 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
 
     def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
         return with_noise_shift(model, posterior, _boosted_outputs(model, self.stages))
+
+    def _anchored(self, density: Density, pilot: Pilot, run: Run) -> Posterior:
+        count, rate = self.members or _ANCHORED_MEMBERS, self.learning_rate or conditional.RATE
+        require_room_for_draws(count, density.dim)
+        steps = self.steps or conditional.STEPS
+        objective = Conditional.of(density, pilot)
+        trainer = _Trainer(density, objective, run, False, 1, rate, self.batch_size)
+        if has_default_prior(density.model):
+            objective.perturb()
+            trainer.evaluations = objective.modes(3, run, self.batch_size, steps).evaluations
+            objective.mention_weight()
+        draws, problems = self._grow(trainer, count, steps)
+        info: dict[str, Any] = {"members": _size(draws), "bootstrap": False, "pilot": True}
+        info |= {"steps": steps, "likelihood_weight": float(objective.weight)}
+        info["gradient_evaluations"] = trainer.evaluations + pilot.evaluations
+        posterior = Posterior(
+            "members", {}, losses=trainer.losses, info=info, problems=(*problems,)
+        )
+        return with_draws(posterior, draws)
 
     def _objective(self, density: Density) -> Density:
         if not self.adversarial:
@@ -225,7 +269,7 @@ class _Trainer:
 
     def train(self, count: int, steps: int | None) -> dict[str, Tensor]:
         """``(member, ...)`` for each site of each stage."""
-        if not self.bootstrap and self.stages == 1:
+        if not (self.bootstrap or self._anchored) and self.stages == 1:
             return as_draws(self.density, self._modes(self.objective, count, steps, count))
         members = self._as_jobs(count, steps)
         self.evaluations += sum(int(member.pop("_evaluations")) for member in members)
@@ -237,6 +281,10 @@ class _Trainer:
     def prepare(self, calls: int, density: Density | None = None) -> None:
         """Compile for all the work to come, where no one part of it would repay that."""
         compile_gradient(density or self.objective, calls, self._rows_in_a_step)
+
+    @property
+    def _anchored(self) -> bool:
+        return isinstance(self.objective, Conditional)
 
     @property
     def _rows_in_a_step(self) -> int | None:
@@ -272,6 +320,8 @@ class _Trainer:
     def _one(self, steps: int | None, count: int) -> dict[str, Tensor]:
         model, n = self.density.model, self.density.model.batch.n_rows
         times = torch.randint(n, (n,)).bincount(minlength=n) if self.bootstrap else None
+        if isinstance(self.objective, Conditional):
+            self.objective.perturb()
         with nullcontext() if times is None else reweighted(model, times):
             z = self._modes(self.objective, 1, steps, count)
             member = as_draws(self.density, z)
@@ -301,9 +351,9 @@ class _Trainer:
             rate=self.rate,
             batch_size=self._rows_in_a_step,
             jacobian=False,
-            # Annealed nets all shrink their noise around the rows that they interpolate, and end
-            # alike. At a constant rate they keep apart, and keep the noise of their own jitter.
-            anneal=not density.model.kind.overfits,
+            # Plain nets, annealed, all shrink their noise around the rows that they interpolate,
+            # and end alike. At a constant rate they keep apart, with the noise of their own jitter.
+            anneal=self._anchored or not density.model.kind.overfits,
         )
         if not (modes.z.isfinite().all() and np.isfinite(modes.losses[-1]).all()):
             raise FitError("A member's loss is not finite. Lower Ensemble(learning_rate=...).")

@@ -16,7 +16,7 @@ from torch import Tensor
 from pyrouq.compiler import Density
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
-from pyrouq.errors import UnsupportedError, notice
+from pyrouq.errors import notice
 from pyrouq.inference.holdout import (
     Holdout,
     Trial,
@@ -29,6 +29,7 @@ from pyrouq.inference.holdout import (
     row_scores,
 )
 from pyrouq.inference.method import with_draws
+from pyrouq.inference.nets import noise_direction
 from pyrouq.protocols import BoundModel, Draw, Outputs, Posterior
 from pyrouq.protocols.abilities import is_pretrained
 
@@ -117,30 +118,8 @@ def with_noise_shift(
     return partial(_plus, outputs or model.outputs, shift)
 
 
-def noise_direction(model: BoundModel) -> Tensor | None:
-    """``(k,)``: ±1 for each output that only adds noise, and 0 for the rest. None without any."""
-    if model.target.classes:
-        return None
-    try:
-        like = model.outputs(model.central_draw, model.example)
-        outputs = torch.arange(like.numel()).to(like).cos().reshape(like.shape).requires_grad_()
-        component = model.component(outputs.double(), model.example)
-        mean, noise = (_slope(v, outputs) for v in (component.mean(), component.aleatoric_var()))
-    except UnsupportedError:
-        return None
-    still = mean.abs().amax(0) <= 1e-9 * mean.abs().max()
-    direction = ((noise > 0).all(0).to(like) - (noise < 0).all(0).to(like)) * still
-    return direction if direction.any() else None
-
-
 def _plus(outputs: Outputs, shift: Tensor, draw: Draw, batch: Batch) -> Tensor:
     return outputs(draw, batch) + shift
-
-
-def _slope(values: Tensor, outputs: Tensor) -> Tensor:
-    """Of a sum of squares, as a plain sum of shares would be constant."""
-    total = values.square().sum() + 0 * outputs.sum()
-    return torch.autograd.grad(total, outputs, retain_graph=True)[0]
 
 
 def _some_rows(model: BoundModel) -> Batch:

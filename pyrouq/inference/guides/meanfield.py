@@ -47,6 +47,10 @@ class MeanField(Family, stored_as="guides.MeanField"):
         log_q = standard_normal(noise).log_prob(noise) - log_scale.sum()
         return Sample(z, log_q, normal=(loc, scale))
 
+    def centred_at(self, centre: Tensor, start: Start) -> dict[str, Tensor]:
+        """The parameters that begin it at another place than `start`'s."""
+        return {"guide.loc": (centre - start.centres[0]) / start.unit}
+
 
 def local_reparameterization(model: Callable[..., Any]) -> Callable[..., Any]:
     """`model`, a BNN, drawing each layer's outputs in place of its weights (Kingma et al. 2015).

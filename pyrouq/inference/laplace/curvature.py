@@ -5,14 +5,12 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch import distributions as td
 
-from pyrouq.compiler import Density, compile_gradient
-from pyrouq.compiler.shifted import terms_at
-from pyrouq.core import handlers
+from pyrouq.compiler import Density
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
-from pyrouq.errors import FitError, UnsupportedError
+from pyrouq.errors import FitError
+from pyrouq.inference.fisher import fisher
 from pyrouq.inference.laplace.gaussian import (
     Curvature,
     Dense,
@@ -27,9 +25,6 @@ from pyrouq.protocols import BoundModel
 from pyrouq.protocols.abilities import layers_of
 from pyrouq.protocols.layers import Layer, wrapping
 
-_CHECKED_DRAWS = 100
-_SAMPLES = 256
-_SMOOTH_KL = (td.ExponentialFamily, td.Categorical, td.MultivariateNormal)
 _STRIPE = 256
 
 
@@ -61,16 +56,6 @@ def hessian_of(slope: Tensor, z: Tensor) -> Tensor:
 
     matrix = map_draws(row, every).double()
     return (matrix + matrix.T) / 2
-
-
-def divergence(density: Density, gaussian: Gaussian) -> float:
-    """About KL(q ‖ posterior), from importance weights. It errs low."""
-    noise = torch.randn_like(gaussian.mode.new_empty(_CHECKED_DRAWS, len(gaussian.mode)))
-    at = compile_gradient(density, _CHECKED_DRAWS).bind(gaussian.push(noise))
-    at.evaluate()
-    weights = (at.value - gaussian.log_prob(noise)).nan_to_num(-torch.inf, neginf=-torch.inf)
-    # The median, since a thin tail would let a few draws decide the mean.
-    return float(weights.logsumexp(0) - math.log(len(weights)) - weights.median())
 
 
 def _no_mode(reason: str) -> FitError:
@@ -196,20 +181,6 @@ def _by_position(layer: Layer, values: Tensor) -> Tensor:
     return values.reshape(-1, values.shape[-1])
 
 
-def fisher(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
-    """``(row, k, k)`` in float64: E ∇log p(y | outputs) ∇log p(y | outputs)ᵀ, times the weight."""
-    outputs = outputs.detach().double()
-    with torch.enable_grad():
-        try:
-            try:
-                information = _from_kl(model, outputs, batch)
-            except NotImplementedError:
-                information = _from_samples(model, outputs, batch)
-        except UnsupportedError:
-            information = _from_loss(model, outputs, batch)
-    return information if batch.weights is None else information * batch.weights[:, None, None]
-
-
 def _fisher_root(
     model: BoundModel, outputs: Tensor, batch: Batch, among: Tensor | slice = slice(None)
 ) -> Tensor:
@@ -219,29 +190,3 @@ def _fisher_root(
         raise FitError("The model's outputs are not finite at the mode. Check its scales.")
     values, vectors = torch.linalg.eigh(information)
     return values.clamp_min(0).sqrt()[..., None] * vectors.mT
-
-
-def _from_kl(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
-    """It is the Hessian of the KL divergence from where the outputs are, and so exact."""
-    moved = outputs.clone().requires_grad_()
-    here, there = (model.component(o, batch).distribution() for o in (outputs, moved))
-    if not isinstance(handlers.unwrapped(here), _SMOOTH_KL):
-        raise NotImplementedError
-    (slope,) = torch.autograd.grad(td.kl_divergence(here, there).sum(), moved, create_graph=True)
-    columns = [torch.autograd.grad(s.sum(), moved, retain_graph=True)[0] for s in slope.unbind(-1)]
-    return torch.stack(columns, -1)
-
-
-def _from_samples(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
-    many = outputs.expand(_SAMPLES, *outputs.shape).clone().requires_grad_()
-    component = model.component(many, batch)
-    (scores,) = torch.autograd.grad(component.log_prob(component.sample().detach()).sum(), many)
-    scores = scores.nan_to_num(0.0, 0.0, 0.0)
-    return torch.einsum("sri,srj->rij", scores, scores) / _SAMPLES
-
-
-def _from_loss(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
-    """A head with no density has only the gradient of its loss at the observed y."""
-    outputs = outputs.clone().requires_grad_()
-    (scores,) = torch.autograd.grad(terms_at(model, outputs, batch).sum(), outputs)
-    return torch.diag_embed(scores**2)

@@ -13,11 +13,12 @@ from pyrouq.compiler import Density
 from pyrouq.compiler.density import split_log_density
 from pyrouq.core import handlers
 from pyrouq.data.batch import Batch
+from pyrouq.inference.fisher import fisher
 from pyrouq.inference.laplace import curvature
-from pyrouq.inference.laplace.curvature import fisher, hessian_of
+from pyrouq.inference.laplace.curvature import hessian_of
 from pyrouq.inference.laplace.gaussian import Curvature, Dense, Gaussian
 from pyrouq.inference.laplace.linearized import Linearized
-from pyrouq.inference.nets import NOISE, all_outputs, entries, log_likelihood, training_chunks
+from pyrouq.inference.nets import all_outputs, entries, log_likelihood, noise_sites, training_chunks
 
 _MOST_COUPLED = 4_000
 _GAUSSIAN = (torch.distributions.Normal, torch.distributions.MultivariateNormal)
@@ -39,13 +40,17 @@ class Evidence:
     form: str
 
     @cached_property
+    def _noise_sites(self) -> list[str]:
+        return noise_sites(self.net.model)
+
+    @cached_property
     def noise(self) -> Tensor:
-        return entries(self.net.density, [NOISE])
+        return entries(self.net.density, self._noise_sites)
 
     @cached_property
     def blocks(self) -> list[Curvature]:
         """Of everything but the noise level, about which a Gaussian's mean says nothing."""
-        others = entries(self.net.density, self.net.model.sites.keys() - {NOISE})
+        others = entries(self.net.density, self.net.model.sites.keys() - set(self._noise_sites))
         return _FORMS[self.form](self.net, others) if len(others) else []
 
     @cached_property
@@ -53,10 +58,10 @@ class Evidence:
         net = self.net
         return all_outputs(net.model, {**net.density.fixed, **net.constrain(net.mode)})
 
-    def best(self, noise: bool = True) -> tuple[float, float]:
+    def best(self, noise: bool = True, rescale: bool = True) -> tuple[float, float]:
         """The prior's precision factor, and the shift in log noise sd, with the most evidence.
 
-        The weights stay where they are (MacKay 1992).
+        The weights stay where they are (MacKay 1992). Without `rescale`, so does the factor.
         """
         from scipy.optimize import minimize_scalar
 
@@ -80,7 +85,7 @@ class Evidence:
         log_factor, shift, scale = math.log(now), 0.0, 1.0
         noise = noise and len(self.noise) > 0
         for _ in range(3 if noise else 1):
-            if count:
+            if count and rescale:
                 log_factor = argmax(lambda v: evidence(v, scale), -12, 16)  # noqa: B023
             if noise:
                 shift = argmax(with_noise, -2, 5)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -35,6 +36,22 @@ class Gaussian:
             shift = shift if right is None else shift @ right
             shifts[:, index] = shift if left is None else left @ shift
         return self.mode + shifts
+
+    def whiten(self, z: Tensor) -> Tensor:
+        """The noise, in no fixed order, from which `push` makes one draw ``(dim,)``."""
+        parts = []
+        for index, sd, left, right in self._inverses:
+            shift = (z - self.mode)[index]
+            shift = shift if left is None else left @ shift
+            parts.append(((shift if right is None else shift @ right) / sd).flatten())
+        return torch.cat(parts)
+
+    @cached_property
+    def _inverses(self) -> list[Block]:
+        return [
+            Block(index, sd, *(m if m is None else m.double().inverse().to(m) for m in matrices))
+            for index, sd, *matrices in self.blocks
+        ]
 
     def log_prob(self, noise: Tensor) -> Tensor:
         """Of the draws that `push` makes from `noise`."""

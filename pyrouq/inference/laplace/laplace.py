@@ -12,14 +12,16 @@ from torch.distributions import biject_to
 
 from pyrouq.compiler import Density
 from pyrouq.core.settings import require_counts, require_one_of
+from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError, UnsupportedError, notice
+from pyrouq.inference.conditional import Conditional, separates
 from pyrouq.inference.guides.family import JointGuide, Sample
 from pyrouq.inference.holdout import LEAST_ROWS, can_hold_out
-from pyrouq.inference.laplace.curvature import at_mode, divergence
+from pyrouq.inference.laplace.curvature import at_mode
 from pyrouq.inference.laplace.evidence import ScaledPrior
 from pyrouq.inference.laplace.gaussian import Gaussian
-from pyrouq.inference.laplace.linearized import Linearized
+from pyrouq.inference.laplace.linearized import Linearized, LinearizedMixture
 from pyrouq.inference.laplace.training import Trainer, evidence_at, strengthen_prior
 from pyrouq.inference.mcmc.sampler import fit_points
 from pyrouq.inference.method import (
@@ -29,8 +31,10 @@ from pyrouq.inference.method import (
     draw_count,
     with_draws,
 )
-from pyrouq.inference.nets import given_mode
+from pyrouq.inference.nets import given_mode, has_default_prior, noise_direction
 from pyrouq.inference.optimize import find_modes
+from pyrouq.inference.pilot import Pilot, learns_scales, pilot_info, pilot_of, with_pilot
+from pyrouq.inference.restarts import mixed, one_of, packed, unpacked
 from pyrouq.inference.vi import SVI
 from pyrouq.protocols import BoundModel, Outputs, Posterior
 from pyrouq.protocols.abilities import UserProgram, is_pretrained, layers_of, own_guide
@@ -38,6 +42,7 @@ from pyrouq.protocols.abilities import UserProgram, is_pretrained, layers_of, ow
 MAX_DENSE = 10_000
 """Latent values in a dense covariance: 0.8 GB a copy in float64, and about 3 GB at the peak."""
 _DENSE_BY_DEFAULT = 3_000
+_MODES = 5
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,9 @@ class Laplace(Method, stored_as="inference.Laplace"):
     Which weights of a net it covers is the model's choice: ``BNN(stochastic="last")``, or names. A
     net with ``pretrained=True`` is not trained, and keeps its outputs as the mean of the draws'.
     The log marginal likelihood is in ``fit.info``.
+
+    A small net has many modes, and none for its prior's scales or its noise. With a `pilot`,
+    those come from short chains, and the Gaussians at five modes are mixed.
 
     Parameters
     ----------
@@ -58,14 +66,17 @@ class Laplace(Method, stored_as="inference.Laplace"):
         Predict with the model's tangent at the mode: by default, with Gauss-Newton curvature.
         Without it, weights drawn from that curvature fit the data badly.
     tune
-        How to scale the precision of a net's normal priors: by "evidence", the marginal likelihood
-        (the default for a pretrained net, whose shared noise level it sets too), by "holdout" (the
-        default for other nets), or False. A net that is tuned as it trains has its noise corrected
-        for what the weights absorbed, so its centre is near the mode and not at it.
+        How to scale the precision of a net's normal priors: by "evidence", the marginal likelihood,
+        by "holdout", or False. By default a prior that you gave is left as it is. Ours is scaled by
+        evidence for a pretrained net, and by hold-out for a net that has no pilot. Unless it is
+        False, the noise is corrected for what the weights absorbed, so the centre is only near the
+        mode.
     steps, batch_size
         Of the search for the mode.
     draws
         How many to keep: 1,000, or fewer for very many weights.
+    pilot
+        By default, for a small net, unless `tune`, `steps` or ``linearize=False`` is given.
 
     Examples
     --------
@@ -83,6 +94,7 @@ class Laplace(Method, stored_as="inference.Laplace"):
     steps: int | None = None
     batch_size: int | None = None
     draws: int | None = None
+    pilot: bool | None = None
 
     name = "laplace"
     resumes = True
@@ -92,6 +104,9 @@ class Laplace(Method, stored_as="inference.Laplace"):
         require_one_of(self, "linearize", [None, True, False])
         require_one_of(self, "tune", [None, "evidence", "holdout", False])
         require_counts(self, "steps", "batch_size", "draws")
+        require_one_of(self, "pilot", [None, True, False])
+        if self.pilot and self.tune is not None:
+            raise InputError("Laplace takes pilot=True or tune=, and not both.")
 
     @property
     def oracle(self) -> str:
@@ -137,47 +152,77 @@ class Laplace(Method, stored_as="inference.Laplace"):
                 "that has not already been trained on them. Use tune='evidence'."
             )
 
+    def prepare(self, model: BoundModel, run: Run) -> BoundModel:
+        model = super().prepare(model, run)
+        untouched = self.tune is None and self.steps is None and self.linearize is not False
+        net = _flexible(model) and self._form(model) != "exact"
+        if not (untouched and (net or learns_scales(model)) if self.pilot is None else self.pilot):
+            return model
+        self.check(model)
+        return with_pilot(model, run, self.pilot)
+
     def run(self, density: Density, run: Run) -> Posterior:
         model, form = density.model, self._form(density.model)
+        linearized = form != "exact" if self.linearize is None else self.linearize
         search = _ModeSearch(run, self.steps, self.batch_size)
         if form == "exact":
-            found = search.exact(density)
+            found = [search.exact(density)]
+        elif (pilot := pilot_of(run)) and _flexible(model) and separates(model):
+            found = search.piloted(density, form, pilot)
         else:
-            tune, linearized = self._tuning(model), self._linearizes(model)
-            found = search.gauss_newton(density, form, tune, linearized)
-        gaussian = found.gaussian
-        info = found.info | {"curvature": form, "linearized": self._linearizes(model)}
+            found = [search.gauss_newton(density, form, self._tuning(model), linearized)]
+        first = found[0]
+        info = first.info | {"curvature": form, "linearized": linearized} | pilot_info(run)
         if not model.not_a_likelihood:
-            log_q = float(gaussian.log_prob(torch.zeros_like(gaussian.mode)))
-            info["log_marginal_likelihood"] = found.log_density - log_q - _log_units(model)
+            evidence = float(np.mean([one.log_evidence for one in found]))
+            info["log_marginal_likelihood"] = evidence - _log_units(model)
         posterior = Posterior(
             "approximation",
             {},
-            points=found.points,
-            arrays=gaussian.arrays(),
-            losses=found.losses,
+            points=first.points,
+            arrays=packed([one.gaussian.arrays() for one in found]),
+            losses=first.losses,
             info=info,
-            problems=tuple(found.problems),
+            problems=tuple(first.problems),
         )
-        count = draw_count(self.draws, len(gaussian.mode))
+        count = draw_count(self.draws, len(first.gaussian.mode))
         return with_draws(posterior, self.pushforward(model, posterior).sample(count))
 
     def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
-        if not self._linearizes(model):
+        if not posterior.info["linearized"]:
             return None
-        return Linearized(Density(model).holding(posterior.points), posterior.arrays["mode"])
+        density, gaussians = Density(model).holding(posterior.points), _gaussians(posterior)
+        if len(gaussians) > 1:
+            return LinearizedMixture(density, gaussians)
+        return Linearized(density, gaussians[0].mode)
 
     def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward:
-        gaussian = Gaussian.from_arrays(posterior.arrays)
+        density, gaussians = Density(model).holding(posterior.points), _gaussians(posterior)
+        exact, mode = posterior.info["curvature"] == "exact", gaussians[0].mode
+        constrain = density.constrain if exact else Linearized(density, mode).constrain
+
+        def of(gaussian: Gaussian) -> Pushforward:
+            return Pushforward(len(mode), lambda noise: constrain(gaussian.push(noise)))
+
+        return mixed([of(gaussian) for gaussian in gaussians])
+
+    def importance_sample(
+        self, model: BoundModel, posterior: Posterior, count: int
+    ) -> tuple[dict[str, Tensor], Tensor] | None:
+        gaussian, *others = _gaussians(posterior)
+        if others:
+            return None
         density = Density(model).holding(posterior.points)
-        exact = self._form(model) == "exact"
-        constrain = density.constrain if exact else Linearized(density, gaussian.mode).constrain
-        return Pushforward(len(gaussian.mode), lambda noise: constrain(gaussian.push(noise)))
+        noise = torch.randn(count, len(gaussian.mode), dtype=gaussian.mode.dtype)
+        z = gaussian.push(noise)
+        with torch.no_grad():
+            return density.constrain(z), map_draws(density.log_prob, z) - gaussian.log_prob(noise)
 
     def fitted_guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any]:
-        gaussian = Gaussian.from_arrays(posterior.arrays)
+        gaussians = _gaussians(posterior)
 
         def sample(_: Batch) -> Sample:
+            gaussian = one_of(gaussians)
             noise = torch.randn_like(gaussian.mode)
             return Sample(gaussian.push(noise[None])[0], gaussian.log_prob(noise).to(noise))
 
@@ -185,7 +230,7 @@ class Laplace(Method, stored_as="inference.Laplace"):
         return JointGuide(lambda _: model.program(model.example), sample)
 
     def _form(self, model: BoundModel) -> str:
-        usual = None if model.not_a_likelihood else model.kind.laplace_curvature
+        usual = None if model.not_a_likelihood or _flexible(model) else model.kind.laplace_curvature
         if form := self.curvature or usual:
             return form
         size = sum(math.prod(site.shape) for site in model.sites.values())
@@ -194,14 +239,26 @@ class Laplace(Method, stored_as="inference.Laplace"):
         return "full" if size <= MAX_DENSE else "diagonal"
 
     def _tuning(self, model: BoundModel) -> str | bool:
+        """As `tune`, or "noise" where that alone is corrected."""
         if self.tune is not None:
             return self.tune
-        if not model.kind.overfits or model.not_a_likelihood:
+        if not _flexible(model) or model.not_a_likelihood:
             return False
+        if not (has_default_prior(model) and model.kind.overfits):
+            return "noise"
         return "holdout" if can_hold_out(model) else "evidence"
 
-    def _linearizes(self, model: BoundModel) -> bool:
-        return self._form(model) != "exact" if self.linearize is None else self.linearize
+
+def _flexible(model: BoundModel) -> bool:
+    """A net, or a linear model that can pass through all its rows, and so lose all its noise."""
+    if model.kind.overfits or not layers_of(model) or model.stream:
+        return model.kind.overfits
+    weights = sum(math.prod(site.shape) for site in model.sites.values())
+    return weights >= model.batch.n_rows and noise_direction(model) is not None
+
+
+def _gaussians(posterior: Posterior) -> list[Gaussian]:
+    return [Gaussian.from_arrays(arrays) for arrays in unpacked(posterior.arrays)]
 
 
 class _Approximation(NamedTuple):
@@ -213,6 +270,11 @@ class _Approximation(NamedTuple):
     losses: np.ndarray | None
     info: dict[str, Any]
     problems: list[str]
+
+    @property
+    def log_evidence(self) -> float:
+        peak = self.gaussian.log_prob(torch.zeros_like(self.gaussian.mode))
+        return self.log_density - float(peak)
 
 
 class _Centre(NamedTuple):
@@ -241,15 +303,26 @@ class _ModeSearch:
                 held = density.holding(points)
             centre = self._mode(held, 3)
         gaussian, value = at_mode(held, centre.z)
-        problems = []
-        if not (gap := divergence(held, gaussian)) < 1 + len(centre.z) / 20:
-            problems.append(
-                f"The posterior is far from Gaussian (a divergence of at least {gap:.1f} nats), so "
-                "the spreads may be wrong. Use method='nuts' or 'flow'."
-            )
         density.kernels.update(held.kernels)
         info = {"gradient_evaluations": before + centre.evaluations}
-        return _Approximation(gaussian, value, dict(held.fixed), centre.losses, info, problems)
+        return _Approximation(gaussian, value, dict(held.fixed), centre.losses, info, [])
+
+    def piloted(self, plain: Density, form: str, pilot: Pilot) -> list[_Approximation]:
+        """A Gaussian at each of several modes. Point sites are one set, and so allow one mode."""
+        count = 1 if plain.model.points or not plain.model.kind.overfits else _MODES
+        objective = Conditional.of(plain, pilot)
+        modes = objective.modes(count, self.run, self.batch_size, self.steps)
+        objective.mention_weight()
+        density, found = ScaledPrior(plain.model, plain.compile), []
+        evaluations = modes.evaluations + pilot.evaluations
+        info = {"gradient_evaluations": evaluations, "modes": count, "prior_precision_factor": 1.0}
+        info["likelihood_weight"] = float(objective.weight)
+        for z in modes.z:
+            evidence = evidence_at(density, z, form)
+            gaussian = evidence.gaussian()
+            value, losses = evidence.log_density(gaussian.mode), modes.losses.mean(1)
+            found.append(_Approximation(gaussian, value, density.points(z), losses, info, []))
+        return found
 
     def gauss_newton(
         self, plain: Density, form: str, tune: str | bool, linearized: bool
@@ -263,19 +336,22 @@ class _ModeSearch:
             centre = self._guide_mean(plain)
         elif tune:
             trainer = Trainer(plain, form, self.run, self.steps, self.batch_size)
-            z = trainer.by_evidence() if tune == "evidence" else trainer.by_holdout()
+            ways = {"evidence": trainer.by_evidence, "holdout": trainer.by_holdout}
+            z = ways.get(str(tune), trainer.as_given)()
             density, centre = trainer.density, _Centre(z, trainer.losses, trainer.evaluations)
         else:
             centre = self._mode(density, 1)
         evidence = evidence_at(density, centre.z, form)
+        rescaled = bool(tune) and tune != "noise"
         if tune and is_pretrained(model):
-            factor, shift = evidence.best()
+            factor, shift = evidence.best(rescale=rescaled)
             density.factor.fill_(factor)
-            if model.target.classes and linearized:
+            if model.target.classes and linearized and rescaled:
                 strengthen_prior(evidence)
         info: dict[str, Any] = {"gradient_evaluations": centre.evaluations}
         if tune:
             info["prior_precision_factor"] = factor = float(density.factor)
+        if rescaled:
             notice(
                 f"Laplace multiplied the precision of the normal priors by {factor:.3g}, chosen "
                 f"by {tune}. A larger factor moves uncertainty from epistemic to aleatoric. Pass "

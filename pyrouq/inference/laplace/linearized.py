@@ -1,6 +1,6 @@
 """A model's outputs as a function of the unconstrained vector, and their tangent at the mode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -13,6 +13,8 @@ from pyrouq.core.isolation import validation
 from pyrouq.core.torch_internals import map_tensors, tensors_in
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
+from pyrouq.inference.laplace.gaussian import Gaussian
+from pyrouq.inference.restarts import RESTART
 from pyrouq.protocols import Draw
 from pyrouq.protocols.abilities import layers_of
 
@@ -87,19 +89,24 @@ class Linearized:
         with torch.no_grad():
             return self.outputs(self.mode, self.few_rows).shape[-1]
 
-    def __call__(self, draw: Draw, batch: Batch) -> Tensor:
+    def unconstrain(self, draw: Draw) -> Tensor:
         parts = [to.inv(draw[name]).reshape(-1) for name, to in self.transforms.items()]
-        shift = torch.cat(parts).to(self.mode) - self.mode
+        return torch.cat(parts).to(self.mode)
+
+    def __call__(self, draw: Draw, batch: Batch) -> Tensor:
+        shift = self.unconstrain(draw) - self.mode
         if self._worth_keeping(batch):
             centre, slopes = self._tangent(batch)
             return centre + (slopes @ shift).view(centre.shape)
+        return self.along(self.mode, shift, batch)
+
+    def along(self, mode: Tensor, shift: Tensor, batch: Batch) -> Tensor:
+        """f(mode) + J shift, with no Jacobian formed."""
         try:
-            centre, change = torch.func.jvp(
-                lambda z: self.outputs(z, batch), (self.mode,), (shift,)
-            )[:2]
+            centre, change = torch.func.jvp(lambda z: self.outputs(z, batch), (mode,), (shift,))[:2]
         except NotImplementedError:  # No forward-mode rule: go backward twice.
             centre, change = torch.autograd.functional.jvp(
-                lambda z: self.outputs(z, batch), self.mode, shift
+                lambda z: self.outputs(z, batch), mode, shift
             )
         return centre + change
 
@@ -120,6 +127,21 @@ class Linearized:
             centre, slopes = (torch.cat(part) for part in zip(*parts, strict=True))
             self._last = batch, centre, slopes.flatten(0, 1)
         return self._last[1:]
+
+
+class LinearizedMixture:
+    """Each draw goes through the tangent at the centre of the Gaussian that it came from."""
+
+    def __init__(self, density: Density, gaussians: Sequence[Gaussian]) -> None:
+        self.net, self.gaussians = Linearized(density, gaussians[0].mode), gaussians
+        self.modes = torch.stack([gaussian.mode for gaussian in gaussians])
+
+    def __call__(self, draw: Draw, batch: Batch) -> Tensor:
+        z, which = self.net.unconstrain(draw), draw.get(RESTART)
+        if which is None:  # A draw that came through Pyro has its sites alone.
+            which = torch.stack([g.log_prob(g.whiten(z)) for g in self.gaussians]).argmax()
+        mode = (torch.arange(len(self.modes)) == which).to(z) @ self.modes
+        return self.net.along(mode, z - mode, batch)
 
 
 def _slopes(fn: Callable[[Tensor], tuple[Tensor, Tensor]], at: Tensor) -> tuple[Tensor, Tensor]:

@@ -79,6 +79,10 @@ class Trainer:
         self.gradient = compile_gradient(trained, 10 * self.steps, batch_size)
         self.evaluations, self.losses = 0, np.zeros(0)
 
+    def as_given(self) -> Tensor:
+        """With the prior left alone."""
+        return self._rounds(None, 1.0, 4 if self.offsets is not None else 3)
+
     def by_evidence(self) -> Tensor:
         """Set the factor to the marginal likelihood's best after each round (Immer et al. 2021)."""
         z = self._rounds(None, 1.0, 1)

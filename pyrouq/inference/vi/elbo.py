@@ -93,14 +93,36 @@ class Elbo(Density):
         batch = self.model.batch if batch is None else batch
         with self.parameters.using(self.layout.split(z)):
             guide, model = self._traces(batch)
-            log_q = {n: handlers.site_log_prob(s) for n, s in guide.nodes.items() if _is_term(s)}
-            scored = [name for name in log_q if name in self._not_reparameterised]
-            kl = sum((v.detach() if n in scored else v).sum().double() for n, v in log_q.items())
-            kl = kl - self._log_density(model, handlers.is_latent, None)[0]
-            others, rows = self._log_density(model, handlers.is_observed, batch.weights)
-            if scored:
+            log_q, kl, others, rows = self._parts(guide, model, batch)
+            if scored := [name for name in log_q if name in self._not_reparameterised]:
                 others = others + self._score_terms(guide, model, log_q, scored, batch)
         return others - self.kl_weight * kl, torch.zeros_like(rows), rows
+
+    def _parts(
+        self, guide: Any, model: Any, batch: Batch
+    ) -> tuple[dict[str, Tensor], Tensor, Tensor, Tensor]:
+        """Each site's log q, log q − log prior, and the observed terms without and with rows."""
+        log_q = {n: handlers.site_log_prob(s) for n, s in guide.nodes.items() if _is_term(s)}
+        scored = self._not_reparameterised
+        kl = sum((v.detach() if n in scored else v).sum().double() for n, v in log_q.items())
+        kl = kl - self._log_density(model, handlers.is_latent, None)[0]
+        return log_q, kl, *self._log_density(model, handlers.is_observed, batch.weights)
+
+    def importance_sample(
+        self, values: Mapping[str, Tensor], draws: int
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """As `sample`, and log p(z, data) − log q(z) for each draw."""
+        _ = self._not_reparameterised  # Found now, and not under vmap.
+
+        def one(_: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+            with self.parameters.using(values):
+                guide, model = self._traces(self.model.batch)
+                kl, others, rows = self._parts(guide, model, self.model.batch)[1:]
+                sites = {name: guide.nodes[name]["value"].clone() for name in self.model.sites}
+                return sites, others + rows - kl
+
+        with torch.no_grad():
+            return map_draws(one, torch.zeros(draws))
 
     def sample(self, values: Mapping[str, Tensor], draws: int) -> dict[str, Tensor]:
         """``(draw, ...)`` for each latent site, from the guide with these parameters."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,14 @@ from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError
 from pyrouq.inference import guides
+from pyrouq.inference.conditional import Conditional, separates
 from pyrouq.inference.guides.family import Family, Start
+from pyrouq.inference.guides.layerwise import Layerwise
 from pyrouq.inference.method import Pushforward, Run
 from pyrouq.inference.nets import given_mode
 from pyrouq.inference.optimize import adam, find_modes, lbfgs
+from pyrouq.inference.pilot import Pilot
+from pyrouq.inference.restarts import mixed, one_of, unpacked
 from pyrouq.inference.vi.elbo import Elbo, Guided
 from pyrouq.protocols import BoundModel, Posterior
 from pyrouq.protocols.abilities import UserProgram, is_pretrained, layers_of, own_guide
@@ -37,6 +42,12 @@ class GuideChoice:
 
     model: BoundModel
     setting: GuideSetting
+
+    @classmethod
+    def of(cls, model: BoundModel, setting: GuideSetting, posterior: Posterior) -> "GuideChoice":
+        """The one that gave this posterior."""
+        layerwise = posterior.info.get("guide") == Layerwise.name
+        return cls(model, Layerwise(model) if layerwise else setting)
 
     @property
     def family(self) -> Family | None:
@@ -69,16 +80,24 @@ class GuideChoice:
         return Guided(_users_guide(self.setting, model.program))
 
     def fitted(self, posterior: Posterior) -> Callable[[Batch], Any]:
-        model = self.model
-        with isolated(0, model.dtype), poutine.block():
-            elbo = Elbo(model, guided=self.guided(_start_in(posterior)))
-            parameters = elbo.parameters
+        elbo, restarts = self._elbo(posterior), unpacked(posterior.arrays)
 
         def guide(batch: Batch) -> Any:
-            with parameters.using(posterior.arrays | posterior.points):
-                return elbo.guided.draw(batch, model.example)
+            with elbo.parameters.using(one_of(restarts) | posterior.points):
+                return elbo.guided.draw(batch, self.model.example)
 
         return guide
+
+    def importance_sample(
+        self, posterior: Posterior, count: int
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        return self._elbo(posterior).importance_sample(posterior.arrays | posterior.points, count)
+
+    def _elbo(self, posterior: Posterior) -> Elbo:
+        with isolated(0, self.model.dtype), poutine.block():
+            elbo = Elbo(self.model, guided=self.guided(_start_in(posterior)))
+            _ = elbo.parameters
+        return elbo
 
     def pushforward(self, posterior: Posterior) -> Pushforward | None:
         model, family, start = self.model, self.family, _start_in(posterior)
@@ -87,14 +106,14 @@ class GuideChoice:
         size, held = family.n_noise(start), Density(model).holding(posterior.points)
         parameters = Points(lambda: family.push(start.unit.new_zeros(size), start))
 
-        def draw(noise: Tensor) -> dict[str, Tensor]:
-            with parameters.using(posterior.arrays), torch.no_grad():
+        def draw(arrays: dict[str, Tensor], noise: Tensor) -> dict[str, Tensor]:
+            with parameters.using(arrays), torch.no_grad():
                 z = map_draws(
                     lambda row: family.push(row, start)[0], noise.to(start.unit.device, model.dtype)
                 )
             return held.constrain(z)
 
-        return Pushforward(size, draw)
+        return mixed([Pushforward(size, partial(draw, one)) for one in unpacked(posterior.arrays)])
 
 
 def _users_guide(factory: Callable[..., Any], program: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,6 +165,15 @@ def init_net(density: Density, centres: int, run: Run) -> Initialization:
         sd = _NET_SD * unit * z[0, : len(unit)].abs().median().clamp(1e-3, 1)
     start = Start(z[:, : density.n_latent], unit, sd)
     return Initialization(start, density.points(z[0]), evaluations)
+
+
+def init_restarts(density: Density, pilot: Pilot, count: int, run: Run) -> Initialization:
+    """As `init_net`, around fits that were trained under the pilot's noise."""
+    if not separates(density.model):
+        return init_net(density, count, run)
+    modes = Conditional.of(density, pilot).modes(count, run)
+    unit = torch.ones_like(modes.z[0])
+    return Initialization(Start(modes.z, unit, _NET_SD * unit), {}, modes.evaluations)
 
 
 def init_at_meanfield(fitted: Posterior) -> Initialization:

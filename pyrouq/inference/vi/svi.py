@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor
 
 from pyrouq.compiler import Density
 from pyrouq.core.settings import require_counts, require_one_of, require_positive
@@ -14,10 +15,14 @@ from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError, UnsupportedError, notice
 from pyrouq.inference import guides
 from pyrouq.inference.guides.family import Family, Start
+from pyrouq.inference.guides.layerwise import Layerwise
 from pyrouq.inference.guides.meanfield import Flipout, LocalReparameterization
 from pyrouq.inference.holdout import Holdout, can_hold_out, reweightable
 from pyrouq.inference.method import Method, Pushforward, Run, draw_count, with_draws
+from pyrouq.inference.nets import has_default_prior
 from pyrouq.inference.optimize import default_batch_size
+from pyrouq.inference.pilot import Pilot, learns_scales, pilot_info, pilot_of, with_pilot
+from pyrouq.inference.restarts import packed
 from pyrouq.inference.vi import tempering
 from pyrouq.inference.vi.elbo import Elbo
 from pyrouq.inference.vi.guide import (
@@ -27,6 +32,7 @@ from pyrouq.inference.vi.guide import (
     init_at_meanfield,
     init_at_modes,
     init_net,
+    init_restarts,
     start_arrays,
 )
 from pyrouq.inference.vi.training import Problem, Schedule, Trained
@@ -35,6 +41,7 @@ from pyrouq.protocols.abilities import layers_of
 
 ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
 _NET_BATCH, _REFINING_RATE = 128, 0.002
+_RESTARTS, _RESTART_STEPS = 4, 2000
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,10 @@ class SVI(Method, stored_as="inference.SVI"):
     """Stochastic variational inference (Hoffman et al. 2013): the guide nearest the posterior.
 
     It maximises E log p(y | z) − temperature × KL(q ‖ prior), and trains point sites with it.
+
+    With a `pilot`, a net takes its prior's scales from short chains, and a mean-field guide or a
+    flow is fitted four times from separate starts, and mixed. The "flow" of an MLP then follows its
+    layers: each one's weights are Gaussian given those below.
 
     Parameters
     ----------
@@ -54,8 +65,8 @@ class SVI(Method, stored_as="inference.SVI"):
     batch_size, learning_rate, particles
         Rows in a step, Adam's rate, and draws from the guide in a step.
     temperature
-        1 is the ELBO, and the default for all but nets with one of our guides. There the ELBO
-        often prefers to ignore the data, so it is chosen on held-out rows, and is in ``fit.info``.
+        1 is the ELBO, and the default for all but a `uq.BNN` with our prior and one of our guides.
+        There the ELBO often prefers to ignore the data, so it is tuned, and is in ``fit.info``.
     warmup
         The steps over which the weight of the KL term rises from 0.
     estimator
@@ -63,6 +74,8 @@ class SVI(Method, stored_as="inference.SVI"):
         "plain" draws of the weights. By default "local" for a net of linear layers on flat rows.
     draws
         How many to keep from the fitted guide: 1,000, or fewer for very many weights.
+    pilot
+        By default, for a small net with one of our guides, unless `steps` is given.
 
     Examples
     --------
@@ -83,6 +96,7 @@ class SVI(Method, stored_as="inference.SVI"):
     warmup: int = 0
     estimator: Literal["plain", "local", "flipout"] | None = None
     draws: int | None = None
+    pilot: bool | None = None
 
     name = "svi"
     resumes = True
@@ -96,6 +110,7 @@ class SVI(Method, stored_as="inference.SVI"):
         require_counts(self, "steps", "batch_size", "particles", "draws")
         require_counts(self, "warmup", least=0)
         require_positive(self, "learning_rate", "temperature")
+        require_one_of(self, "pilot", [None, True, False])
         require_one_of(self, "estimator", [None, *ESTIMATORS])
         if self.steps is not None and self.warmup > self.steps // 2:
             raise InputError(f"SVI(warmup={self.warmup}) must be at most half of steps.")
@@ -121,16 +136,30 @@ class SVI(Method, stored_as="inference.SVI"):
                 "convolutional layers whose weights are latent sites. Use estimator='plain'."
             )
 
+    def prepare(self, model: BoundModel, run: Run) -> BoundModel:
+        model = super().prepare(model, run)
+        net = model.kind.overfits and GuideChoice(model, self.guide).family
+        usual = self.steps is None and (net or learns_scales(model))
+        if not (usual if self.pilot is None else self.pilot):
+            return model
+        self.check(model)
+        return with_pilot(model, run, self.pilot)
+
     def run(self, density: Density, run: Run) -> Posterior:
         defaults = density.model.kind.svi_settings.items()
         settings = replace(self, **{k: v for k, v in defaults if getattr(self, k) is None})
         return _Stages(settings, density.model, run).posterior(density)
 
     def fitted_guide(self, model: BoundModel, posterior: Posterior) -> Callable[[Batch], Any]:
-        return GuideChoice(model, self.guide).fitted(posterior)
+        return GuideChoice.of(model, self.guide, posterior).fitted(posterior)
+
+    def importance_sample(
+        self, model: BoundModel, posterior: Posterior, count: int
+    ) -> tuple[dict[str, Tensor], Tensor] | None:
+        return GuideChoice.of(model, self.guide, posterior).importance_sample(posterior, count)
 
     def pushforward(self, model: BoundModel, posterior: Posterior) -> Pushforward | None:
-        return GuideChoice(model, self.guide).pushforward(posterior)
+        return GuideChoice.of(model, self.guide, posterior).pushforward(posterior)
 
 
 @dataclass(frozen=True)
@@ -142,9 +171,15 @@ class _Stages:
     run: Run
 
     def posterior(self, density: Density) -> Posterior:
-        family = self._choice.family
+        family, pilot = self._choice.family, pilot_of(self.run)
+        net = self.model.kind.overfits
+        if pilot and net and self.model.independent_rows and not self.model.points:
+            if self.settings.guide == "flow" and Layerwise.suits(self.model):
+                return self._with(guide=Layerwise(self.model))._restarted(density, pilot)
+            if family == guides.MeanField():
+                return self._restarted(density, pilot)
         richer = family and family.n_centres == 1 and family.name != "meanfield"
-        return self._refine(density) if richer and self.model.kind.overfits else self._fit(density)
+        return self._refine(density) if richer and net else self._fit(density)
 
     @property
     def _choice(self) -> GuideChoice:
@@ -153,6 +188,10 @@ class _Stages:
     @property
     def _estimator(self) -> str:
         return self.settings.estimator or self._choice.estimator
+
+    @property
+    def _may_temper(self) -> bool:
+        return self.settings.temperature is None and has_default_prior(self.model)
 
     def _with(self, **settings: Any) -> "_Stages":
         return replace(self, settings=replace(self.settings, **settings))
@@ -179,13 +218,10 @@ class _Stages:
         steps = 0
         if holdout and init:
             baseline = tempering.map_scores(density, init, holdout.rows)
-            if family and self.settings.temperature is None:
+            if family and self._may_temper:
                 weight, steps = tempering.choose_temperature(problem, schedule, holdout, baseline)
                 schedule = replace(schedule, temperature=weight)
-                notice(
-                    f"SVI weights the KL term by {weight:g}, chosen on held-out rows. Pass "
-                    "uq.SVI(temperature=1) for the plain ELBO."
-                )
+                _mention_temperature(weight, "on held-out rows")
         trained = problem.train(schedule)
         problems = _problems(trained, family, init)
         if holdout:
@@ -193,7 +229,33 @@ class _Stages:
         before = steps * schedule.particles + (init.evaluations if init else 0)
         info = self._info(schedule, trained, before)
         start = init.start if family and init else None
-        return replace(self._posterior(problem, trained, start), info=info, problems=(*problems,))
+        return replace(self._posterior(problem, [trained], start), info=info, problems=(*problems,))
+
+    def _restarted(self, density: Density, pilot: Pilot) -> Posterior:
+        """A small net's guide, from several starts. They share one compiled ELBO."""
+        family: Any = self._choice.family
+        init = init_restarts(density, pilot, _RESTARTS, self.run)
+        length = self.settings.steps or max(_RESTART_STEPS, 2 * self.settings.warmup)
+        schedule = replace(self._schedule(), steps=length)
+        problem = self._problem(density, init, schedule, self.settings.batch_size or _NET_BATCH)
+        if self._may_temper:
+            weight, first, steps = tempering.match_pilot(problem, schedule, pilot)
+            schedule, steps = replace(schedule, temperature=weight), steps - length
+            if weight < 1:
+                _mention_temperature(weight, "so that its noise is that of short pilot chains")
+        else:
+            first, steps = problem.train(schedule), 0
+        fits, layout = [first], problem.elbo.layout
+        for centre in init.start.centres[1:]:
+            values = layout.split(problem.first) | family.centred_at(centre, init.start)
+            moved = replace(problem, first=layout.join(values, self.model.dtype))
+            fits.append(moved.train(schedule))
+        steps += length * (len(fits) - 1)
+        before = steps * schedule.particles + init.evaluations + pilot.evaluations
+        info = self._info(schedule, first, before) | {"restarts": len(fits)}
+        # Whether they went on for long enough shows against the pilot, in the diagnosis.
+        problems = _problems(replace(first, converged=True), None, None)
+        return replace(self._posterior(problem, fits, init.start), info=info, problems=(*problems,))
 
     def _refine(self, density: Density) -> Posterior:
         """On a net, a richer guide sets out from a mean-field fit, whose gradients are quieter."""
@@ -206,18 +268,23 @@ class _Stages:
         trained = problem.train(schedule)
         info = self._info(schedule, trained, init.evaluations)
         problems = tuple(dict.fromkeys([*first.problems, *_problems(trained, None, None)]))
-        return replace(self._posterior(problem, trained, init.start), info=info, problems=problems)
+        return replace(
+            self._posterior(problem, [trained], init.start), info=info, problems=problems
+        )
 
     def _info(self, schedule: Schedule, trained: Trained, evaluations: int) -> dict[str, Any]:
+        flow = self.settings.guide == "flow" or isinstance(self.settings.guide, Layerwise)
         return {
             "gradient_evaluations": evaluations + trained.steps * schedule.particles,
-            "method": "flow" if self.settings.guide == "flow" else self.settings.name,
+            "method": "flow" if flow else self.settings.name,
             "guide": self._choice.name,
             "estimator": self._estimator,
             "temperature": schedule.temperature,
+            "learning_rate": schedule.rate,
+            "particles": schedule.particles,
             "steps": trained.steps,
             "elbo": -float(np.nanmean(trained.losses[-4:])),
-        }
+        } | pilot_info(self.run)
 
     def _schedule(self) -> Schedule:
         kind, rows = self.model.kind, max(self.model.batch.n_rows, 1)
@@ -248,20 +315,27 @@ class _Stages:
         gradient = elbo.compiled((schedule.steps or 3000) * schedule.particles, batch_size)
         return Problem(elbo, gradient, elbo.layout.join(first, model.dtype), self.run)
 
-    def _posterior(self, problem: Problem, trained: Trained, start: Start | None) -> Posterior:
-        model, points = problem.elbo.model, problem.points(trained.z)
-        values = problem.elbo.layout.split(trained.z)
-        arrays = {name: value for name, value in values.items() if name not in points}
+    def _posterior(self, problem: Problem, fits: list[Trained], start: Start | None) -> Posterior:
+        model, points = problem.elbo.model, problem.points(fits[0].z)
+        every = [problem.elbo.layout.split(trained.z) for trained in fits]
+        arrays = packed([{k: v for k, v in one.items() if k not in points} for one in every])
         if start is not None:
             arrays |= start_arrays(start)
         posterior = Posterior(
-            "approximation", {}, points=points, arrays=arrays, losses=trained.losses
+            "approximation", {}, points=points, arrays=arrays, losses=fits[0].losses
         )
         size = sum(math.prod(site.shape) for site in model.sites.values())
         count = draw_count(self.settings.draws, size)
         push = self._choice.pushforward(posterior)
-        draws = push.sample(count) if push else problem.elbo.sample(values, count)
+        draws = push.sample(count) if push else problem.elbo.sample(every[0], count)
         return with_draws(posterior, draws)
+
+
+def _mention_temperature(weight: float, how: str) -> None:
+    notice(
+        f"SVI weights the KL term by {weight:g}, chosen {how}. Pass uq.SVI(temperature=1) for the "
+        "plain ELBO."
+    )
 
 
 def _problems(trained: Trained, family: Family | None, init: Initialization | None) -> list[str]:

@@ -1,5 +1,6 @@
 """A net's ELBO often prefers to ignore the data: tempering the KL term, and a check against MAP."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,15 +18,19 @@ from pyrouq.inference.holdout import (
     first_good,
     row_scores,
 )
+from pyrouq.inference.pilot import Pilot
 from pyrouq.inference.vi.guide import Initialization
-from pyrouq.inference.vi.training import Problem, Schedule
+from pyrouq.inference.vi.training import Problem, Schedule, Trained
+from pyrouq.protocols import BoundModel, Draw
 
 _TEMPERATURES = (1.0, 0.7, 0.4, 0.15, 0.04, 0.01)
+_PILOTED_TEMPERATURES = (1.0, 0.4, 0.15, 0.05)
 _TRIAL_STEPS, _DRAWS = 3000, 100
 # In nats a row. Too cold a guide fails on rare rows, which a few held-out ones may not include,
 # so a small gain does not justify it.
 _MARGIN = 0.05
 _FAR_BEHIND = 0.25
+_MORE_NOISE, _NOISE_ROWS = 1.15, 300
 
 
 def choose_temperature(
@@ -48,6 +53,33 @@ def choose_temperature(
 
     trials = holdout.search(_TEMPERATURES, trial, stop)
     return first_good(trials, _MARGIN).result[0], sum(one.result[1] for one in trials)
+
+
+def match_pilot(problem: Problem, schedule: Schedule, pilot: Pilot) -> tuple[float, Trained, int]:
+    """The warmest at which the guide finds little more noise than the pilot does.
+
+    Also its fit, and the steps that all the trials took. Too warm a guide takes signal for noise,
+    and too cold a one noise for signal.
+    """
+    model, steps = problem.elbo.model, 0
+    draws = {name: value.flatten(0, 1) for name, value in pilot.posterior.samples.items()}
+    wanted = _log_noise(pilot.model, draws) + math.log(_MORE_NOISE)
+    for temperature in _PILOTED_TEMPERATURES:
+        trained = problem.train(replace(schedule, temperature=temperature))
+        steps += trained.steps
+        if not _log_noise(model, problem.draws(trained.z, _DRAWS)) > wanted:
+            break
+    return temperature, trained, steps
+
+
+def _log_noise(model: BoundModel, draws: Draw) -> float:
+    """The entropy of y given a draw, on the training rows: log sd plus a constant, for any head."""
+    rows = model.batch.take(slice(None, None, -(-model.batch.n_rows // _NOISE_ROWS)))
+    with torch.no_grad():
+        component = model.predictive(model.outputs, draws, rows)
+        entropy = -component.log_prob(component.sample()).nan_to_num(0.0, 0.0, 0.0).mean(0)
+    weights = torch.ones(rows.n_rows) if rows.weights is None else rows.weights
+    return float((entropy * weights).sum() / weights.sum())
 
 
 def behind_map(problem: Problem, z: Tensor, held_out: Batch, baseline: Tensor) -> list[str]:
