@@ -135,7 +135,7 @@ def summary(fits, validate):
     peers = table.drop(columns="pyrouq", errors="ignore")
     if not validate:
         recorded = pd.read_csv(data_folder() / "mixed" / "peers.csv", index_col="table")
-        peers = peers.join(recorded.filter(regex="boost|linear"), rsuffix=" recorded")
+        peers = peers.join(recorded.filter(regex="boost|linear").add_suffix(" recorded"))
     table["best peer"] = peers.min(axis=1)
     if "pyrouq" in table:
         table["ratio"] = table["pyrouq"] / table["best peer"]

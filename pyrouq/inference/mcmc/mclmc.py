@@ -152,7 +152,7 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
     Parameters
     ----------
     chains
-        By default 16 for a net, or 8 where its gradient is costly, and 4 for other models.
+        By default 16 for a net, or 8 or 6 where its gradient is costly, and 4 for other models.
     draws, thin
         The draws that each chain keeps, and the steps from one to the next.
     warmup
@@ -285,7 +285,7 @@ def _net_sizes(density: Density, chains: int | None) -> tuple[int, int, int]:
     """
     model = density.model
     work = max(model.batch.n_rows * row_cost(model, density.dim), 1)
-    chains = chains or (16 if work <= 1.3e6 else 8)
+    chains = chains or (16 if work <= 1.3e6 else 8 if work <= 1e7 else 6)
     draws = 125 if chains <= 8 else 64
     steps = np.clip(6250 * math.sqrt(1e6 / work), 3750, 18750)
     return chains, draws, int(steps / draws)
