@@ -207,7 +207,7 @@ class Draws:
         """``(chain, draw, row, ...)``: a program's outcomes and derived sites, drawn jointly."""
         if not isinstance(self.bound, BoundProgram):
             return {}
-        parts = []
+        parts: list[dict[str, Tensor]] = []
         with self.running():
             for part in batch.chunks(self._chunk_size(batch, self.keeps_rows_together)):
                 parts.append(

@@ -58,9 +58,9 @@ def _labelled(bound: BoundProgram, labeller: Labeller, values: dict[str, Tensor]
     if name not in values or bound.observed is None:
         return labeller.sites(values)
     target = values[name].movedim(2 + (bound.account[name].axis or 0), 2)
-    target = labeller.rows({name: target.reshape(*target.shape[:3], -1).squeeze(-1)})
+    own = labeller.rows({name: target.reshape(*target.shape[:3], -1).squeeze(-1)})
     others = labeller.sites({k: v for k, v in values.items() if k != name})
-    return xr.merge([target, others], join="override", compat="override")
+    return xr.merge([own, others], join="override", compat="override")
 
 
 def log_likelihoods(bound: BoundProgram, draws: Draws, labeller: Labeller) -> xr.Dataset:

@@ -111,8 +111,8 @@ class Account(Storable, stored_as="handwritten.Structure"):
 
     def upstream(self, names: Iterable[str], through: Iterable[str]) -> set[str]:
         """The sites that these read, directly or by way of the sites in `through`."""
-        found, through = set(), set(through)
-        pending = list(names)
+        found: set[str] = set()
+        pending, through = list(names), set(through)
         while pending:
             site = self[pending.pop()]
             new = {*site.reads} - found

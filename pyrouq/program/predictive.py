@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.core import handlers
-from pyrouq.core.isolation import isolated, validation
+from pyrouq.core.isolation import derived_seed, isolated, validation
 from pyrouq.core.torch_internals import tensors_in
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
@@ -321,7 +321,7 @@ class Predictive:
             return draws | map_draws(levels, draws) if groups else draws
 
     def _own_noise(self) -> AbstractContextManager[None]:
-        return isolated(torch.initial_seed() // 2 + 7 + self.asked.extras.get(CHUNK, 0))
+        return isolated(derived_seed(torch.initial_seed(), 7, self.asked.extras.get(CHUNK, 0)))
 
     def _simulations(self, one_each: bool) -> Iterator[tuple[dict[str, Tensor], int, bool]]:
         """After each layer: the draws, the members that it gave each, and whether it is doubt."""

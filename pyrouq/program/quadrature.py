@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributions import biject_to, constraints
 
 from pyrouq.core import handlers
+from pyrouq.core.isolation import derived_seed
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.errors import warn
@@ -312,5 +313,5 @@ def _whitened(n: int, d: int, wanted: int) -> tuple[Tensor, Tensor]:
 
 def _noise(draw: Callable[..., Tensor], *shape: int) -> Tensor:
     """From a stream of its own, so that a row gets the same rule among any other rows."""
-    generator = torch.Generator().manual_seed(torch.initial_seed() // 2 + 5)
+    generator = torch.Generator().manual_seed(derived_seed(torch.initial_seed(), 5))
     return draw(*shape, generator=generator, dtype=torch.float64)

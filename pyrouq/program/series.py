@@ -107,7 +107,7 @@ def simulated(
     def simulate(draws: Draws, sign: int) -> Draws:
         def one(draw: Draw) -> Draws:
             stop = {"until": until} if until else {"before": account.target}
-            drawn = run(model, draw, batch, redrawn=names, sign=sign, **stop).drawn  # type: ignore[arg-type]
+            drawn = run(model, draw, batch, redrawn=names, sign=sign, **stop).drawn
             return {k: v for k, v in drawn.items() if k in names or k not in account.names}
 
         return map_draws(one, draws)

@@ -379,7 +379,8 @@ class _Reader:
             if runs[0] is None or runs[1] is None:
                 return False
             if ties:
-                return _close(*(_totals({k: run[k] for k in ties}) for run in runs if run))
+                first, second = (_totals({k: run[k] for k in ties}) for run in runs if run)
+                return _close(first, second)
             first, second = (self._correlation(run, leaf) for run in runs if run)
         return _close(first[turned][:, turned], second) and bool(first.any())
 
