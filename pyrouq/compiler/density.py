@@ -5,6 +5,7 @@ log p(z, data) = log prior + log |Jacobian| + Σ weight × log-likelihood of eac
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -94,7 +95,7 @@ class Density:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout.of(self._unconstrained(self.model.example_trace) | self._free_points)
+        return Layout.of(self._unconstrained(self.model.example_trace.nodes) | self._free_points)
 
     @property
     def dim(self) -> int:
@@ -145,28 +146,32 @@ class Density:
 
         points = {name: values.get(name, first) for name, first in self._free_points.items()}
         with torch.no_grad(), validation(False):
-            trace = self.model.trace(
-                handlers.Choose(choose), {**self.fixed, **points}, self.model.example
-            )
-        return self.layout.join(self._unconstrained(trace) | points, self.model.dtype)
+            sites = self._latent_sites(choose, {**self.fixed, **points})
+        return self.layout.join(self._unconstrained(sites) | points, self.model.dtype)
 
-    def start(self, chains: int) -> Tensor:
-        """``(chain, dim)``: independent random starts, each with a finite density and gradient."""
-        return torch.stack([self._one_start(chain) for chain in range(chains)])
+    def start(self, chains: int, is_finite: Callable[[Tensor], bool] | None = None) -> Tensor:
+        """``(chain, dim)``: independent random starts, each with a finite density and gradient.
 
-    def _one_start(self, chain: int) -> Tensor:
+        `is_finite` is a quicker test of that than running Pyro.
+        """
+        return torch.stack(
+            [self._one_start(i, is_finite or self._is_finite) for i in range(chains)]
+        )
+
+    def _is_finite(self, z: Tensor) -> bool:
+        z = z.detach().requires_grad_()
+        with validation(False), torch.enable_grad():
+            value = sum(self.terms(z, self._start_rows), z.new_zeros(()))
+            grad = torch.autograd.grad(value + 0 * z.sum(), z)[0]
+        return bool(value.isfinite() and grad.isfinite().all())
+
+    def _one_start(self, chain: int, is_finite: Callable[[Tensor], bool]) -> Tensor:
         given = self.init[chain % len(self.init)] if self.init else {}
         for attempt in range(_START_TRIES):
-            try:
-                values = {**self.model.start(), **given}
-                z = self.unconstrain(values, jitter=1 + attempt / 5).requires_grad_()
-                with validation(False), torch.enable_grad():
-                    value = sum(self.terms(z, self._start_rows), z.new_zeros(()))
-                    grad = torch.autograd.grad(value + 0 * z.sum(), z)[0]
-            except torch.linalg.LinAlgError:
-                continue
-            if value.isfinite() and grad.isfinite().all():
-                return z.detach()
+            with suppress(torch.linalg.LinAlgError):
+                z = self.unconstrain({**self.model.start(), **given}, jitter=1 + attempt / 5)
+                if is_finite(z):
+                    return z.detach()
         if given:
             raise FitError("The log density or its gradient is not finite at init. Give others.")
         self.validate(self.unconstrain(self.model.start(), jitter=1))
@@ -204,11 +209,33 @@ class Density:
         return {k: v for k, v in self.model.points.initial().items() if k not in self.fixed}
 
     def _latents(self, z: Tensor) -> dict[str, Tensor]:
-        nodes = self._run(z, self.model.example)[0].nodes
-        return {name: nodes[name]["value"] for name in self.model.sites}
+        values = self.layout.split(z)
+        points = {**self.fixed, **{name: values[name] for name in self._free_points}}
+        sites = self._latent_sites(lambda s: biject_to(s["fn"].support)(values[s["name"]]), points)
+        return {name: sites[name]["value"] for name in self.model.sites}
 
-    def _unconstrained(self, trace: Any) -> dict[str, Tensor]:
-        sites = [trace.nodes[name] for name in self.model.sites]
+    def _latent_sites(
+        self, choose: Callable[[handlers.Message], Tensor], points: Mapping[str, Tensor]
+    ) -> dict[str, handlers.Message]:
+        """Runs the program only as far as its last latent site, and so spares the likelihood."""
+        sites: dict[str, handlers.Message] = {}
+
+        def keep(site: handlers.Message) -> Tensor:
+            if site["name"] not in self.model.sites:
+                raise _changing_sites(site["name"])
+            sites[site["name"]] = {**site, "value": choose(site)}
+            if len(sites) == len(self.model.sites):
+                raise _AllSeen
+            return sites[site["name"]]["value"]
+
+        with suppress(_AllSeen):
+            self.model.trace(handlers.Choose(keep), points, self.model.example)
+        for name in self.model.sites.keys() - sites.keys():
+            raise _changing_sites(name)
+        return sites
+
+    def _unconstrained(self, nodes: Mapping[str, handlers.Message]) -> dict[str, Tensor]:
+        sites = [nodes[name] for name in self.model.sites]
         return {s["name"]: biject_to(s["fn"].support).inv(s["value"].detach()) for s in sites}
 
     def _run(self, z: Tensor, batch: Batch) -> tuple[Any, Tensor]:
@@ -229,6 +256,10 @@ class Density:
         for name in self.model.sites.keys() - log_jacobians.keys():
             raise _changing_sites(name)
         return trace, sum(log_jacobians.values(), z.new_zeros(())).double()
+
+
+class _AllSeen(Exception):
+    """Ends a run of the program."""
 
 
 def _changing_sites(name: str) -> InputError:

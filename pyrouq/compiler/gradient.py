@@ -98,6 +98,12 @@ class GradientKernel:
 
         return Gradient(z, value, grad, load_and_run)
 
+    def is_finite(self, z: Tensor) -> bool:
+        """Whether the density and its gradient are, at one point."""
+        at = self.bind(z[None].clone())
+        at.evaluate()
+        return bool(at.value.isfinite() and at.grad.isfinite().all())
+
     def _minibatches(self, dtype: torch.dtype, seed: int, taken: int) -> Iterator[Sequence[Tensor]]:
         """Endless shuffled minibatches in blocks, weighted to stand for all the rows."""
         batch, stream = self.density.model.batch, self.density.model.stream
@@ -171,7 +177,7 @@ def _rows_in_a_gradient(density: Density, batch_size: int | None) -> tuple[int, 
 
 
 def _build(density: Density, calls: int, rows: int, separable: bool) -> GradientKernel:
-    points = density.start(3)
+    points = density.start(1).repeat(3, 1)
     points[1:] += 0.3 * torch.randn_like(points[1:])  # Off the start, where a net is nearly linear.
 
     def attempt(block: int, native_only: bool = False) -> GradientKernel:

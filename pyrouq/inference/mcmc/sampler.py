@@ -104,7 +104,8 @@ def starting_points(density: Density, chains: int, run: Run) -> tuple[Tensor, in
     """Random initial values, which for a net are then optimised: warm-up alone is too slow."""
     if density.model.kind.warm_start and not density.init:
         return net_starts(density, chains, run)
-    return density.start(chains), 0
+    whole = density.gradients.get(density.model.batch.n_rows)
+    return density.start(chains, whole.is_finite if whole else None), 0
 
 
 def fit_points(density: Density, run: Run) -> tuple[dict[str, Tensor], int]:
