@@ -102,6 +102,7 @@ class ModelKind:
     warm_start: bool
     dense_mass_up_to: int
     nuts_draws: int
+    nuts_warmup: int
     nuts_steps: int
     hmc_draws: int
     hmc_warmup: int
@@ -142,6 +143,7 @@ STATISTICAL = ModelKind(
     warm_start=False,
     dense_mass_up_to=50,
     nuts_draws=1000,
+    nuts_warmup=1000,
     nuts_steps=15,
     hmc_draws=1000,
     hmc_warmup=500,
@@ -177,6 +179,7 @@ NET = ModelKind(
     warm_start=True,
     dense_mass_up_to=0,
     nuts_draws=200,
+    nuts_warmup=200,
     nuts_steps=1000,
     hmc_draws=200,
     hmc_warmup=200,

@@ -71,7 +71,7 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
 
     def sample(self, density: Density, run: Run) -> Samples:
         kind = density.model.kind
-        draws, warmup = self.draws or kind.nuts_draws, self.warmup or kind.nuts_draws
+        draws, warmup = self.draws or kind.nuts_draws, self.warmup or kind.nuts_warmup
         require_room_for_draws(self.chains * draws, density.dim)
         steps_per_draw = min(2**self.max_tree_depth, kind.nuts_steps)
         gradient = compile_gradient(density, self.chains * (draws + warmup) * steps_per_draw)
