@@ -25,6 +25,11 @@ def container(groups: dict[str, xr.Dataset]) -> Any:
     return arviz().InferenceData(**groups) if _is_old() else xr.DataTree.from_dict(groups)
 
 
+def plots_every_draw() -> bool:
+    """0.x's ``plot_ppc`` does, at some milliseconds each, and 1.x takes a few."""
+    return _is_old()
+
+
 def smoothed_weights(log_likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """PSIS log weights ``(row, draw)`` that leave each row out, and each row's Pareto k."""
     if _is_old():

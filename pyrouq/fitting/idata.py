@@ -7,13 +7,13 @@ import xarray as xr
 
 from pyrouq.errors import UnsupportedError, warn
 from pyrouq.fitting import export
-from pyrouq.fitting.arviz_compat import container
+from pyrouq.fitting.arviz_compat import container, plots_every_draw
 from pyrouq.fitting.labels import escape
 from pyrouq.fitting.left_out import left_out_group
 from pyrouq.fitting.state import FitState
 from pyrouq.supervised import Supervised
 
-_MOST_VALUES, _LEAST_DRAWS = 20_000_000, 100
+_MOST_VALUES, _MOST_PLOTTED, _LEAST_DRAWS = 20_000_000, 1_100, 100
 
 State = TypeVar("State", bound=FitState)
 
@@ -44,15 +44,17 @@ def _of_rows(fit: FitState) -> dict[str, xr.Dataset]:
 
 
 def _thinned(fit: State) -> State:
-    chains, draws = fit.draws.shape
-    step = -(-chains * draws * len(fit.bound.index) // _MOST_VALUES)
-    step = min(step, max(1, chains * draws // _LEAST_DRAWS))
+    """With as many draws as ArviZ plots in seconds, and as fit in memory for each row."""
+    draws, rows = len(fit.evaluator), len(fit.bound.index)
+    for_plots = -(-draws // _MOST_PLOTTED) if plots_every_draw() else 1
+    step = max(for_plots, min(-(-draws * rows // _MOST_VALUES), draws // _LEAST_DRAWS))
     if step <= 1 or fit.draws.log_weights is not None:
         return fit
-    warn(
-        f"With {len(fit.bound.index):,} rows, fit.idata keeps one draw in {step} for each row, so "
-        "ArviZ's loo will differ a little from uq.compare. fit.to_arviz() has all the draws."
-    )
+    if step > for_plots and draws // step < _MOST_PLOTTED // 2:
+        warn(
+            f"With {rows:,} rows, fit.idata keeps one draw in {step} for each row, so ArviZ's loo "
+            "is less exact than uq.compare. fit.to_arviz() has all the draws."
+        )
     samples = {name: values[:, ::step] for name, values in fit.draws.samples.items()}
     return replace(fit, draws=replace(fit.draws, samples=samples, stats={}))
 

@@ -75,7 +75,7 @@ def effect(
         shown = shown or some_of(_MOST_CURVES, len(curves), "curves")
     curves, at = curves[:_MOST_CURVES], curves[0][1].index.get_level_values(-1)
     ax = axes(ax, len(at) * labels)
-    alone = "a point estimate" if table.lower.isna().all() else f"{level:.0%} credible interval"
+    alone = "a point estimate" if table.lower.isna().all() else f"mean, with {level:.0%} interval"
     for i, (label, part) in enumerate(curves):
         style, _ = series(ax, label or None, alone)
         if labels:
@@ -89,6 +89,7 @@ def effect(
     title = f"Effect of {literal(name, 36)}"
     if labels:
         name_rows(ax, [f"{str(value)[:30]} ({counts[value]:,})" for value in at])
+        ax.locator_params("x", nbins=4)  # Long names leave little room for long numbers.
         return finish(ax, title, what, "level (rows)", True, shown)
     _rug(ax, cells)
     return finish(ax, title, literal(name), what, True, shown)
@@ -178,6 +179,7 @@ def observed_predicted(
         lower, upper = map(pick, ends)
         outside = (seen < lower) | (seen > upper)
         ax.vlines(centre, lower, upper, color=BAND, lw=1.2, zorder=1, label=f"{level:.0%} interval")
+    ax.locator_params("x", nbins=6)
     span = [centre.min(), centre.max()]
     ax.plot(span, span, ":", color="black", lw=1, label="observed = predicted")
     ax.plot(centre[~outside], seen[~outside], "o", ms=3, color=BLUE, alpha=0.7, label="observed")

@@ -151,7 +151,7 @@ def by_group(
         ax.plot(table.observed[failed], at[failed], "X", ms=8, color=RED, label="miscalibrated")
     name_rows(ax, [f"{name}: {group}" for name, group in table.index])
     shown = some_of(len(table), len(check.table), "groups")
-    shown += ", worst first" * bool(shown)
+    shown += ", worst columns first" * bool(shown and failed.any())
     return finish(ax, "Calibration by group", check.details["measure"], below=True, subtitle=shown)
 
 
@@ -164,7 +164,7 @@ def baseline(
     table.loc[table.index == "error rate"] = 1 - table.loc[table.index == "error rate"]
     ax, share = axes(ax, len(table)), (table.model / table.baseline).replace(np.inf, np.nan)
     bars = ax.barh(range(len(table)), share, 0.6, color=BLUE, label="model")
-    ax.bar_label(bars, fmt="%.2f", padding=3)
+    ax.bar_label(bars, fmt="%.2f", padding=3, bbox={"fc": "white", "ec": "none", "pad": 0.5})
     ax.axvline(1, ls="--", color=GREY, label="baseline")
     ax.margins(x=0.12)
     name_rows(ax, table.index)

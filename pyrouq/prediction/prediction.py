@@ -30,7 +30,7 @@ from pyrouq.prediction.mixture import Mixture, choose_draws
 from pyrouq.protocols import ROW, Component
 from pyrouq.protocols.component import attempt
 
-_SHOWN = 5
+_SHOWN, _MOST_SCREENED = 5, 10_000
 
 
 class Prediction:
@@ -321,13 +321,18 @@ class Prediction:
     def __repr__(self) -> str:
         title, table = self._preview()
         text = table.to_string(float_format="{:.4g}".format)
-        return "\n".join(filter(None, [title, text, self.notice]))
+        return "\n".join(filter(None, [title, text, self._shown_notice]))
 
     def _repr_html_(self) -> str:
         title, table = self._preview()
         html = table.to_html(float_format="{:.4g}".format, border=0)
-        notice = f"<p>{escape(self.notice)}</p>" if self.notice else ""
+        notice = f"<p>{escape(self._shown_notice)}</p>" if self._shown_notice else ""
         return f"<div><p><strong>{escape(title)}</strong></p>{html}{notice}</div>"
+
+    @property
+    def _shown_notice(self) -> str | None:
+        """It takes a look at every row, which is too slow for the display of very many."""
+        return self.notice if len(self) <= _MOST_SCREENED else None
 
     def _preview(self) -> tuple[str, pd.DataFrame]:
         """A title and the first rows, without computing the others."""

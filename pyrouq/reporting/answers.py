@@ -16,6 +16,7 @@ from pyrouq.reporting.findings import Finding, if_supported
 
 SUMMARY, IMPORTANCE, EFFECTS = "What the fit found", "Which inputs matter", "Main effects"
 _MOST_LINES, _MOST_EFFECTS, _EFFECT_DRAWS = 40, 6, 256
+_R_HAT = 1.05
 
 
 def inputs(fit: Fit, pred: Prediction) -> Iterator[Finding]:
@@ -36,6 +37,11 @@ def summary(fit: Fit) -> Iterator[Finding]:
     message = table.attrs["note"]
     table = table.drop(columns="ess_tail", errors="ignore").dropna(axis=1, how="all")
     message += " The 90% credible interval runs from lower to upper." * ("lower" in table)
+    if "r_hat" in table and (table.r_hat > _R_HAT).any():
+        message += (
+            f" Where r_hat is over {_R_HAT}, the chains differ on that line, so its interval is "
+            "only a rough range."
+        )
     if len(table) > _MOST_LINES:
         message += f" These are {_MOST_LINES} of the {len(table):,} lines of fit.summary()."
         # A column of many levels must not crowd out the others.
@@ -57,7 +63,10 @@ def importance_and_effects(
 
 def _effects(fit: Fit, check: checks.Check) -> Iterator[Finding]:
     fit.require_rows("An effect")
-    ranked = check.table.sort_values(["together", "importance"], ascending=False, kind="stable")
+    # The first of each set of related inputs stands for the whole set.
+    table = check.table
+    ranked = table.assign(worth=table.importance.where(table.together.duplicated(), table.together))
+    ranked = ranked.sort_values("worth", ascending=False, kind="stable")
     varied = [name for name, cells in fit.inputs.table.items() if cells.nunique() > 1]
     names = [name for name in ranked.index if name in varied]
     if not names:

@@ -67,3 +67,14 @@ def test_settings_that_were_left_open_are_filled_in():
     model = uq.BNN(hidden=[], head=uq.heads.Gaussian(noise_sd=1.0))
     method = uq.fit(model, x, x, method="map", seed=0, compile=False).method
     assert method == uq.MAP(steps=1000, learning_rate=0.1, starts=3)
+
+
+def test_many_draws_are_thinned_only_where_arviz_would_plot_them_all():
+    x, noise = np.random.default_rng(0).normal(size=(2, 30))
+    model = uq.BNN(hidden=[], head=uq.heads.Gaussian(noise_sd=1.0))
+    fit = uq.fit(model, x, x + noise, method=uq.Laplace(draws=4000), seed=0, compile=False)
+    idata, loo = fit.idata, az.loo(fit.idata)
+    assert idata.posterior.sizes["draw"] == 4000
+    assert idata.posterior_predictive.sizes["draw"] == (1000 if OLD else 4000)
+    elpd = loo.elpd_loo if OLD else loo.elpd
+    assert -elpd == pytest.approx(30 * uq.compare({"a": fit}).nll.item(), abs=0.2)
