@@ -507,6 +507,6 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
 
 def _default_hidden(n_rows: int) -> tuple[int, ...]:
     """The widths of the hidden layers. For the same cost, depth gains more than width does."""
-    if n_rows < 500:
+    if n_rows < 250:
         return (16, 16)
     return (16, 16, 16) if n_rows < 10_000 else (32, 32, 32)
