@@ -100,7 +100,9 @@ class Head(ABC, Storable):
         """
         if not standardize or self.target.classes:
             return self
-        scaling = self.scaling or _scaling_for(example_distribution(self).support)
+        # As `bind` scaled it, which a head of the user's may have done in its own way.
+        stretched: Scaling = "none" if set(self.target.scale) == {1.0} else "scale"
+        scaling = self.scaling or ("affine" if any(self.target.loc) else stretched)
         values = self._columns.less_offset(rows) if self.scaling == "affine" else rows.y
         left = Target.of_numbers(values, scaling, rows.weights, self.robust)
         return replace(self, target=replace(self.target, loc=left.loc, scale=left.scale))

@@ -38,7 +38,8 @@ SIMULATED = {
 
 
 def test_every_prior_is_tested():
-    assert set(priors.__all__) == {*SIMULATED, "Pretrained", "Prior"}
+    elsewhere = {"Belief", "FromGP"}  # Each has a file of tests.
+    assert set(priors.__all__) == {*SIMULATED, "Pretrained", "Prior", *elsewhere}
 
 
 @pytest.mark.parametrize("name", SIMULATED)
