@@ -37,6 +37,6 @@ if __name__ == "__main__":
     import pyrouq as uq
 
     table = simulate()
-    fit = uq.fit(model, prepare(table), table["y"], method=uq.NUTS(target_accept=0.9), seed=0)
+    fit = uq.fit(model, prepare(table), table["y"], method=uq.NUTS(target_accept=0.98), seed=0)
     result = fit.forecast(steps=10).to_dataframe()
     print(fit.diagnose(), fit.describe(), result.round().to_string(), sep="\n\n")

@@ -16,7 +16,7 @@ from pyrouq.core.settings import check_probability
 from pyrouq.data.frames import as_frame, has_names, match_columns
 from pyrouq.data.pairing import same_targets
 from pyrouq.data.rows import PER_ROW, row_index, take_rows
-from pyrouq.errors import InputError, UnsupportedError, notice, warn
+from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting import Fit
 from pyrouq.fitting.loo import check_fit, leave_one_out
 from pyrouq.prediction import Prediction
@@ -203,7 +203,7 @@ def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any], np
             "compared. Give held-out rows."
         )
     if any((loo.counts > 0).sum() > shared.sum() for loo in loos.values()):
-        notice(f"The fits count different rows, and are compared on the {shared.sum():,} of all.")
+        warn(f"The fits count different rows, and are compared on the {shared.sum():,} they share.")
     terms = {name: {"nll": -loo.log_density[-n:][shared]} for name, loo in loos.items()}
     by_row = [fit.evaluator.thinned(1) for fit in fits.values() if fit.bound.observed is not None]
     if _mixes_kinds(one.prediction(one.bound.batch, one.bound.index) for one in by_row):

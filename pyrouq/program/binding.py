@@ -14,7 +14,7 @@ from pyrouq.data.groups import Groups
 from pyrouq.data.rows import require_one_order, row_index
 from pyrouq.data.target import Target
 from pyrouq.data.tensors import parts_of
-from pyrouq.errors import InputError
+from pyrouq.errors import InputError, notice
 from pyrouq.program.account import Account
 from pyrouq.program.arguments import Arguments
 from pyrouq.program.grouped import Grouped, coded
@@ -101,6 +101,15 @@ def _bind(
         )
     if batch.weights is not None and not structure.row_terms:
         raise InputError("weights= needs a likelihood with one term for each row; this has none.")
+    if batch.weights is not None:
+        of_rows = [name for name in structure.observed if structure[name].has_row_terms]
+        if other := [name for name in of_rows if name not in structure.row_terms]:
+            raise InputError(
+                f"weights= needs the rows as the first axis of {other[0]!r}, one entry for each. "
+                "Give it that shape, or weight it in the model with poutine.scale."
+            )
+    for name in [name for name in structure.row_latents if structure[name].note][:1]:
+        notice(f"The site {name!r} is {structure[name].note}.")
     return replace(draft, structure=structure).predicting(structure.target)
 
 

@@ -72,8 +72,17 @@ def find_structure(
             "draws random numbers outside pyro.sample. Put dropout layers in eval mode, and leave "
             "minibatches to the method, as in uq.SVI(batch_size=...)."
         )
+    provenance.observes = {k: _sources(v, data) for k, v in provenance.observes.items()}
     reader = _Reader(trace, batch, whole, values, provenance, tuple(data), per_row, groups, target)
     return reader.account(again)
+
+
+def _sources(names: frozenset[str], data: Mapping[str, Any]) -> frozenset[str]:
+    """What an observed value is made of, less the inputs that only mask or select its cells."""
+    parts = names & data.keys()
+    of_y = {part for part in parts if part.startswith(_DATA + "y")} or parts
+    values = {part for part in of_y if getattr(data[part], "dtype", None) != torch.bool}
+    return names - parts | (values or of_y)
 
 
 @dataclass(frozen=True)

@@ -403,6 +403,7 @@ def test_masked_rows_are_left_out_and_scales_are_not_in_the_terms():
             pyro.sample("y", dist.Normal(b * x, 1.0), obs=y)
 
     fit = fitted(model, y=np.where(X > 0, Y, 99.0))
+    assert_split(fit.predict([-1.0]), -draws_of(fit, "b")[:, None], 1.0)
     data, wanted = fit.to_arviz(), stats.norm.logpdf(Y, draws_of(fit, "b")[:, None] * X)[:, X > 0]
     np.testing.assert_allclose(data.log_likelihood["y"][0], wanted)
     assert data.log_likelihood["row"].values.tolist() == np.flatnonzero(X > 0).tolist()
@@ -421,7 +422,9 @@ def test_compare_repeats_weighted_rows_and_keeps_to_the_rows_that_all_fits_count
         pyro.sample("y", dist.Normal(normal("b", 0.1) * x, 3.0).to_event(1), obs=y)
 
     fits = {k: fitted(lagged(k)) for k in (1, 2)}
-    assert uq.compare(fits).nll[1] == pytest.approx(-leave_one_out(fits[1]).log_density[1:].mean())
+    with pytest.warns(uq.UQWarning, match="the 10 they share"):
+        table = uq.compare(fits)
+    assert table.nll[1] == pytest.approx(-leave_one_out(fits[1]).log_density[1:].mean())
     counts = np.arange(12) % 4
     both = fitted(line, weights=counts), fitted(line, X.repeat(counts), Y.repeat(counts))
     found, wanted = (uq.compare({"": fit})[["nll", "nll_se"]] for fit in both)

@@ -9,6 +9,7 @@ from pyro.nn import PyroModule, PyroSample
 from torch.nn.functional import softplus
 
 import pyrouq as uq
+from pyrouq.errors import listening
 from pyrouq.fitting import bind
 
 N = 12
@@ -97,7 +98,10 @@ def test_observed_sites_factors_and_the_rest():
 
 
 def test_a_doubtful_role_says_how_to_overrule_it_and_a_wrong_one_is_refused():
-    table = uq.describe(lambda x, y: observe(normal("z", len(x)).cumsum(0), y), X, Y)
+    notices = []
+    with listening(notices.append):
+        table = uq.describe(lambda x, y: observe(normal("z", len(x)).cumsum(0), y), X, Y)
+    assert "'z' is taken for a state" in notices[0]
     assert "'role': 'function'" in table.note["z"]
     with pytest.raises(uq.InputError, match="'z' has role='input': choose among"):
         uq.describe(lambda x, y: observe(normal("z", role="input") * x, y), X, Y)
