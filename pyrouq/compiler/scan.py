@@ -12,6 +12,7 @@ from pyrouq.core.handlers import Message, Messenger
 from pyrouq.core.torch_internals import (
     current_interceptor,
     has_side_effects,
+    op_name,
     storage_of,
     tree_flatten,
     tree_map,
@@ -155,7 +156,8 @@ class _StepRecorder(tracing.Recorder):
         inputs = {storage_of(node.example) for node in self.inputs}
         if is_random(op) or (has_side_effects(op) and storage_of(args[0]) in inputs):
             raise _Unroll
-        if self.forward and not torch.is_grad_enabled():  # It may have a gradient of its own.
+        # Code that runs without autograd may have a gradient of its own, which only a loop keeps.
+        if self.forward and not torch.is_grad_enabled() and op_name(op) != "loop":
             tensors = found_in(Tensor, args, kwargs)
             if any(self.varies(tensor) or tensor.requires_grad for tensor in tensors):
                 raise _Unroll

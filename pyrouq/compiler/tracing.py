@@ -39,6 +39,7 @@ from pyrouq.core.torch_internals import (
     op_name,
     storage_of,
     tensors_in,
+    under_functorch,
     without_interceptors,
 )
 
@@ -264,12 +265,28 @@ class _HiddenReads(TorchFunctionMode):
         elif name in ("__getitem__", "__setitem__"):
             parts = args[1] if isinstance(args[1], tuple) else [args[1]]
             read = [t for p in parts if isinstance(p, list) for t in tensors_in(p) if not t.ndim]
+            if name == "__getitem__" and not read:
+                args = _without_scalar_indices(args[0], parts) or args
         elif name == "one_hot":
             return _one_hot(*args, **kwargs)
         if read and isinstance(recorder := current_interceptor(), Recorder):
             for tensor in read:
                 recorder.note_read(tensor, f"{name}()")
         return func(*args, **kwargs)
+
+
+def _without_scalar_indices(x: Tensor, parts: Sequence[Any]) -> tuple[Tensor, Any] | None:
+    """``x[i]`` as ``x[i[None]][0]``, since torch reads an index that has no axes in Python."""
+    recorder, rest = current_interceptor(), list(parts)
+    if not isinstance(recorder, Recorder) or under_functorch():
+        return None
+    for k, part in enumerate(parts):
+        if isinstance(part, Tensor) and not (part.ndim or _is_mask(part)):
+            if recorder.varies(part):
+                x, rest[k] = x[(slice(None),) * k + (part[None],)], 0
+        elif type(part) not in (int, slice):
+            break
+    return (x, tuple(rest)) if any(a is not b for a, b in zip(rest, parts, strict=True)) else None
 
 
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:

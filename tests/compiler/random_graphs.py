@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from pyrouq.compiler import Kernel, native, scan, tracing
 from pyrouq.compiler.compile import _Search
-from pyrouq.core.torch_internals import Interceptor, op_name
+from pyrouq.core.torch_internals import Interceptor, map_tensors, op_name, tensors_in
 
 SHAPES = [(3, 3), (2, 5), (4, 1), (1, 4), (2, 17), (33, 2)]
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 3.0, 49.0, -98.0, 0.1, 1e-6, 9.5, 21.0, 80.0, 1e6]
@@ -28,6 +28,11 @@ BINARY = "add sub mul div maximum minimum max min atan2 xlogy logaddexp remainde
 REDUCTIONS = "sum mean prod amax amin argmax argmin cumsum logsumexp softmax"
 CONDITIONS = "eq ne lt le gt ge logical_and logical_or logical_xor"
 ACTIVATIONS = "softplus leaky_relu elu gelu silu logsigmoid hardtanh"
+
+EXACT = """add sub rsub mul div neg abs sqrt floor ceil trunc round where remainder fmod floor_divide
+sign clone cat stack index repeat"""
+CHOICES = "maximum minimum amax amin max min clamp relu"
+SUMS = "sum mean var cumsum mm bmm mv addmm"
 
 
 def each(names, operation, module=torch, label=""):
@@ -136,6 +141,7 @@ OPERATIONS = {
     "cholesky": lambda x, y, i: factor(x),
     "inverse": lambda x, y, i: torch.cholesky_inverse(factor(x)),
     "solve": lambda x, y, i: torch.cholesky_solve(positive_definite(y), factor(x)),
+    "solve one": lambda x, y, i: torch.cholesky_solve(positive_definite(y)[:, :1], factor(x)),
     "scan": lambda x, y, i: accumulated(x, y),
 }
 
@@ -174,35 +180,39 @@ class RandomGraph:
 
 
 class Rounding(Interceptor):
-    """Moves each result that IEEE 754 does not fix by a few units in the last place."""
-
-    EXACT = "add sub rsub mul div neg abs sqrt floor ceil trunc round where clamp remainder fmod"
-    EXACT += " floor_divide sign maximum minimum amax amin max min clone cat stack index repeat"
+    """Varies what IEEE 754 leaves open: the last digits, and which zero is the larger."""
 
     def intercept(self, op, args, kwargs):
+        name = op_name(op)
+        if name in SUMS.split():  # Their error follows the size of their terms.
+            args = map_tensors(rounded, args)
         result = op(*args, **kwargs)
-        forward = torch.is_grad_enabled()  # Gradients' formulas may be rearranged.
-        fixed = (
-            op.is_view or op._schema.is_mutable or (forward and op_name(op) in self.EXACT.split())
-        )
-        if fixed or not isinstance(result, torch.Tensor) or not result.is_floating_point():
+        if op.is_view or op._schema.is_mutable or not isinstance(result, torch.Tensor):
             return result
-        if not any(isinstance(arg, torch.Tensor) for arg in args) or "_like" in op_name(op):
-            return result
-        noise = torch.finfo(result.dtype).eps * (4 * torch.rand_like(result) - 2)
-        return result * (1 + noise)
+        if name in CHOICES.split() and result.is_floating_point():
+            return result.where((result != 0) | (torch.rand_like(result) < 0.5), -result)
+        # A gradient's formula may be rearranged, so none of its steps is exact.
+        exact = torch.is_grad_enabled() and name in EXACT.split()
+        return result if exact or "_like" in name or not tensors_in(args) else rounded(result)
+
+
+def rounded(x):
+    if not x.is_floating_point():
+        return x
+    return x * (1 + torch.finfo(x.dtype).eps * (4 * torch.rand_like(x) - 2))
 
 
 def disagreement(graph, inputs, found):
     """Where `found` is further from torch's result than torch's own rounding could take it."""
     wanted, eps = graph(*inputs), torch.finfo(graph.dtype).eps
     close = found.isclose(wanted, rtol=100 * eps, atol=100 * eps, equal_nan=True)
+    close[2:] |= inputs[0].isnan()  # At NaN, torch's own kernels differ on the derivative.
     for _ in range(0 if close.all() else 30):
         with Rounding():
             moved = graph(*inputs)
         close |= (found - wanted).abs() <= 10 * (moved - wanted).abs()
         close |= moved.isnan() != wanted.isnan()
-        close |= moved.isinf() != wanted.isinf()
+        close |= (moved.isinf() | wanted.isinf()) & (moved != wanted)
         if close.all():
             break
     if not close.all():

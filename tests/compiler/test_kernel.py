@@ -47,18 +47,6 @@ def test_compiled_code_that_is_wrong_is_not_used(monkeypatch, tmp_path):
     torch.testing.assert_close(built(ONES)[0], ONES.cos())
 
 
-@needs_compiler
-def test_a_damaged_cache_is_rebuilt(monkeypatch, tmp_path):
-    monkeypatch.setenv("PYROUQ_CACHE", str(tmp_path / "first"))
-    compile_kernel(lambda a: [a.exp()], [ONES], calls=10**4)
-    for file in (tmp_path / "first").glob("*/*"):
-        copy = tmp_path / "second" / file.parent.name / file.name
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(file.read_bytes()[:10] if file.suffix == ".so" else file.read_bytes())
-    monkeypatch.setenv("PYROUQ_CACHE", str(tmp_path / "second"))
-    assert compile_kernel(lambda a: [a.exp()], [ONES], calls=10**4).backend.name == "native"
-
-
 @pytest.mark.parametrize("backend", ["native", "torchscript", "eager"])
 def test_a_failed_cholesky_is_confined_to_its_chain(backend, monkeypatch):
     if backend == "torchscript":

@@ -114,7 +114,10 @@ _ACCUMULATIONS = {
 
 @lowers("cumsum cumprod logcumsumexp")
 def _cumulative(call: Call) -> Value:
-    result, axis = call.code.copy(cast(call.first, call.dtype)), call["dim"]
+    first = cast(call.first, call.dtype)
+    if call.op.overloadpacket.__name__ == "cumsum":
+        first = apply(call, "({0} + 0)", first)  # A sum starts at 0, and so is never −0.
+    result, axis = call.code.copy(first), call["dim"]
     if call.shape and 0 not in call.shape:
         rest = call.shape[axis] - 1
         later, earlier = (result.viewed(lambda t, i=i: t.narrow(axis, i, rest)) for i in (1, 0))  # type: ignore[misc]
@@ -236,5 +239,6 @@ def _solve_triangular(call: Call) -> Value:
     x = call.code.copy(b, range(len(b.shape)))
     a = a.expanded(x.shape[:-2] + a.shape[-2:])
     settings = [*x.shape[-2:], *a.meta.stride()[-2:], upper, call["unitriangular"]]
-    _per_matrix(call.code, "solve_triangular", settings, a, x)
+    routine = "solve_vector" if x.shape[-1] == 1 else "solve_triangular"
+    _per_matrix(call.code, routine, settings, a, x)
     return x if call["left"] else _transposed(x)

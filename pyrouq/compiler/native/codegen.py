@@ -347,7 +347,9 @@ def _order(value: Value) -> list[int]:
     """Loop order, outermost first: that of the largest operand, with a long run innermost."""
     axes = list(range(len(value.shape)))
     largest = max(value.leaves(), key=lambda leaf: len(leaf.varying_axes()), default=None)
-    if largest is not None:
+    # Of a square matrix made from a column and a row, neither has more say.
+    square = len(axes) > 1 and value.shape[-1] == value.shape[-2] > 1
+    if largest is not None and not (square and len(largest.varying_axes()) < 2):
         axes.sort(key=lambda d: -(largest.meta.stride()[d] or math.inf))
     loops = _merged(value, axes)
     if loops and loops[-1].size < _WORTH_VECTORISING:

@@ -362,6 +362,22 @@ template <class T, int N, i64 LI, i64 LJ> static FUSING void cholesky_inverse(co
         for (int j = 0; j <= i; j++) c[i * N + j] = c[j * N + i] = -c[i * N + j];
 }
 
+// Overwrites the vector b with the solution of A x = b, reading A in the order that it is stored.
+template <class T, int N, int, i64 AI, i64 AJ, bool UPPER, bool UNIT> static FUSING void solve_vector(const T* a, T* b) {
+    for (int step = 0; step < N; step++) {
+        int i = UPPER ? N - 1 - step : step;
+        T known = 0;
+        if constexpr (AJ <= AI) {
+            _Pragma("omp simd reduction(+:known)")
+            for (int j = UPPER ? i + 1 : 0; j < (UPPER ? N : i); j++) known += a[i * AI + j * AJ] * b[j];
+        }
+        T x = b[i] = (b[i] - known) / (UNIT ? 1 : a[i * (AI + AJ)]);
+        if constexpr (AJ > AI) {
+            SIMD for (int j = UPPER ? 0 : i + 1; j < (UPPER ? i : N); j++) b[j] -= a[j * AI + i * AJ] * x;
+        }
+    }
+}
+
 // Overwrites B(N, M) with the solution of A X = B.
 template <class T, int N, int M, i64 AI, i64 AJ, bool UPPER, bool UNIT, int FIRST = 0, int S = 8, int W = LANES<T>>
 static FUSING void solve_triangular(const T* a, T* b) {
@@ -422,12 +438,12 @@ EXPORT int run(const i64* call) {
 // `z`, and writes `value` and `gradient`; the first and the last hold floats or else doubles.
 struct Target { const i64* call; void *z, *gradient; double* value; i64 floats; volatile i64 draws; };
 
-// Above 0 where the step must be rejected, and below 0 where sampling must stop.
+// Not 0 where the step must be rejected. After a fault all are, and the fault stays to be read.
 EXPORT i64 log_density(u64 n, const double* z, double* gradient, double* value, Target* at) {
     for (u64 i = 0; i < n; i++)
         if (at->floats) ((float*)at->z)[i] = z[i];
         else ((double*)at->z)[i] = z[i];
-    if (run(at->call)) return -1;
+    if (*(i64*)at->call[2] || run(at->call)) return 1;
     double zero_if_finite = (*value = *at->value) * 0;
     for (u64 i = 0; i < n; i++) {
         gradient[i] = at->floats ? ((float*)at->gradient)[i] : ((double*)at->gradient)[i];
