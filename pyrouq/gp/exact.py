@@ -23,6 +23,7 @@ from pyrouq.gp.hyperparameters import Space
 from pyrouq.gp.inducing import Residual
 from pyrouq.gp.kernels import Covariance
 from pyrouq.gp.likelihood import Conjugate, Noise
+from pyrouq.gp.marginal import Marginal
 from pyrouq.protocols import Component, Draw, Outputs
 from pyrouq.protocols.abilities import Conditioned
 from pyrouq.protocols.kind import STATISTICAL, ModelKind
@@ -31,6 +32,7 @@ from pyrouq.protocols.model import BELIEFS
 _JITTER = 1e-11
 _LEAST_WEIGHT = 1e-8
 _FLOATS_IN_A_CHUNK = 2**22
+_FEW_ROWS = 100
 _MOST_ROWS = {"nuts": 250, "laplace": 500}
 
 
@@ -82,8 +84,8 @@ class _Evidence:
         jitter = _JITTER * prior.covariance.diagonal(self.x)[:, None]
         self.added = self.noise / self.weights + jitter
         gram = prior.covariance.between(self.x, self.x)
-        self.eye = gram.new_ones(len(gram)).diag_embed()
-        self.roots = [torch.linalg.cholesky(gram + self.eye * added) for added in self.added.T]
+        self.covariances = [gram + added.diag_embed() for added in self.added.T]
+        self.roots = [torch.linalg.cholesky(covariance) for covariance in self.covariances]
 
     def whiten(self, target: int, columns: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(self.roots[target], columns, upper=False)
@@ -100,7 +102,7 @@ class _Evidence:
         """Outputs for a single copy of each row, given all the other rows."""
         errors, variances = [], []
         for target in range(len(self.roots)):
-            inverse = self.whiten(target, self.eye)
+            inverse = self.whiten(target, self.y.new_ones(len(self.y)).diag_embed())
             variances.append(1 / inverse.square().sum(0)[:, None])
             errors.append(variances[-1] * (inverse.T @ self.whitened_errors(target)))
         mean, var = self.y - torch.cat(errors, -1), torch.cat(variances, -1) - self.added
@@ -151,9 +153,12 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
             left_out = self.component(evidence.leave_one_out(), batch).distribution()
             pyro.factor("y", (evidence.weights[:, 0] * left_out.log_prob(batch.y)).sum())
             return
-        roots = torch.stack(evidence.roots) if len(evidence.roots) > 1 else evidence.roots[0]
+        covariances, roots = (
+            torch.stack(each) if len(each) > 1 else each[0]
+            for each in (evidence.covariances, evidence.roots)
+        )
         mean, y = (t.T.reshape(roots.shape[:-1]) for t in (evidence.mean, evidence.y))
-        pyro.sample("y", dist.MultivariateNormal(mean, scale_tril=roots).to_event(), obs=y)
+        pyro.sample("y", Marginal.of(mean, covariances, roots).to_event(), obs=y)
         if batch.weights is not None:
             pyro.factor("y_weights", evidence.repeats())
 
@@ -227,7 +232,10 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
             return replace(super().kind, svi_settings={"learning_rate": 0.04, "draws": 200})
         method = next((name for name, most in _MOST_ROWS.items() if self.n_values <= most), "map")
         sampled = self.objective == "posterior" and not self.modules
-        return replace(STATISTICAL, preferred_method=method if sampled else "map")
+        kind = STATISTICAL
+        if self.n_values > _FEW_ROWS:  # These give the few hyperparameters an ESS of about 1,000.
+            kind = replace(kind, nuts_draws=400, nuts_warmup=100)
+        return replace(kind, preferred_method=method if sampled else "map")
 
     def guide(self) -> Callable[[Batch], Any] | None:
         """General guides serve where all the sites are hyperparameters."""
