@@ -29,8 +29,8 @@ REDUCTIONS = "sum mean prod amax amin argmax argmin cumsum logsumexp softmax"
 CONDITIONS = "eq ne lt le gt ge logical_and logical_or logical_xor"
 ACTIVATIONS = "softplus leaky_relu elu gelu silu logsigmoid hardtanh"
 
-EXACT = """add sub rsub mul div neg abs sqrt floor ceil trunc round where remainder fmod floor_divide
-sign clone cat stack index repeat"""
+EXACT = """add sub rsub mul div neg abs sqrt floor ceil trunc round where remainder fmod
+floor_divide sign clone cat stack index repeat"""
 CHOICES = "maximum minimum amax amin max min clamp relu"
 SUMS = "sum mean var cumsum mm bmm mv addmm"
 
