@@ -4,7 +4,7 @@ PYTEST := OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/python -m pytest -q -n 2 --dis
 MAIN_JOB ?= tests/fitting/test_main_job.py tests/fitting/test_export.py tests/storage/test_file.py \
 	tests/data tests/cli
 
-.PHONY: demo test test-slow test-all test-newest test-lowest test-torch lint docs benchmarks
+.PHONY: demo test test-slow test-all test-clang test-newest test-lowest test-torch lint docs benchmarks
 
 demo: .venv/.package
 	$(BIN)/pyrouq demo
@@ -16,6 +16,10 @@ test-slow: .venv/.test
 	$(PYTEST) -m slow
 
 test-all: test test-slow
+
+# The code generator's tests with the compiler that a Mac has.
+test-clang: .venv/.test
+	CXX=clang++ $(PYTEST) tests/compiler -k "not inductor"
 
 lint: .venv/.test
 	$(BIN)/ruff check .
