@@ -29,7 +29,7 @@ from pyrouq.errors import notice
 from pyrouq.inference.fisher import fisher
 from pyrouq.inference.holdout import reweightable
 from pyrouq.inference.method import Run
-from pyrouq.inference.nets import has_default_prior, log_likelihood, noise_direction
+from pyrouq.inference.nets import entries, has_default_prior, log_likelihood, noise_direction
 from pyrouq.inference.optimize import Adam, Modes, adam, default_batch_size
 from pyrouq.inference.pilot import Pilot
 from pyrouq.protocols import BoundModel
@@ -139,6 +139,17 @@ class Conditional(Density):
         with torch.no_grad():
             fits = map_draws(lambda at: fit(model.outputs(self.draw(at), batch)), z, len(z))
         return fits.median() - fit(self.centre) - self.gap * self.anchor.any()
+
+    def start(self, chains: int) -> Tensor:
+        """Once perturbed, at the anchors: a prior's pull is too weak to bring weights there."""
+        z, nodes = super().start(chains), self.model.example_trace.nodes
+        if not self.anchor.any():
+            return z
+        values = self.layout.split(self.anchor)
+        for name in self.model.sites:
+            if isinstance(fn := handlers.unwrapped(nodes[name]["fn"]), torch.distributions.Normal):
+                z[:, entries(self, [name])] = (fn.loc + fn.scale * values[name]).flatten().to(z)
+        return z
 
     def perturb(self) -> None:
         """Make it one member's objective, for the gradients that are bound from now on.

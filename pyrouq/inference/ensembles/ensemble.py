@@ -196,7 +196,7 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
         trainer = _Trainer(density, objective, run, False, 1, rate, self.batch_size)
         if has_default_prior(density.model):
             objective.perturb()
-            trainer.evaluations = objective.modes(3, run, self.batch_size, steps).evaluations
+            trainer.evaluations = objective.modes(1, run, self.batch_size, steps).evaluations
             objective.mention_weight()
         draws, problems = self._grow(trainer, count, steps)
         info: dict[str, Any] = {"members": _size(draws), "bootstrap": False, "pilot": True}
