@@ -91,6 +91,21 @@ def ratings(fit, result):
     assert result.loc["neither", "diff"] > 2 * result.loc["neither", "diff_se"]
 
 
+def mixture(fit, result):
+    assert holds(fit, "level", np.array([0, 4])) and holds(fit, "shares", np.array([0.7, 0.3]))
+    assert result["upper"][result["y"] > 4].min() > 0.95
+
+
+def random_slopes(fit, result):
+    assert holds(fit, "centre", np.array([250, 10])) and holds(fit, "spread", np.array([25, 6]))
+    assert holds(fit, "correlation", 0.5) and holds(fit, "noise_sd", 25)
+
+
+def missing_covariates(fit, result):
+    assert holds(fit, "slopes", np.array([1, 2])) and holds(fit, "sun_sd", 0.8)
+    np.testing.assert_allclose(result["sd"], [1, np.hypot(1, 2 * 0.8)], rtol=0.25)
+
+
 def pendulum(fit, result):
     assert holds(fit, "g", 9.81) and holds(fit, "noise_sd", 0.03)
     assert result.loc["g", 0.95] - result.loc["g", 0.05] < 0.5
@@ -110,6 +125,7 @@ SCRIPTS = {
     check.__name__: check
     for check in (
         *(survival, local_level, measurement_error, ratings),
+        *(mixture, random_slopes, missing_covariates),
         *(bnn, heteroscedastic, evidential, stacked_gp, horseshoe),
         *(hierarchical, censored, pendulum, discrepancy, classifier),
     )
