@@ -191,7 +191,6 @@ def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any], np
             loos[name] = loo = leave_one_out(fit)
         except UnsupportedError as error:
             raise UnsupportedError(f"fits[{name!r}]: {error}") from None
-        loo.doubt(repr(name))
         extra[name] = {"max_pareto_k": loo.pareto_k.max(), "unreliable_rows": loo.unreliable}
         extra[name]["approximate"] = fit.draws.kind == "approximation"
     n = min(len(loo.counts) for loo in loos.values())  # A longer lag leaves out more first rows.
@@ -211,6 +210,8 @@ def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any], np
             "Some fits give probabilities and others densities, so their LOO scores cannot be "
             "compared. Give held-out rows, and rank by the CRPS."
         )
+    for name, loo in loos.items():
+        loo.doubt(repr(name))
     return terms, extra, counts[0, shared]
 
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from pyrouq.checks.experiments import run_jobs, seeds_from
 from pyrouq.core.isolation import isolated
@@ -28,8 +30,6 @@ from pyrouq.protocols import BoundModel, Component
 
 # Arguments of `fit` that say how it runs, and not what is fitted.
 _OF_THE_RUN = {*inspect.signature(fit_bound).parameters, "distributed", "init"}
-# These describe a training row's target, and say nothing of a row that is predicted.
-_OF_THE_TARGET = ("weights", "censored")
 
 
 class _Fold(NamedTuple):
@@ -120,7 +120,7 @@ def cross_validate(
         raise InputError("A fold lacks one of the classes: list classes= in the head.")
     n_draws, preds = min(len(one.evaluator.resampled(1000)) for one in fits), []
     for one, rows in zip(fits, held, strict=True):
-        given = {k: _some(v, rows, n) for k, v in per_row.items() if k not in _OF_THE_TARGET}
+        given = {k: _some(v, rows, n) for k, v in per_row.items() if k != "weights"}
         one = _equally_weighted(one, n_draws)
         predict = one.forecast if in_series else one.predict
         preds.append(predict(rows_of(rows), draws=n_draws, **given))
@@ -214,7 +214,18 @@ def _joined(
     coupled, size = any(pred.coupled for pred in preds), min(p.chunks.size for p in preds)
     source = partial(_from_folds, [pred.chunks.source for pred in preds], places)
     index = index if len(predicted) == len(index) else index[predicted]
-    return Prediction(source, index, whole.target, preds[0].n_draws, None, coupled, size)
+    joined = Prediction(source, index, whole.target, preds[0].n_draws, None, coupled, size)
+    joined.censoring = partial(_censoring, preds, places)
+    return joined
+
+
+def _censoring(preds: Sequence[Prediction], places: Sequence[np.ndarray], y: Tensor) -> Tensor:
+    """Each row's code, as its own fold has it."""
+    codes = torch.zeros(len(y), dtype=torch.float64)
+    for pred, rows in zip(preds, places, strict=True):
+        if (own := pred.censored_rows(y[rows])) is not None:
+            codes[rows] = own.double()
+    return codes
 
 
 def _from_folds(

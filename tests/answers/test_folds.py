@@ -78,3 +78,12 @@ def test_compare_refits_each_model_on_its_own_columns(visits):
     )
     assert list(table.index) == ["a", "idle"]
     assert table.nll["a"] == pytest.approx(uq.score(pred, y)["nll"])
+
+
+def test_censored_rows_are_scored_by_their_tails():
+    x, noise = np.random.default_rng(0).normal(size=(2, 40))
+    y, model = np.minimum(x + noise, 0.5), uq.BNN(hidden=[], head=uq.heads.Gaussian())
+    options = QUICK | {"method": uq.MAP(10, starts=1), "censored": y == 0.5}
+    pred = uq.checks.cross_validate(model, x, y, folds=2, **options)
+    tails = np.log(1 - pred.cdf(y).values[y == 0.5])
+    np.testing.assert_allclose(pred.log_prob(y).values[y == 0.5], tails, rtol=1e-6)
