@@ -14,7 +14,7 @@ from benchmarks.uci_data import data_folder
 
 def main():
     rows = {}
-    for name in references.POSTERIORS:
+    for name in references.QUICK:
         model, x, y, reference = references.load(name, data_folder())
         for method in ("nuts", "mclmc"):
             with warnings.catch_warnings():

@@ -18,13 +18,36 @@ POSTERIORS = {
     "garch": ("garch-garch11", lambda d: (float(d["sigma1"]), d["y"])),
     "gp_regression": ("gp_pois_regr-gp_regr", lambda d: (d["x"], d["y"])),
     "gp_poisson": ("gp_pois_regr-gp_pois_regr", lambda d: (d["x"], d["k"])),
+    "kilpisjarvi": ("kilpisjarvi_mod-kilpisjarvi", lambda d: (d["x"], d["y"])),
+    "hidden_markov": (
+        "bball_drive_event_0-hmm_drive_0",
+        lambda d: (np.column_stack([d["u"], d["v"]]), None),
+    ),
+    "lotka_volterra": (
+        "hudson_lynx_hare-lotka_volterra",
+        lambda d: (np.r_[0, d["ts"]], np.vstack([d["y_init"], d["y"]])),
+    ),
 }
+QUICK = ["eight_schools", "kidiq", "earnings", "garch", "gp_regression", "gp_poisson"]
+"""Those on which the samplers with no accept step are measured too."""
+
+# From random starts, a chain may settle in a minor mode of these. The values are rough guesses: the
+# rates are on either side of one over the data's means, theta is its prior's centre, and
+# z_init is the first count.
+INIT = {
+    "hidden_markov": {"phi": [1.5, 4.0], "lambda": [0.02, 0.05]},
+    "lotka_volterra": {"theta": [1.0, 0.05, 1.0, 0.05], "z_init": [30.0, 4.0]},
+}
+
+
+def read(name, folder):
+    """posteriordb's entry, with its "data" and its "reference"."""
+    return json.loads(Path(folder, "posteriordb", f"{POSTERIORS[name][0]}.json").read_text())
 
 
 def load(name, folder):
     """The model, x, y, and the reference's summary with a row for each parameter."""
-    file, arrange = POSTERIORS[name]
-    entry = json.loads(Path(folder, "posteriordb", f"{file}.json").read_text())
+    entry, arrange = read(name, folder), POSTERIORS[name][1]
     x, y = arrange({key: np.array(value, dtype=float) for key, value in entry["data"].items()})
     model = runpy.run_path(str(Path(__file__).parents[1] / "models" / f"{name}.py"))["model"]
     return model, x, y, pd.DataFrame(entry["reference"]).T
@@ -37,10 +60,12 @@ def compare(posterior, reference):
     rows = {}
     for label, truth in reference.iterrows():
         name, _, place = label.rstrip("]").partition("[")
-        draws = posterior[name].values[..., int(place) - 1] if place else posterior[name].values
+        draws = np.asarray(posterior[name])[..., int(place) - 1 if place else slice(None)]
         ess = float(az.ess(draws))
         error = draws.mean() - truth["mean"]
-        combined = np.hypot(np.ravel(az.mcse(draws))[0], truth["sd"] / np.sqrt(truth["ess_bulk"]))
+        # Where it gives no ESS, the reference's draws are thinned to be nearly independent.
+        effective = truth["ess_bulk" if "ess_bulk" in truth else "n_draws"]
+        combined = np.hypot(np.ravel(az.mcse(draws))[0], truth["sd"] / np.sqrt(effective))
         rows[label] = {
             "error_in_sds": error / truth["sd"],
             "error_in_mcse": error / combined,

@@ -1,6 +1,6 @@
 """Speed and memory, as ratios to peers in the same run. Run it while nothing else runs.
 
-    python -m benchmarks.speed [pyro] [jax] [draws] [start] [scaling]
+    python -m benchmarks.speed [pyro] [jax] [start] [scaling]
 
 Everything is pinned to one core, but for the default fit in a new process.
 """
@@ -19,14 +19,12 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 
 import pyrouq as uq
-from benchmarks import references
 from benchmarks import speed_peers as peers
 from benchmarks.speed_peers import timed
-from benchmarks.uci_data import data_folder, load_split
+from benchmarks.uci_data import load_split
 from pyrouq.compiler import Density, compile_gradient
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.fitting import bind, fit_bound
-from pyrouq.fitting.arviz_compat import arviz
 from pyrouq.inference.optimize import Adam
 from pyrouq.inference.vi.elbo import Elbo, Guided
 
@@ -110,27 +108,6 @@ def against_jax():
         show("NUTS leapfrog step", ours, peers.numpyro_leapfrog(x, y, rows_last), peer)
 
 
-def effective_draws():
-    def least_ess(draws):
-        columns = [c for v in draws.values() for c in np.moveaxis(np.atleast_3d(v), -1, 0)]
-        return min(float(arviz().ess(column)) for column in columns)
-
-    for name in ("eight_schools", "kidiq", "gp_regression"):
-        model, x, y, _ = references.load(name, data_folder())
-        fit = [fit_bound(bind(model, x, y), "nuts", seed=0) for _ in range(2)][1]
-        ours = least_ess({k: v.numpy() for k, v in fit.draws.samples.items()}) / fit.info["seconds"]
-        cold, warm, draws = peers.numpyro_draws(name, x, y)
-        ess = least_ess(draws)
-        with isolated(0, torch.float64):
-            start = {name: value[0, 0] for name, value in fit.draws.samples.items()}
-            seconds, draws = peers.pyro_draws(model, torch.tensor(x), torch.tensor(y), start)
-        print(
-            f"Effective draws a second, {name}: {ours:.0f}; NumPyro {ess / warm:.0f} "
-            f"({ess / cold:.0f} with compiling); Pyro {least_ess(draws) / seconds:.0f}",
-            flush=True,
-        )
-
-
 def start_to_finish():
     x, y, _ = standardised("concrete")
     stock = 10_000 * peers.pyro_leapfrog(peers.pyro_net(), torch.tensor(x), torch.tensor(y))
@@ -197,7 +174,6 @@ def child(job, rows):
 PARTS = {
     "pyro": against_pyro,
     "jax": against_jax,
-    "draws": effective_draws,
     "start": start_to_finish,
     "scaling": scaling,
 }

@@ -12,7 +12,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
-from pyro.infer.autoguide import AutoNormal, init_to_uniform, init_to_value
+from pyro.infer.autoguide import AutoNormal, init_to_uniform
 
 
 def timed(fn):
@@ -72,16 +72,6 @@ def pyro_predictive(x, draws):
     return timed(lambda: Predictive(model, samples)(x))
 
 
-def pyro_draws(model, x, y, start):
-    """Seconds, and one chain's draws. It needs a start, as it cannot draw from a flat prior."""
-    options = {"max_plate_nesting": 1, "init_strategy": init_to_value(values=start)}
-    sampler = MCMC(
-        NUTS(model, full_mass=True, **options), 300, warmup_steps=200, disable_progbar=True
-    )
-    seconds = timed(lambda: sampler.run(x, y))
-    return seconds, {k: v.numpy() for k, v in sampler.get_samples(group_by_chain=True).items()}
-
-
 def jax_log_density(x, y, width, rows_last):
     import jax
     import jax.numpy as jnp
@@ -137,47 +127,3 @@ def numpyro_leapfrog(x, y, rows_last):
     run = jax.jit(lambda s: jax.lax.scan(lambda s, _: (n := step(s), n.num_steps), s, length=10)[1])
     steps = int(run(state).sum())
     return timed(lambda: run(state).block_until_ready()) / steps
-
-
-def numpyro_draws(name, x, y):
-    """Seconds with and without compilation, and draws (chain, draw, ...), at our defaults."""
-    import jax
-    import jax.numpy as jnp
-    import numpyro
-    import numpyro.distributions as nd
-
-    def eight_schools():
-        mu, tau = numpyro.sample("mu", nd.Normal(0, 5)), numpyro.sample("tau", nd.HalfCauchy(5))
-        z = numpyro.sample("z", nd.Normal(jnp.zeros(8), 1))
-        numpyro.sample("y", nd.Normal(mu + tau * z, x), obs=y)
-
-    def kidiq():
-        beta = numpyro.sample("beta", nd.ImproperUniform(nd.constraints.real, (), (2,)))
-        sigma = numpyro.sample("sigma", nd.HalfCauchy(2.5))
-        numpyro.sample("y", nd.Normal(beta[0] + beta[1] * x, sigma), obs=y)
-
-    def gp_regression():
-        rho, alpha = (
-            numpyro.sample("rho", nd.Gamma(25, 4)),
-            numpyro.sample("alpha", nd.HalfNormal(2)),
-        )
-        kernel = alpha**2 * jnp.exp(-((x[:, None] - x) ** 2) / (2 * rho**2))
-        noise = numpyro.sample("sigma", nd.HalfNormal(1)) * jnp.eye(len(x))
-        numpyro.sample("y", nd.MultivariateNormal(jnp.zeros(len(x)), kernel + noise), obs=y)
-
-    model = {"eight_schools": eight_schools, "kidiq": kidiq, "gp_regression": gp_regression}[name]
-
-    def chain(key):
-        kernel = numpyro.infer.NUTS(model, dense_mass=True, target_accept_prob=0.85)
-        sampler = numpyro.infer.MCMC(kernel, num_warmup=1000, num_samples=1000, progress_bar=False)
-        sampler.run(key)
-        return sampler.get_samples()
-
-    with jax.enable_x64():
-        run, keys = (
-            jax.jit(lambda keys: jax.lax.map(chain, keys)),
-            jax.random.split(jax.random.key(0), 4),
-        )
-        cold = timed(lambda: jax.block_until_ready(run(keys)))
-        warm = timed(lambda: jax.block_until_ready(run(keys)))
-        return cold, warm, {k: np.asarray(v) for k, v in run(keys).items()}

@@ -138,7 +138,10 @@ REFERENCES = {
     "garch": (0.5, Y / 2),
     "gp_poisson": (X, Y),
     "gp_regression": (X, Y / 2),
+    "hidden_markov": (np.column_stack([X + 2, Y]), None),
     "kidiq": (100 + X, Y / 2),
+    "kilpisjarvi": (X, Y / 2),
+    "lotka_volterra": ((X + 1) / 10, np.column_stack([Y + 0.5, Y / 2])),
 }
 
 
