@@ -17,6 +17,7 @@ from torch.distributions import biject_to, constraints
 from pyrouq.compiler.compile import Compile, Kernel
 from pyrouq.core import handlers
 from pyrouq.core.isolation import validation
+from pyrouq.core.torch_internals import tensors_in
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.errors import FitError, InputError
@@ -189,7 +190,7 @@ class Density:
                     trace, _ = self._run(z, self._start_rows)
                 for site in filter(handlers.is_observed, trace.nodes.values()):
                     require_in_support(site, self.model.index)
-                with validation(True):
+                with validation(not _has_nan(trace, self._start_rows)):
                     self.terms(z, self._start_rows)
         except InputError:
             raise
@@ -295,10 +296,14 @@ def row_log_prob(site: handlers.Message) -> Tensor:
 
 def require_in_support(site: handlers.Message, rows: Sequence[Any]) -> None:
     """Refuse an observed value that the site's distribution cannot give, and name its row."""
-    if _is_masked(site) or handlers.is_factor(site):
+    if handlers.is_factor(site):
         return
     fn, value = handlers.unwrapped(site["fn"]), torch.atleast_1d(site["value"])
-    outside = torch.atleast_1d(~fn.support.check(site["value"]))
+    outside, counted = ~fn.support.check(site["value"]), handlers.site_mask(site)
+    counted = counted.reshape(counted.shape[: max(counted.ndim - len(fn.event_shape), 0)])
+    if outside.shape != torch.broadcast_shapes(outside.shape, counted.shape):
+        return
+    outside = torch.atleast_1d(outside & counted)
     if outside.any():
         place = tuple(outside.nonzero()[0].tolist())
         row = rows[place[0]] if len(value) == len(rows) else place[0]
@@ -309,9 +314,11 @@ def require_in_support(site: handlers.Message, rows: Sequence[Any]) -> None:
         )
 
 
-def _is_masked(site: handlers.Message) -> bool:
-    """Masked entries may hold anything."""
-    return site["mask"] is not None or isinstance(site["fn"], handlers.dist.MaskedDistribution)
+def _has_nan(trace: Any, batch: Batch) -> bool:
+    """Pyro's checks would refuse one, although the model masks it."""
+    masked = [s for s in trace.nodes.values() if handlers.is_observed(s) and handlers.is_masked(s)]
+    held = batch, [vars(handlers.unwrapped(site["fn"])) for site in masked]
+    return any(t.layout == torch.strided and t.isnan().any() for t in tensors_in(held))
 
 
 def _log_prob(site: handlers.Message) -> Tensor:
@@ -322,7 +329,7 @@ def _log_prob(site: handlers.Message) -> Tensor:
         learnt = {name: t for name, t in vars(fn).items() if getattr(t, "requires_grad", False)}
         checks += [(rule, learnt[n]) for n, rule in _arg_constraints(fn).items() if n in learnt]
     log_prob = handlers.site_log_prob(site)
-    if _is_masked(site):
+    if handlers.is_masked(site):
         return log_prob
     for rule, value in checks:
         if isinstance(rule, _BOUNDS) and value.is_floating_point():

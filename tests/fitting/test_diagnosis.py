@@ -35,7 +35,9 @@ def test_divergences_are_a_problem_of_their_own():
         scale = pyro.sample("scale", dist.LogNormal(0.0, 3.0))
         pyro.sample("z", dist.Normal(0.0, scale).expand([5]).to_event(1))
 
-    diagnosis = uq.fit(funnel, method=uq.NUTS(4, 300, 100, target_accept=0.6), seed=0).diagnose()
+    diagnosis = uq.fit(
+        funnel, method=uq.NUTS(4, 300, 100, target_accept=0.6, reparam=False), seed=0
+    ).diagnose()
     assert diagnosis.table["divergences"] > 0
     assert sum("diverged" in problem for problem in diagnosis.problems) == 1
 
