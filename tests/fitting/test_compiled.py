@@ -97,10 +97,14 @@ def test_other_models_predict_the_same_compiled(used, model, x, y, options):
     assert used and all(used)
 
 
-@pytest.mark.parametrize("model", [with_row_effects, with_a_branch])
-def test_a_model_that_cannot_be_compiled_falls_back(used, model):
-    assert_same(*both(model, X, Y))
+def test_a_model_that_cannot_be_compiled_falls_back(used):
+    assert_same(*both(with_a_branch, X, Y))
     assert used and not any(used)
+
+
+def test_row_effects_are_integrated_without_compiled_code(used):
+    assert_same(*both(with_row_effects, X, Y))
+    assert used == []
 
 
 def test_a_new_level_after_the_first_block_is_drawn_as_it_is_eagerly(used):

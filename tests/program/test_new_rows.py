@@ -51,6 +51,7 @@ def measured(x, y=None):
         pyro.sample("measured", dist.Normal(true, 0.5), obs=x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, uq.MAP(starts=1)])
 def test_an_input_informs_its_own_row(method):
     fit, new = fitted(measured, method=method), np.array([-2.0, 0.0, 30.0])
@@ -87,6 +88,7 @@ def test_loo_integrates_row_effects_out_and_the_export_has_each_site():
         assert set(data[group].data_vars) == {"y", "measured"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("effect", "oracle"),
     [
@@ -212,6 +214,7 @@ def by_factor(n):
     return z
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("walk", [by_steps, by_loop, by_joint, by_factor])
 def test_a_walk_goes_on_from_where_it_ended(walk):
     def model(x, y=None):
@@ -269,6 +272,7 @@ def test_an_autoregression_is_rolled_forward():
         fit.forecast(steps=2)
 
 
+@pytest.mark.slow
 def test_a_gaussian_hmm_is_forecast_as_its_joint_normal_says():
     def model(x, y):
         def noise(loc, sd):
@@ -302,6 +306,7 @@ def kernel(a, b):
     return (-((a[:, None] - b) ** 2)).exp()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("centred", [False, True])
 def test_a_function_is_conditioned_on_its_fitted_values(centred):
     def model(x, y=None):
@@ -353,6 +358,7 @@ def test_new_rows_are_centred_as_the_training_rows_were():
         fitted(ranked).predict([1.0, 2.0])
 
 
+@pytest.mark.slow
 def test_a_group_that_is_left_out_or_new_is_drawn_from_its_population():
     def model(x, y=None):
         slope = normal("slope")
@@ -411,6 +417,7 @@ def test_masked_rows_are_left_out_and_scales_are_not_in_the_terms():
     assert leave_one_out(fit).counts.tolist() == (X > 0).tolist()
 
 
+@pytest.mark.slow
 def test_compare_repeats_weighted_rows_and_keeps_to_the_rows_that_all_fits_count():
     def lagged(k):
         def model(x, y):
