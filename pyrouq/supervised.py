@@ -181,7 +181,9 @@ class Supervised(BoundModel, HasGroups):
 
     def predictive(self, outputs: Outputs, draws: Draw, batch: Batch, rows: int = 0) -> Component:
         if "x_sd" not in batch.extras:
-            return super().predictive(outputs, draws, batch, rows)
+            component = super().predictive(outputs, draws, batch, rows)
+            component.y_sd = batch.y_sd
+            return component
         extras = dict(batch.extras)
         x, sd = batch.x, extras.pop("x_sd")
         # Every row gets the same perturbations, so a subset predicts as the whole does.

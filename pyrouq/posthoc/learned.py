@@ -62,4 +62,5 @@ def derived(pred: Prediction, change: Callable[[Mixture], Component], pooled: bo
         pred.chunks.size,
     )
     result.screen, result.censoring = pred.screen, pred.censoring
+    result.models = result.models if pooled else pred.models
     return result

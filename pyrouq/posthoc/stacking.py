@@ -171,6 +171,8 @@ def _mix(preds: Sequence[Prediction], weights: Sequence[float]) -> Prediction:
         source, first.index, first.target, len(shares), shares.log(), coupled, at_once
     )
     mixed.screen, mixed.censoring = first.screen, first.censoring
+    firsts = np.cumsum([0, *sizes])  # No prediction has more models than draws.
+    mixed.models = torch.cat([pred.models + firsts[i] for i, (pred, _) in enumerate(kept)])
     if any(pred.joint_sampler for pred, _ in kept):
         mixed.joint_sampler = partial(_each_samples_its_own, [pred for pred, _ in kept])
     return mixed

@@ -13,7 +13,17 @@ from pyrouq.errors import InputError
 from pyrouq.protocols.component import Component, Composite
 
 
-class JoinedRows(Composite):
+class _Joined(Composite):
+    """Its parts are whole predictions, and so know their measurement noise."""
+
+    def experimental_var(self) -> Tensor:
+        return self.forward("experimental_var")
+
+    def experimental_entropy(self) -> Tensor:
+        return self.forward("experimental_entropy")
+
+
+class JoinedRows(_Joined):
     """Each part is a component with the same draws, and the places of its rows in the whole."""
 
     def __init__(self, parts: Sequence[tuple[Component, np.ndarray]]) -> None:
@@ -34,7 +44,7 @@ class JoinedRows(Composite):
         return torch.cat(values, 1)[:, self.order]
 
 
-class JoinedDraws(Composite):
+class JoinedDraws(_Joined):
     """The draws of several components, one after another. `sizes` are their numbers."""
 
     def __init__(self, parts: Sequence[Component], sizes: Sequence[int], target: Target) -> None:
@@ -136,6 +146,12 @@ class AverageOverInputs(Average):
 
     def aleatoric_var(self) -> Tensor:
         return self.var_of_means() + super().aleatoric_var()
+
+    def experimental_var(self) -> Tensor:
+        return self.var_of_means() + self.forward("experimental_var")
+
+    def experimental_entropy(self) -> Tensor:
+        return (self.aleatoric_entropy() - self.forward("aleatoric_entropy")).clamp_min(0)
 
     def aleatoric_entropy(self) -> Tensor:
         total = torch.special.entr(self.members("probs")).sum(-1)

@@ -6,6 +6,10 @@ information between y and θ (Depeweg et al. 2018)::
     total     aleatoric       epistemic
     Var y  =  E Var(y | θ)  +  Var E(y | θ)
     H(y)   =  E H(y | θ)    +  I(y; θ)
+
+Each part splits again (Del Corso et al. 2025, equations 6 to 9). Known measurement noise is the
+experimental share of the first, and the rest is inherent. With m the model that a draw is of, the
+second is Var E(y | m) or I(y; m) between the models, and the approximation within each.
 """
 
 from functools import cached_property
@@ -87,6 +91,37 @@ def entropy_split(moments: Moments) -> dict[str, Tensor]:
         "epistemic_entropy": total - aleatoric,
         "total_entropy": total,
     }
+
+
+def four_parts(moments: Moments, models: Tensor, of_classes: bool) -> dict[str, Tensor]:
+    """`models` ``(draw,)`` numbers the model that each draw is of, from 0."""
+    component, kind = moments.component, "entropy" if of_classes else "var"
+    aleatoric, epistemic, total = (entropy_split if of_classes else variance_split)(
+        moments
+    ).values()
+    known = component.experimental_entropy() if of_classes else component.experimental_var()
+    experimental, between = moments.average(known).minimum(aleatoric), torch.zeros_like(total)
+    for model in models.unique() if models.any() else ():
+        weights = moments.weights * (models == model)
+        own = Moments(component, weights / weights.sum())
+        gap = total - class_entropy(own) if of_classes else (own.mean - moments.mean).square()
+        between = between + weights.sum() * gap
+    between = between.clamp_min(0).minimum(epistemic)
+    return {
+        f"inherent_{kind}": aleatoric - experimental,
+        f"experimental_{kind}": experimental,
+        f"model_{kind}": between,
+        f"approximation_{kind}": epistemic - between,
+        f"total_{kind}": total,
+    }
+
+
+def label_prob_var(moments: Moments) -> Tensor:
+    """Var p(the predicted class). What a draw itself leaves unsure is taken to be a Dirichlet."""
+    probs, label = moments.component.probs().double(), moments.probs.argmax(-1)
+    p = probs[:, torch.arange(len(label)), label]
+    own = p * (1 - p) / (own_concentration(moments.component) + 1)
+    return moments.average((p - moments.average(p)).square() + own)
 
 
 def own_concentration(component: Component) -> Tensor:

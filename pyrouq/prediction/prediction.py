@@ -21,10 +21,16 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.familiar import describe_unusual
 from pyrouq.data.rows import with_per_row
 from pyrouq.data.target import Target
-from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.prediction import arrays, integrals
+from pyrouq.errors import InputError, UnsupportedError, warn
+from pyrouq.prediction import arrays, decision, integrals
 from pyrouq.prediction.chunks import Chunks, rows_per_chunk
-from pyrouq.prediction.decomposition import class_entropy, entropy_split, variance_split
+from pyrouq.prediction.decomposition import (
+    class_entropy,
+    entropy_split,
+    four_parts,
+    label_prob_var,
+    variance_split,
+)
 from pyrouq.prediction.labels import RowLabels
 from pyrouq.prediction.mixture import Mixture, choose_draws
 from pyrouq.protocols import ROW, Component
@@ -78,6 +84,7 @@ class Prediction:
         self.screen: Callable[[], np.ndarray | None] = _unscreened
         self.caveat: str | None = None  # What the fit's diagnosis found wrong with the split.
         self.joint_sampler: Callable[[Tensor], Tensor] | None = None
+        self.models = torch.zeros(n_draws, dtype=torch.long)  # Which of a stack's each draw is of.
         # The sites behind each draw, where there is no fit to hold them.
         self.sites: Callable[[], xr.Dataset] | None = None
         # From the rows' y to which of them are censored, or None if none is known to be.
@@ -280,22 +287,98 @@ class Prediction:
             self.rows.labels(self._class_summary["probs"].argmax(-1)), "label"
         )
 
-    def decompose(self) -> xr.Dataset:
+    @property
+    def label_prob_var(self) -> xr.DataArray:
+        """The posterior variance of the probability of each row's `label`."""
+        _ = self._class_summary  # Refuses numbers.
+        return self.rows.labelled(self.chunks.map(label_prob_var), "label_prob_var")
+
+    def decide(self, loss: Any, actions: Sequence[Any] | None = None) -> xr.Dataset:
+        """Each row's ``decision`` with the least ``expected_loss`` under the predictive.
+
+        Parameters
+        ----------
+        loss
+            A function ``loss(y, action)``, which for numbers gets an array of y. For classes, it
+            may be a cost matrix with a line for each true class and a column for each action; a
+            DataFrame is read by its labels.
+        actions
+            What can be decided. By default, any number, or one of the classes.
+
+        Examples
+        --------
+        >>> pred = Prediction.from_probs([[0.8, 0.2], [0.99, 0.01]], ["well", "ill"])
+        >>> pred.decide([[0, 1], [10, 0]], ["wait", "treat"]).decision.values.tolist()
+        ['treat', 'wait']
+        >>> stock = Prediction.from_gaussians([100.0], sd=10.0)
+        >>> stock.decide(lambda y, a: np.maximum(9 * (y - a), a - y)).decision.values.round()
+        array([113.])
+        """
+        if actions is not None and (np.ndim(actions) != 1 or not len(actions := list(actions))):
+            raise InputError(f"actions={actions!r}: give a list of at least one.")
+        if self.classes is not None:
+            costs = decision.cost_table(loss, self.classes, actions)
+            least, at = (self._class_summary["probs"] @ torch.tensor(costs.to_numpy())).min(-1)
+            chosen: Any = costs.columns.to_numpy()[at.numpy()]
+            return self._dataset({"decision": chosen, "expected_loss": least})
+        if not callable(loss):
+            raise InputError("This prediction is of numbers: give a function loss(y, action).")
+        if len(self.target.names) > 1:
+            raise UnsupportedError("decide needs one target. Average the loss over sample().")
+        found: dict[str, Any] = self.chunks.collect(
+            partial(decision.best_for_numbers, loss, actions)
+        )
+        if far := int((found.pop("far") > 0.01).sum()):
+            warn(
+                f"In {far:,} rows the expected loss rests on the farthest tails of y, so it may be "
+                "infinite, and the decision arbitrary. Use a loss that grows more slowly."
+            )
+        if actions is not None:
+            found["decision"] = pd.Index(actions).to_numpy()[found["decision"].long().numpy()]
+        return self._dataset(found)
+
+    def decompose(self, parts: Literal[2, 4] = 2) -> xr.Dataset:
         """Split each row's uncertainty into noise (aleatoric) and ignorance (epistemic).
 
         Numbers get ``aleatoric_var + epistemic_var = total_var``, and classes
         ``aleatoric_entropy + epistemic_entropy = total_entropy`` in nats (Depeweg et al. 2018).
         Where the split is only a heuristic, or the diagnosis found the approximation wrong,
         ``attrs["caveat"]`` says so.
+
+        With ``parts=4``, the noise is ``experimental`` (from `y_sd` and `x_sd`) or ``inherent``,
+        and the ignorance is between a stack's models (``model``) or within each
+        (``approximation``). A part that the prediction cannot see is 0, with a caveat.
         """
+        if parts not in (2, 4):
+            raise InputError(f"parts={parts!r}: give 2 or 4.")
+        result, unseen = self._four_parts() if parts == 4 else (self._two_parts(), [])
+        caveats = [self.chunks.first.component.caveat, self.caveat, *unseen]
+        caveat = " ".join(filter(None, caveats))
+        return result.assign_attrs(caveat=caveat) if caveat else result
+
+    def _four_parts(self) -> tuple[xr.Dataset, list[str]]:
+        """And how to get those that it cannot see."""
+        split = partial(four_parts, models=self.models, of_classes=self.classes is not None)
+        found = self.chunks.collect(split)
+        given = "x_sd=" if self.classes else "y_sd= or x_sd="
+        cures = (
+            f"known measurement noise counts as inherent until {given} is given to predict, for a "
+            "BNN or a GP with no later recalibration",
+            "it takes several models to see it, joined by the weights of uq.stack",
+            "it takes a posterior or an ensemble to see it, and not a single point",
+        )
+        _, *names, total = found
+        pairs, rounding = zip(names, cures, strict=True), 1e-12 * found[total]
+        unseen = [f"{n} is 0: {cure}." for n, cure in pairs if (found[n] <= rounding).all()]
+        return self._dataset(found), unseen
+
+    def _two_parts(self) -> xr.Dataset:
         if self.classes is None:
             known, compute, kind = self._moments, variance_split, "var"
         else:
             known, compute, kind = self._class_summary, entropy_split, "entropy"
         parts = {name: v for name, v in known.items() if name.endswith(kind)}
-        result = self._dataset(parts or self.chunks.collect(compute))
-        caveat = " ".join(filter(None, [self.chunks.first.component.caveat, self.caveat]))
-        return result.assign_attrs(caveat=caveat) if caveat else result
+        return self._dataset(parts or self.chunks.collect(compute))
 
     def to_dataframe(self, level: float = 0.9) -> pd.DataFrame:
         """One line for each row: mean, sd, interval and split, or label, probabilities and split.

@@ -41,6 +41,8 @@ class Component:
     own_axes
         For a parameter with axes of its own, after any ``output`` or ``class``: their names, each
         with its labels or None.
+    y_sd
+        ``(row,)`` or ``(row, output)``: a known measurement error that is part of its variance.
     """
 
     reason: str = "its head does not define one"
@@ -49,6 +51,7 @@ class Component:
     chosen: bool = False
     quantile_range: tuple[float, float] = (0.0, 1.0)
     own_axes: Mapping[str, Mapping[str, Sequence[Any] | None]] = {}
+    y_sd: Tensor | None = None
 
     def distribution(self) -> Any:
         """The Pyro distribution of y, with batch shape ``(draw, row)``."""
@@ -83,6 +86,17 @@ class Component:
         """The variance that one draw itself puts down to ignorance, as a GP or evidence does."""
         mean = self.mean()
         return mean.new_zeros(()).expand_as(mean)
+
+    def experimental_var(self) -> Tensor:
+        """The part of `aleatoric_var` that is known measurement noise."""
+        zero = torch.zeros_like(self.mean())
+        if self.y_sd is None:
+            return zero
+        return zero + self.y_sd.square().reshape(len(self.y_sd), *(-1,) * (zero.ndim - 2))
+
+    def experimental_entropy(self) -> Tensor:
+        """The part of `aleatoric_entropy` that exact inputs would remove."""
+        return torch.zeros_like(self.aleatoric_entropy())
 
     def total_var(self) -> Tensor:
         """A component may know this without knowing how it splits."""

@@ -1,17 +1,21 @@
-"""Random-walk Metropolis."""
+"""Metropolis: a random walk, or the user's own proposal."""
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyrouq.compiler import Density, compile_gradient
+from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import require_counts, require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.data.limits import require_room_for_draws
+from pyrouq.errors import InputError, notice
 from pyrouq.inference.chains import Chains, Segment, Snapshot
+from pyrouq.inference.mcmc import hastings
 from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points
 from pyrouq.inference.method import Run
 
@@ -68,9 +72,13 @@ class Metropolis(Sampler, stored_as="inference.Metropolis"):
     chains, draws, warmup
         Each draw, and each unit of warm-up, is `thin` steps.
     thin
-        By default 4 for each latent value, and from 5 to 100.
+        By default 4 for each latent value, and from 5 to 100; or 1 with a `proposal`.
     step_size
         A fixed sd for every coordinate of the proposal, in place of what warm-up would learn.
+    proposal
+        In place of the random walk, a function from a dict of the sites' values to a dict of
+        distributions for their next values, on the sites' own scales. It need not be symmetric:
+        Hastings's (1970) correction is applied. Each step runs the model in Python.
 
     Examples
     --------
@@ -86,6 +94,7 @@ class Metropolis(Sampler, stored_as="inference.Metropolis"):
     warmup: int = 1000
     thin: int | None = None
     step_size: float | None = None
+    proposal: hastings.Proposal | None = None
 
     name = "metropolis"
     follows_gradient, accepts_or_rejects = False, True
@@ -93,8 +102,15 @@ class Metropolis(Sampler, stored_as="inference.Metropolis"):
     def __post_init__(self) -> None:
         require_counts(self, "chains", "draws", "warmup", "thin")
         require_positive(self, "step_size")
+        if self.proposal is not None and (self.step_size or not callable(self.proposal)):
+            raise InputError(
+                "proposal= is a function from the sites' values to their next distributions, and "
+                "takes no step_size=."
+            )
 
     def sample(self, density: Density, run: Run) -> Samples:
+        if self.proposal is not None:
+            return self._sample_by(self.proposal, density, run)
         dim, n = density.dim, self.chains
         thin = self.thin or min(max(5, 4 * dim), 100)
         total = (self.warmup + self.draws) * thin
@@ -131,6 +147,29 @@ class Metropolis(Sampler, stored_as="inference.Metropolis"):
         }
         info = {"acceptance_rate": float(accepted.mean()) / thin, "thin": thin}
         return Samples(draws, evaluations + chains.evaluations, stats, info, (), interrupted)
+
+    def _sample_by(self, proposal: hastings.Proposal, density: Density, run: Run) -> Samples:
+        n, thin = self.chains, self.thin or 1
+        total = n * (self.warmup + self.draws) * thin
+        require_room_for_draws(n * self.draws, density.dim)
+        if run.executor is not None or run.checkpoint.path is not None:
+            notice("Chains with a proposal of your own use no executor= and no checkpoint=.")
+        starts, evaluations = starting_points(density, n, run)
+        z, stats = starts.new_empty(n, self.draws, density.dim), torch.empty(2, n, self.draws)
+        with torch.no_grad(), run.progress.bar("Metropolis", n * self.draws) as bar:
+            for c, seed in enumerate(run.seeds(n)):
+                with isolated(seed, density.model.dtype):
+                    steps = hastings.chain(density, proposal, starts[c])
+                    steps, last = islice(steps, self.warmup * thin, None), None
+                    for d in range(self.draws):
+                        path, log_probs, accepts = zip(*islice(steps, thin), strict=True)
+                        z[c, d] = z[c, d - 1] if path[-1] is last else density.unconstrain(path[-1])
+                        stats[0, c, d], stats[1, c, d] = log_probs[-1], sum(accepts) / thin
+                        last = path[-1]
+                        bar.update(1)
+        named = {"lp": stats[0].numpy(), "acceptance_rate": stats[1].numpy()}
+        info = {"acceptance_rate": float(stats[1].mean()), "thin": thin}
+        return Samples(z, evaluations + total, named, info)
 
 
 def _adapt_proposal(state: State, draws: list[Tensor]) -> None:

@@ -1,0 +1,114 @@
+"""The decision with the least expected loss under the predictive (Berger 1985, chapter 4)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import special
+from torch import Tensor
+
+from pyrouq.data.frames import numeric_array
+from pyrouq.errors import InputError
+from pyrouq.prediction.mixture import Mixture
+from pyrouq.protocols.component import attempt
+
+Loss = Callable[[np.ndarray, Any], Any]
+
+# Expectations are sums over the values of y at these normal scores.
+_SCORES = np.linspace(-6, 6, 4001)
+_MASS = special.softmax(-(_SCORES**2) / 2)
+_KNOTS, _CELLS = special.ndtr(np.linspace(-6, 6, 17)), 16
+_FAR = np.abs(_SCORES) > 5
+_WIDENINGS, _ZOOMS = 30, 6
+
+
+def cost_table(costs: Any, classes: Sequence[Any], actions: Any) -> pd.DataFrame:
+    """A line for each true class, in their order, and a column for each action."""
+    if callable(costs):
+        actions = list(classes) if actions is None else actions
+        costs = [[costs(label, action) for action in actions] for label in classes]
+    elif isinstance(costs, pd.DataFrame):
+        if len(costs) != len(classes) or set(costs.index) != set(classes) or actions is not None:
+            raise InputError(
+                f"A table of costs has the true classes {list(classes)} as its index, and the "
+                "actions as its columns, in place of actions=."
+            )
+        costs, actions = costs.reindex(list(classes)), list(costs.columns)
+    values = numeric_array(costs, "loss").astype(np.float64)
+    actions = list(classes) if actions is None else actions
+    if values.shape != (len(classes), len(actions)):
+        raise InputError(
+            f"loss has shape {values.shape}: give a line for each of the {len(classes)} true "
+            f"classes, and a column for each of the {len(actions)} actions. Name other actions "
+            "than the classes with actions=."
+        )
+    return pd.DataFrame(values, columns=pd.Index(actions))
+
+
+def best_for_numbers(loss: Loss, actions: Any, mixture: Mixture) -> dict[str, Tensor]:
+    """For each row, the best number or the position of the best action, and its expected loss.
+
+    ``far`` is the share of that loss which comes from beyond the outermost millionth of y.
+    """
+    found = []
+    for y in _values_of_y(mixture):
+        if actions is None:
+            best = choice = _minimum(loss, y)
+        else:
+            choice = int(np.argmin([_MASS @ _losses(loss, y, action) for action in actions]))
+            best = actions[choice]
+        terms = _MASS * _losses(loss, y, best)
+        found.append((choice, terms.sum(), abs(terms[_FAR]).sum() / (abs(terms).sum() or 1)))
+    return dict(zip(("decision", "expected_loss", "far"), torch.tensor(found).T, strict=True))
+
+
+def _values_of_y(mixture: Mixture) -> np.ndarray:
+    """``(row, score)``: from the cdf on a grid, or from samples where there is no cdf."""
+    if attempt(lambda: mixture.cdf(mixture.location[0].round())) is None:
+        levels = special.ndtr(_SCORES)
+        return np.quantile(mixture.samples.numpy(), levels, 0, method="inverted_cdf").T
+    knots = torch.stack([mixture.quantile(q, 1e-3) for q in _KNOTS.tolist()]).cummax(0).values
+    # The point just under each knot keeps an atom there from being spread over a cell.
+    shares = torch.linspace(0, 1 - 1e-9, _CELLS + 1, dtype=torch.float64)[:, None]
+    grid = (knots[:-1, None] + shares * knots.diff(dim=0)[:, None]).flatten(0, 1)
+    grid = torch.cat([grid, knots[-1:]])
+    grid = grid.floor() if mixture.component.discrete else grid
+    scores = special.ndtri(torch.stack([mixture.cdf(y) for y in grid]).numpy()).clip(-8, 8)
+    pairs = zip(np.maximum.accumulate(scores).T, grid.numpy().T, strict=True)
+    values = np.stack([np.interp(_SCORES, at, y) for at, y in pairs])
+    return np.ceil(values) if mixture.component.discrete else values
+
+
+def _losses(loss: Loss, y: np.ndarray, action: Any) -> np.ndarray:
+    values = np.asarray(loss(y, action), np.float64)
+    if values.shape not in ((), y.shape) or np.isnan(values).any():
+        raise InputError(
+            f"loss(y, {action!r}) must give one number, and no NaN, for each entry of the array y. "
+            "Limit the decisions with actions= if some have no loss."
+        )
+    return np.broadcast_to(values, y.shape)
+
+
+def _minimum(loss: Loss, y: np.ndarray) -> float:
+    """A search over the values of y, and beyond them while the loss falls; then ever finer ones."""
+
+    def best_of(tried: np.ndarray) -> int:
+        risk = np.array([_MASS @ _losses(loss, y, action) for action in tried])
+        ties = np.flatnonzero(risk == risk.min())
+        return ties[np.abs(ties - len(tried) // 2).argmin()]
+
+    tried = np.unique(y[::40])
+    for _ in range(_WIDENINGS):
+        if 0 < (at := best_of(tried)) < len(tried) - 1:
+            break
+        reach = np.ptp(tried) or 1.0
+        tried = np.r_[tried[0] - reach, tried, tried[-1] + reach]
+    else:
+        raise InputError("The expected loss falls without end. Limit the decisions with actions=.")
+    for _ in range(_ZOOMS):
+        low, best, high = tried[at - 1 : at + 2]
+        tried = np.r_[np.linspace(low, best, 6), np.linspace(best, high, 6)[1:]]
+        at = 1 + best_of(tried[1:-1])
+    return float(tried[at])
