@@ -113,7 +113,7 @@ class Familiar(Storable, stored_as="data.Familiar"):
     def _out_of_range(self, table: pd.DataFrame) -> Flags:
         values = as_numbers(table[list(self.numbers)])
         outside = (values < self.limits[0]) | (values > self.limits[1])
-        for row in np.flatnonzero(outside.any(1)):
+        for row in np.flatnonzero(outside.any(1)).tolist():
             said = [self._beyond(table, row, at) for at in np.flatnonzero(outside[row])[:3]]
             yield row, ", and ".join(said)
 
@@ -175,7 +175,7 @@ class Familiar(Storable, stored_as="data.Familiar"):
         z, names = self._centred(table), self._feature_columns
         sizes = np.abs(z @ self.precision / np.sqrt(self.precision.diagonal()))
         sizes = sizes[:, : len(self.numbers)]
-        for row in np.flatnonzero(sizes.max(1) > max(self.residual_limit, 1e-6)):
+        for row in np.flatnonzero(sizes.max(1) > max(self.residual_limit, 1e-6)).tolist():
             own = sizes[row].argmax()
             pull = np.abs(self.precision[own] * z[row]) * (np.arange(len(names)) != own)
             yield row, _odd_together(names[own], names[pull.argmax()])
@@ -207,7 +207,7 @@ class Familiar(Storable, stored_as="data.Familiar"):
     def _never_together(self, table: pd.DataFrame) -> Flags:
         ones, owners = self._indicators(table), self._feature_columns[len(self.numbers) :]
         for a, b in self.strangers:
-            for row in np.flatnonzero(ones[:, a] * ones[:, b]):
+            for row in np.flatnonzero(ones[:, a] * ones[:, b]).tolist():
                 yield row, _odd_together(owners[a], owners[b])
 
     # A row with no training row near it, as in a gap or a hollow.
@@ -237,7 +237,7 @@ class Familiar(Storable, stored_as="data.Familiar"):
             return
         places, names = self._places(table), self._feature_columns
         distances, nearest = self._nearest(places, _NEAREST)
-        for row in np.flatnonzero(distances.mean(1) > self.distance_limit + 1e-4):
+        for row in np.flatnonzero(distances.mean(1) > self.distance_limit + 1e-4).tolist():
             gaps = np.square(places[row] - self.neighbours[nearest[row]]).mean(0)
             most = dict.fromkeys(names[j] for j in np.argsort(-gaps) if names)
             where = " and ".join(map(repr, list(most)[:2]))

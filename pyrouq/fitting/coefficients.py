@@ -79,7 +79,8 @@ class Link(NamedTuple):
 
 def link_of(head: Head) -> Link:
     """The first link that is found to be affine; failing that, as in a mixture, raw outputs."""
-    inner, wrappers = head, []
+    inner = head
+    wrappers: list[str] = []
     while isinstance(inner, Wrapper):
         inner, wrappers = inner.head, [*wrappers, type(inner).__name__]
     n, target = inner.n_outputs, inner.target

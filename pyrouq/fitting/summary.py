@@ -276,4 +276,4 @@ def _mixing(values: np.ndarray) -> dict[str, np.ndarray]:
         warnings.simplefilter("ignore")  # A constant has no R-hat.
         r_hat = az.rhat(data)["v"].values if len(values) > 1 else np.nan
         tail = az.ess(data, method="tail", prob=(0.05, 0.95))["v"].values
-        return {"r_hat": r_hat, "ess_bulk": az.ess(data)["v"].values, "ess_tail": tail}  # type: ignore[dict-item]
+        return {"r_hat": r_hat, "ess_bulk": az.ess(data)["v"].values, "ess_tail": tail}

@@ -85,7 +85,8 @@ def effect(
         else:
             part, along = part.iloc[at.argsort()], at.sort_values()
             ax.fill_between(along, part.lower, part.upper, color=style["color"], alpha=0.25, lw=0)
-            ax.plot(along, part["mean"].to_numpy(), **(style | {"marker": "o" * (len(at) < 9)}))
+            style["marker"] = "o" * (len(at) < 9)
+            ax.plot(along, part["mean"].to_numpy(), **style)
     title = f"Effect of {literal(name, 36)}"
     if labels:
         name_rows(ax, [f"{str(value)[:30]} ({counts[value]:,})" for value in at])
