@@ -38,6 +38,7 @@ ARGUMENTS = {
     "qq": lambda f: (PRED, Y),
     "reliability": lambda f: (CLASSES, LABELS),
     "risk_coverage": lambda f: (CLASSES, LABELS),
+    "sampler_agreement": lambda f: (checks.sampler_agreement(f, X),),
     "sbc": lambda f: (checks.sbc(linear, X, Y, method=ClosedForm(draws=9), replicates=10),),
     "sobol": lambda f: (on_table, TABLE),
     "split": lambda f: (PRED,),

@@ -1,0 +1,125 @@
+"""Approximations of small nets: the split that they give, and the prior that they fit."""
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from scipy import stats
+
+import pyrouq as uq
+from pyrouq.compiler import Density
+from pyrouq.core.isolation import isolated
+from pyrouq.inference.guides.family import Start
+from pyrouq.inference.guides.layerwise import Layerwise
+from pyrouq.inference.mcmc.sampler import collapsed_chains
+from pyrouq.inference.nets import noise_sites
+from tests.inference import conjugate
+
+RNG = np.random.default_rng(0)
+X, NEW, FAR = RNG.uniform(-2, 2, 240), np.linspace(-1.9, 1.9, 100), np.array([-6.0, 6.0])
+Y = np.sin(2 * X) + 0.1 * RNG.normal(size=240)
+
+
+def far_sd(fit):
+    return np.sqrt(fit.predict(FAR).decompose().epistemic_var.values).mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["laplace", "ensemble", "flow"])
+def test_the_split_is_right_among_the_data_and_wide_beyond_them(method, tmp_path):
+    fit = uq.fit(uq.BNN(), X, Y, method=method, seed=0)
+    pred = fit.predict(NEW)
+    lower, upper = pred.interval(0.9, of="mean")
+    assert np.sqrt(pred.decompose().aleatoric_var.mean()) == pytest.approx(0.1, rel=0.25)
+    assert np.mean((lower < np.sin(2 * NEW)) & (np.sin(2 * NEW) < upper)) > 0.7
+    assert far_sd(fit) > 0.3  # The sine itself has an sd of 0.7 there.
+    fit.save(tmp_path / "fit.nc")
+    assert uq.load(tmp_path / "fit.nc").predict(NEW).sd.equals(pred.sd)
+    if fit.guide is not None:
+        with isolated(0):
+            y = pyro.infer.Predictive(fit.model, guide=fit.guide, num_samples=8)(NEW)["y"]
+        assert (y.reshape(8, -1).numpy() - np.sin(2 * NEW)).std() < 0.2
+
+
+@pytest.mark.slow
+def test_a_method_that_is_too_sure_beyond_the_data_says_so():
+    fit = uq.fit(uq.BNN(), X, Y, method="swag", seed=0)
+    assert far_sd(fit) < 0.2
+    assert "beyond the data" in fit.predict(FAR).decompose().attrs["caveat"]
+
+
+@pytest.mark.slow
+def test_anchored_members_of_a_linear_model_are_posterior_draws():
+    method = uq.Ensemble(60, pilot=True)
+    fit = uq.fit(conjugate.packaged(), conjugate.X, conjugate.Y, method=method, seed=0)
+    sd = fit.posterior["0.weight"].std(("chain", "draw")).values.ravel()
+    # An sd from 60 draws has a relative error of 0.09, and the bootstrap of rows adds its own.
+    np.testing.assert_allclose(sd, conjugate.SD[:2], rtol=0.4)
+
+
+@pytest.mark.parametrize("method", [uq.Laplace(steps=5, draws=4), uq.SVI(steps=5, draws=4)])
+def test_a_prior_that_was_given_is_neither_rescaled_nor_tempered(method):
+    model = uq.BNN(hidden=[3], prior=dist.Normal(0.0, 3.0))
+    info = uq.fit(model, X[:40], Y[:40], method=method, seed=0).info
+    assert info.get("prior_precision_factor", info.get("temperature")) == 1
+    assert not any("chosen" in text for text in info["notices"])
+
+
+def test_the_layerwise_flow_s_log_q_is_its_change_of_variables():
+    net = torch.nn.Sequential(torch.nn.Linear(1, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1))
+    model = uq.BNN(net.double(), head=uq.heads.Gaussian()).bind(X[:40, None], Y[:40])
+    with isolated(0, torch.float64):
+        z = Density(model).start(1)
+        start, noise = Start(z, *torch.ones(2, z.shape[1]) / 10), torch.randn(z.shape[1])
+        family = Layerwise(model)
+        log_q = family.push(noise, start).log_q
+        slopes = torch.autograd.functional.jacobian(lambda e: family.push(e, start).z, noise)
+    torch.testing.assert_close(log_q, stats.norm.logpdf(noise).sum() - slopes.slogdet()[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "found"), [("sigma", 1, ["sigma"]), ("noise_sd", 0, [])]
+)
+def test_the_noise_site_is_known_by_what_it_does(name, output, found):
+    class Shared(uq.heads.Head):
+        n_outputs = 1
+
+        def own_outputs(self):
+            return pyro.sample(name, dist.HalfNormal(1.0).expand([1]).to_event(1)).log()
+
+        def distribution(self, outputs):
+            return dist.Normal(outputs[..., 1 - output], outputs[..., output].exp())
+
+    model = uq.BNN(hidden=[2], head=Shared()).bind(X, Y)
+    with isolated(0, model.dtype):
+        assert noise_sites(model) == found
+
+
+@pytest.mark.parametrize("model", [uq.BNN(), uq.GP(), uq.StackedGP()], ids=lambda m: type(m))
+def test_wholesale_copies_share_one_row_s_weight_unless_weights_are_given(model):
+    x, y = np.tile(X[:30], 5), np.tile(Y[:30], 5)
+    np.testing.assert_allclose(model.bind(x, y).batch.weights, 0.2)
+    assert (model.bind(x, y, weights=1).batch.weights == 1).all()
+    assert model.bind(x, y + np.arange(150) / 1000).batch.weights is None
+
+
+def test_rare_counts_that_repeat_by_chance_keep_their_weight():
+    x, y = np.tile(X[:60], 4), np.random.default_rng(1).poisson(0.1, 240)
+    assert uq.BNN(head=uq.heads.Poisson()).bind(x, y).batch.weights is None
+
+
+def test_only_a_chain_that_gains_prior_density_by_losing_the_data_has_collapsed():
+    prior, fit = torch.tensor(np.random.default_rng(0).normal(size=(2, 4, 12)))
+    prior[1, :4] += 100
+    fit[1, :4] -= 70
+    fit[2] -= 70  # A poorer mode, which is not for this rule to judge.
+    assert collapsed_chains(prior, fit).tolist() == [False, True, False, False]
+
+
+@pytest.mark.slow
+def test_laplace_fits_a_linear_model_with_more_columns_than_rows():
+    x = np.random.default_rng(0).normal(size=(530, 60))
+    y = 2 * x[:, 0] - x[:, 1] + 0.1 * np.random.default_rng(1).normal(size=530)
+    fit = uq.fit(uq.BNN(hidden=()), x[:30], y[:30], method="laplace", seed=0)
+    assert uq.score(fit.predict(x[30:]), y[30:], metrics=["coverage_90"])["coverage_90"] > 0.8
