@@ -46,13 +46,16 @@ def rules_of(net: nn.Module, slots: Mapping[str, str]) -> list[Rule]:
         for hook in vars(module)["_forward_pre_hooks"].values():
             if isinstance(hook, SpectralNorm):
                 weight, u, v = (_slot(name, f"{hook.name}_{end}") for end in ("orig", "u", "v"))
-                rules.append(partial(_singular_vectors, weight, u, v, hook.dim, ()))
+                own = {weight: getattr(module, f"{hook.name}_orig")}
+                rules.append(partial(_singular_vectors, own, u, v, hook.dim, ()))
         if isinstance(module, parametrize.ParametrizationList):
             steps: list[Any] = list(module)
             for i, step in enumerate(steps):
                 if {"_u", "_v"} <= dict(step.named_buffers()).keys():
-                    weight, u, v = (_slot(name, end) for end in ("original", f"{i}._u", f"{i}._v"))
-                    rules.append(partial(_singular_vectors, weight, u, v, step.dim, steps[:i]))
+                    # One original, or several, as under a weight norm.
+                    own = {_slot(name, n): p for n, p in module.named_parameters(recurse=False)}
+                    u, v = (_slot(name, f"{i}._{end}") for end in "uv")
+                    rules.append(partial(_singular_vectors, own, u, v, step.dim, steps[:i]))
     return rules
 
 
@@ -75,15 +78,15 @@ def _cap_rows(
 
 
 def _singular_vectors(
-    slot: str, u: str, v: str, dim: int, before: Any, values: Mapping[str, Tensor]
+    own: Mapping[str, Tensor], u: str, v: str, dim: int, before: Any, values: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """A spectral norm divides by uᵀ W v, which is the norm only for W's own leading vectors."""
-    if slot not in values:
+    if not own.keys() & values.keys():
         return {}
-    weight = values[slot].detach()
+    parts = [values.get(slot, value).detach() for slot, value in own.items()]
     for step in before:
-        weight = step(weight)
-    matrix = weight.movedim(dim, 0).flatten(1).nan_to_num()
+        parts = [step(*parts)]
+    matrix = parts[0].movedim(dim, 0).flatten(1).nan_to_num()
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
     return {u: left[:, 0], v: right[0]}
 

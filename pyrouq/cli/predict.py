@@ -64,8 +64,19 @@ def run(arguments: Namespace) -> None:
     result = pred.to_dataframe(arguments.level).assign(**_asked_for(pred, arguments))
     if pred.notice and not sys.stderr.isatty():  # A terminal has had it.
         notice(pred.notice)
-    parts = [part.reset_index(drop=True) for part in (copied, result)]
+    parts = [part.reset_index(drop=True) for part in (_named_apart(copied, result), result)]
     write_csv(pd.concat(parts, axis=1), arguments.out)
+
+
+def _named_apart(copied: pd.DataFrame, result: pd.DataFrame) -> pd.DataFrame:
+    """With two columns called "label", a reader would take the kept one for the prediction."""
+    for name in copied.columns.intersection(result.columns):
+        new = f"kept_{name}"
+        while new in copied or new in result:
+            new = f"kept_{new}"
+        notice(f"The predictions have a column {name!r} too, so the kept one is called {new!r}.")
+        copied = copied.rename(columns={name: new})
+    return copied
 
 
 def _asked_for(pred: Any, arguments: Namespace) -> dict[str, np.ndarray]:

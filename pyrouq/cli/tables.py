@@ -1,10 +1,12 @@
 """Tables into and out of the commands."""
 
+import csv
 import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +79,9 @@ def hold_out(table: pd.DataFrame, share: float, seed: int) -> tuple[pd.DataFrame
 def write_csv(table: pd.DataFrame, path: Path | None) -> None:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     safe = table.apply(lambda cells: cells.map(_as_text) if cells.dtype.kind == "O" else cells)
-    text = safe.rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
+    write = partial(safe.rename(columns=_as_text).to_csv, index=False, lineterminator="\n")
+    if "\r" in (text := write()):  # It is not quoted of itself, and would start a row.
+        text = write(quoting=csv.QUOTE_NONNUMERIC)
     if path is None:
         sys.stdout.write(text)
         return

@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,11 +38,12 @@ Years = tuple[float, float]
 
 
 class Dates(NamedTuple):
-    """Times, which are zoned if their text was, and the order of its day, month and year."""
+    """Times, which are zoned if their text was, and the order and forms of its numbers."""
 
     values: pd.Series
     order: str | None
     zone: str | None
+    forms: tuple[str, ...] = ()
 
 
 def looks_like_date(text: str) -> bool:
@@ -54,18 +56,25 @@ def parse_dates(texts: pd.Series, what: str) -> pd.Series:
 
 
 def read_dates(
-    texts: pd.Series, what: str, order: str | None = None, years: Years | None = None
+    texts: pd.Series,
+    what: str,
+    order: str | None = None,
+    years: Years | None = None,
+    forms: Collection[str] = (),
 ) -> Dates:
     """Dates from text with no empty cells.
 
     Whether 01/02/2024 has its day first is settled by `order`, or by another cell of the column,
     such as 25/02/2024. It is never guessed. A two-digit year is taken to be near `years`.
+    `forms` are those of the dates that showed `order`, which is in doubt for any other form.
     """
     texts = texts.astype(str).str.strip()
     cells = _Cells(texts, what)
     numeric = {text: match for text in cells.distinct if (match := _NUMERIC.fullmatch(text))}
     if order is None or (order == "ymd" and any(len(m[4]) > 2 for m in numeric.values())):
         order = _order_of(numeric, cells)
+    elif forms and (other := {t: m for t, m in numeric.items() if _form(m) not in forms}):
+        _doubt_order(other, order, cells)
     pieces = {text: _around_year(text, numeric.get(text), order, cells) for text in cells.distinct}
     short = {int(year): text for text, (_, year, _) in pieces.items() if year}
     full = _with_centuries(short, years or _span(pieces.values()), cells) if short else {}
@@ -74,7 +83,8 @@ def read_dates(
     if dates.isna().any():
         raise cells.no_date(texts.iloc[int(dates.isna().argmax())])
     zone = _zone_of(cells)
-    return Dates(dates if zone else dates.dt.tz_localize(None), order, zone)
+    found = tuple(sorted(set(map(_form, numeric.values()))))
+    return Dates(dates if zone else dates.dt.tz_localize(None), order, zone, found)
 
 
 def zone_name(zone: Any) -> str:
@@ -141,6 +151,24 @@ def _order_of(numeric: dict[str, re.Match[str]], cells: _Cells) -> str | None:
             f"first. {cure}"
         )
     return None
+
+
+def _form(match: re.Match[str]) -> str:
+    """The separator. With dashes a short year is a form of its own, since it often comes first."""
+    return "-yy" if match[2] == "-" and len(match[4]) == 2 else match[2]
+
+
+def _doubt_order(numeric: dict[str, re.Match[str]], order: str, cells: _Cells) -> None:
+    """Warn, unless the cells show that order themselves, or will be refused for not having it."""
+    with suppress(InputError):
+        if _order_of(numeric, cells) in (order, None):
+            return
+    if all(_fits(match, order) for match in numeric.values()):
+        warn(
+            f"{cells.what} has {cells.where(next(iter(numeric)))}, which is not written as the "
+            f"training dates were. It is read as they were, with {_FIRST[order]}: write it as "
+            "YYYY-MM-DD if that is wrong."
+        )
 
 
 def _parts(match: re.Match[str], order: str) -> dict[str, str]:

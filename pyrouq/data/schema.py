@@ -50,6 +50,8 @@ class Field(Storable, stored_as="data.Field"):
         Of dates: "dmy", "mdy" or "ymd" where the text showed it, and the time zone if any.
     labels
         Spellings that are known to be labels, so that one such as "NA" is no empty cell.
+    forms
+        How the dates that showed `order` were punctuated.
     """
 
     label: str | int
@@ -62,6 +64,7 @@ class Field(Storable, stored_as="data.Field"):
     order: str | None = None
     zone: str | None = None
     labels: tuple[str, ...] = ()
+    forms: tuple[str, ...] = ()
 
     @classmethod
     def learn(cls, label: Any, cells: pd.Series, kind: Kind | None = None) -> "Field":
@@ -78,8 +81,7 @@ class Field(Storable, stored_as="data.Field"):
             marks = tuple(str(text) for text in texts if text.lower() in EMPTY | DASHES)
             return replace(own, kind=kind, labels=marks)
         if kind == "date":
-            dates = own._dates(values)
-            return replace(own.with_range(kind, dates.values), order=dates.order, zone=dates.zone)
+            return own.with_dates(own._dates(values))
         if kind == "duration":
             return own.with_range(kind, pd.to_timedelta(values) / _DAY)
         numbers = pd.to_numeric(values)
@@ -88,6 +90,10 @@ class Field(Storable, stored_as="data.Field"):
     def with_range(self, kind: Kind, values: pd.Series) -> "Field":
         numbers = _days(values) if kind == "date" else values
         return replace(self, kind=kind, low=float(numbers.min()), high=float(numbers.max()))
+
+    def with_dates(self, dates: Dates) -> "Field":
+        written = replace(self, order=dates.order, zone=dates.zone, forms=dates.forms)
+        return written.with_range("date", dates.values)
 
     @property
     def years(self) -> Years | None:
@@ -147,7 +153,8 @@ class Field(Storable, stored_as="data.Field"):
         return f"Column {self.label!r}"
 
     def _dates(self, values: pd.Series) -> Dates:
-        if values.dtype.kind != "M":
+        # Arrow's times cannot say which of them a zone's clocks skipped.
+        if values.dtype.kind != "M" or isinstance(values.dtype, pd.ArrowDtype):
             values = values.astype(object)
             found = pd.api.types.infer_dtype(values)
             if found == "period":
@@ -155,7 +162,7 @@ class Field(Storable, stored_as="data.Field"):
             elif found.startswith("date") and len({getattr(v, "tzinfo", 0) for v in values}) == 1:
                 values = pd.to_datetime(values)
             else:
-                return read_dates(values, self._what, self.order, self.years)
+                return read_dates(values, self._what, self.order, self.years, self.forms)
         zone = values.dt.tz
         return Dates(values, None, None if zone is None else zone_name(zone))
 

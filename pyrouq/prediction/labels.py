@@ -10,6 +10,7 @@ import xarray as xr
 from torch import Tensor
 
 from pyrouq.core.isolation import cached_property
+from pyrouq.data.frames import as_frame
 from pyrouq.data.pairing import in_order_of
 from pyrouq.data.target import Target
 from pyrouq.errors import InputError
@@ -42,6 +43,8 @@ class RowLabels:
         """`values`, with one entry for each row and in the rows' order."""
         if isinstance(values, xr.DataArray) and values.ndim in (1, 2):
             values = values.to_pandas()
+        if isinstance(values, xr.Dataset):
+            values = as_frame(values, name)
         if isinstance(values, Tensor):
             values = values.detach().cpu().numpy()
         if values is None or np.ndim(values) == 0:

@@ -77,6 +77,12 @@ def test_a_spectral_norm_is_one_under_every_draw(normed):
     torch.testing.assert_close(torch.linalg.matrix_norm(matrices, 2), torch.ones(5))
 
 
+def test_a_spectral_norm_of_a_weight_norm_is_one():
+    net = parametrizations.spectral_norm(parametrizations.weight_norm(nn.Linear(4, 3, bias=False)))
+    matrix = private(net)(drawn(net), torch.eye(4))
+    assert float(torch.linalg.matrix_norm(matrix, 2)) == pytest.approx(1, abs=1e-5)
+
+
 def test_an_orthogonal_weight_stays_orthogonal():
     net = parametrizations.orthogonal(nn.Linear(3, 3, bias=False))
     matrix = private(net)(drawn(net), torch.eye(3))

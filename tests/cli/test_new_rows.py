@@ -5,7 +5,9 @@ import io
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import pyrouq as uq
 from pyrouq.cli import main
@@ -129,6 +131,20 @@ def test_every_row_gets_a_line_and_kept_cells_are_as_they_were(run, saved, tmp_p
     assert table_of(out)["mean"].drop(3).tolist() == pytest.approx(
         [10, 11, 12, *range(14, 20)], 0.02
     )
+
+
+def test_a_kept_cell_starts_no_row_and_hides_no_prediction(run, saved, tmp_path):
+    (tmp_path / "new.csv").write_bytes(b'id,mean,region,a\n"x\ry",70,EU,5\n')
+    assert run(f"predict {saved} new.csv --keep id --keep mean --out p.csv")[0] == 0
+    (row,) = pd.read_csv("p.csv").to_dict("records")
+    assert (row["id"], row["kept_mean"], round(row["mean"])) == ("x\ry", 70, 5)
+
+
+def test_long_identifiers_beside_a_gap_are_kept_whole(run, saved):
+    table = pa.table({"id": [2**60 + 1, None], "region": ["EU", "EU"], "a": [1, 2]})
+    parquet.write_table(table, "new.parquet")
+    out = run(f"predict {saved} new.parquet --keep id")[1]
+    assert table_of(out)["id"].tolist() == [str(2**60 + 1), ""]
 
 
 def test_a_folder_that_is_not_there_is_named_before_the_fit_is_loaded(run):

@@ -71,3 +71,9 @@ def test_targets_differ_by_their_spread_and_not_by_their_size():
 def test_a_list_of_tensors_that_require_grad_is_rows():
     rows = list(torch.tensor(X.to_numpy(), requires_grad=True))
     torch.testing.assert_close(bind(LINEAR, rows, Y).batch.x, bind(LINEAR, X, Y).batch.x)
+
+
+def test_targets_in_a_dataset_are_matched_by_label():
+    x = X.set_axis(["a", "b"], axis=1)
+    pred = uq.fit(LINEAR, X, x, method=uq.MAP(steps=5, starts=1), compile=False, seed=0).predict(X)
+    np.testing.assert_array_equal(pred.log_prob(x[["b", "a"]][::-1].to_xarray()), pred.log_prob(x))

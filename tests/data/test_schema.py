@@ -147,3 +147,49 @@ def test_a_table_with_a_column_for_each_target_is_matched_by_label():
     assert schema.per_row({"y_sd": y.add_suffix("_sd")})["y_sd"].values.tolist() == [[1, 2]]
     with pytest.raises(InputError, match="targets' names"):
         schema.per_row({"y_sd": swapped.add_suffix("_sd")})
+
+
+@pytest.mark.parametrize(
+    ("training", "cell", "day"),
+    [
+        (["03/25/2024", "04/01/2024"], "01.02.2024", "2024-01-02"),
+        (["25-03-2024", "01-04-2024"], "24-03-25", "2025-03-24"),
+        (["99-03-25", "04-01-02"], "02/03/01", "2002-03-01"),
+    ],
+)
+def test_the_training_order_is_in_doubt_for_dates_of_another_form(read, training, cell, day):
+    with pytest.warns(UQWarning, match="not written as the training dates"):
+        assert read([cell], read(training).schema).values["a"].item() == T(day)
+    with pytest.warns(UQWarning, match="not written as the training dates"):
+        Schema.learn(pd.DataFrame({"a": training})).conform(pd.DataFrame({"a": [cell]}))
+
+
+@pytest.mark.filterwarnings("error")
+def test_dates_of_another_form_may_show_their_order_or_be_given_one(read):
+    schema = read(["25/03/2024", "01/04/2024"]).schema
+    assert read(["26.02.2024"], schema).values["a"].item() == T("2024-02-26")
+    assert read(["01.02.2024"], schema, dates="mdy").values["a"].item() == T("2024-01-02")
+
+
+@pytest.mark.parametrize(
+    ("training", "cell"), [(["5", "400"], "10²"), (["$5 M", "$40 M"], "€5 M"), (["$5"], "￥5")]
+)
+def test_no_power_or_currency_is_dropped_from_a_number(read, training, cell):
+    with pytest.raises(InputError, match=cell):
+        read([cell], read(training).schema)
+
+
+def test_a_full_width_percent_sign_is_one(read):
+    assert read(["１２％", "5％"]).values["a"].tolist() == [0.12, 0.05]
+
+
+def test_a_row_is_not_taken_for_the_header_or_a_fence(read):
+    schema = read(["a", "b"]).schema
+    assert read(b"a\nb\na\nb\n", schema).values["a"].tolist() == ["b", "a", "b"]
+    assert read(b"```\nnote,a\n```x,b\ny,a\n```\n", schema).values["a"].tolist() == ["b", "a"]
+
+
+def test_arrow_times_with_no_zone_are_read_in_the_training_zone():
+    times = pd.DataFrame({"a": pd.date_range("2024-03-01", periods=3, tz="Asia/Tokyo")})
+    new = times["a"].dt.tz_localize(None).astype("timestamp[s][pyarrow]").to_frame()
+    assert Schema.learn(times).conform(new)["a"].tolist() == times["a"].tolist()

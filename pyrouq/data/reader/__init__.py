@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -90,8 +90,9 @@ def _table(raw: bytes, request: _Request) -> Table:
     if raw.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError("It is an old or encrypted Excel file. Save it as xlsx or CSV.")
     if raw.startswith(b"PAR1"):
-        cells = given = _parquet(raw)
-        dialect = Dialect()
+        cells, dialect = _parquet(raw), Dialect()
+        # One gap would otherwise make floats of a column of identifiers, and round the long ones.
+        given = _parquet(raw, dtype_backend="numpy_nullable") if request.copied else cells
     else:
         sheet = raw.startswith(b"PK\x03\x04")
         grid, delimiter = (
@@ -130,9 +131,9 @@ def _chosen(
     return table[list(kept)], replace(options, categorical=find(options.categorical))
 
 
-def _parquet(raw: bytes) -> pd.DataFrame:
+def _parquet(raw: bytes, **how: Any) -> pd.DataFrame:
     try:
-        table = pd.read_parquet(io.BytesIO(raw))
+        table = pd.read_parquet(io.BytesIO(raw), **how)
     except (ValueError, OSError) as error:
         raise InputError(f"It is no readable Parquet file ({error}).") from None
     if not len(table):

@@ -5,6 +5,7 @@ made one, and otherwise finds the same things out from the cells.
 """
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,8 @@ _EMPTY_AMONG_VALUES = {
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
 _SIGNS = ("", "%", "$", "€", "£", "¥")
 _UNIT = r"(?<=\d) ([^\d\s%]{1,8})$"
+# Full-width and small characters only: all of NFKC would make 102 of 10².
+_NARROW = {c: unicodedata.normalize("NFKC", chr(c)) for c in range(0xFE50, 0xFFE7)}
 
 
 def _pattern(decimal: str, thousands: str) -> str:
@@ -91,10 +94,11 @@ def typed(
         if column.dtype == np.int64 and len(values) < len(texts):
             column = column.astype("Int64")
     else:
-        order, years = options.dates or (known and known.order), known and known.years
-        column, order, zone = read_dates(values, f"Column {name!r}", order or None, years or None)
-        field = Field(name, order=order, zone=zone).with_range("date", column)
-        column = known.in_zone(column) if known else column
+        seen = known or Field(name)
+        order, forms = (options.dates, ()) if options.dates else (seen.order, seen.forms)
+        dates = read_dates(values, f"Column {name!r}", order, seen.years, forms)
+        field = Field(name).with_dates(dates)
+        column = known.in_zone(dates.values) if known else dates.values
     return column.reindex(texts.index), field
 
 
@@ -221,10 +225,10 @@ def _split(texts: pd.Series) -> tuple[pd.Series, pd.Series]:
     """Each number, with a plain minus for any way of writing one, and its unit, sign or ""."""
     if not texts.str.contains(r"[^\d.,a-zA-Z+-]|-$").any():
         return texts, pd.Series("", texts.index, dtype=texts.dtype)
-    texts = texts.astype(object)  # Arrow's patterns cannot look behind.
-    signs, words = (texts.str.extract(p, expand=False) for p in ("([$€£¥%])", _UNIT))
-    units = words.where(words.notna(), signs).where(lambda found: found.notna(), "")
-    texts = texts.str.replace(_UNIT, "", regex=True).str.normalize("NFKC")
+    texts = texts.astype(object).str.translate(_NARROW)  # Arrow's patterns cannot look behind.
+    words = texts.str.findall(_UNIT).str.join("")
+    texts = texts.str.replace(_UNIT, "", regex=True)
+    units = (texts.str.findall("[$€£¥%]").str.join("") + " " + words).str.strip()
     texts = texts.str.replace(r" ?[$€£¥%] ?", "", regex=True).str.replace("[−–]", "-", regex=True)
     negative = texts.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     return negative.str.replace(r"^(\d.*)-$", r"-\1", regex=True), units

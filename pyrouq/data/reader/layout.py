@@ -29,7 +29,7 @@ def text_table(
 ) -> Body:
     """`unit` is "line" or "row". Of rows to predict by the schema `new`, none is left out."""
     tidied = [(number, [tidy(cell) for cell in cells]) for number, cells in grid]
-    rows = [(number, cells) for number, cells in tidied if any(cells) and cells[0][:3] != "```"]
+    rows = [(number, cells) for number, cells in tidied if any(cells) and not _is_fence(cells)]
     if not rows:
         raise InputError("It is empty.")
     if header is not None:
@@ -45,6 +45,8 @@ def text_table(
     repeats = {
         n for n, cells in body if cells[:1] == names[:1] and list(map(fold, cells)) == folded
     }
+    if new and len(names) == 1 and (own := new.find(names[0])) and own.kind == "category":
+        repeats = set()  # A label may be the same word as its column's name.
     filled = [row for row in body if row[0] not in repeats]
     body = _without_footer(filled, names, unit, new)
     if unit == "line":
@@ -65,6 +67,11 @@ def text_table(
         return whole[used].set_axis([names[i] or f"Unnamed: {i}" for i in used], axis=1)
 
     return Body(table([row for _, row in body], str), table([given[n] for n in index], object))
+
+
+def _is_fence(cells: list[str]) -> bool:
+    """As around a table that was pasted from Markdown."""
+    return cells[0].startswith("```") and not any(cells[1:])
 
 
 def _naming(rows: Grid, needed: Collection[str]) -> int:
