@@ -457,7 +457,7 @@ class Prediction:
             )
 
     def _values(self, y: Any) -> Tensor:
-        if y is not None and np.ndim(y) == 0:
+        if y is not None and not isinstance(y, xr.Dataset) and np.ndim(y) == 0:
             y = np.full((len(self), len(self.target.names)), np.asarray(y).item())
         return self.rows.read(y, votes=True)
 
