@@ -71,7 +71,7 @@ def handled(function: Any) -> tuple[Messenger, Callable[..., Any]] | None:
     if isinstance(function, ReparamHandler):
         return function.msngr, function.fn
     if isinstance(function, pyro.poutine.messenger._bound_partial):
-        return function.func.args  # type: ignore[attr-defined]
+        return function.func.args
     return None
 
 

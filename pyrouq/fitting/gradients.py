@@ -67,7 +67,7 @@ class _Probe:
     def cut(self) -> list[str]:
         """The sites with entries that change the density, and whose gradient is always 0."""
         flat = {name: self._flat(slope) for name, slope in self.slopes.items()}
-        others = []
+        others: list[dict[str, Tensor]] = []
         while len(others) < _TRIES and any(entries.any() for entries in flat.values()):
             others.append(self._random(jitter=2.0))
             slopes = self._gradient(others[-1])

@@ -167,7 +167,8 @@ def _chain_total(terms: Sequence[Tensor], states: Sequence[str]) -> Tensor | Non
     """
     if len(states) < _LEAST_CHAIN:
         return None
-    time, sizes = {state: t for t, state in enumerate(states)}, {}
+    time = {state: t for t, state in enumerate(states)}
+    sizes: dict[str, int] = {}
     layers: list[list[list[Tensor]]] = [[[] for _ in states] for _ in range(2)]
     for term in terms:
         times = sorted(time[axis] for axis in axes_of(term) if axis in time)

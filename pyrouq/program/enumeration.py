@@ -382,8 +382,8 @@ def _log_probs(sites: dict[str, Message], floor: float) -> dict[str, Tensor]:
     alike = defaultdict(list)
     for name, site in sites.items():
         fn = site["fn"]
-        held = _held(fn).items() if type(fn) in _STACKABLE else ()
-        shapes = tuple((key, tensor.shape) for key, tensor in held)
+        own = _held(fn).items() if type(fn) in _STACKABLE else ()
+        shapes = tuple((key, tensor.shape) for key, tensor in own)
         alike[(type(fn), shapes, site["value"].shape) if shapes else name].append(name)
     found = {}
     for names in alike.values():
@@ -496,7 +496,8 @@ class _OneAtATime(SummedOut):
 
     def _runs(self, program: Callable[[], Any]) -> list[dict[str, Message]]:
         """The first run asks the handlers outside for the other latent sites."""
-        runs, others = [], {}
+        runs = []
+        others: dict[str, Tensor] = {}
         for values in zip(*self.values.values(), strict=True):
             with (
                 _Fix(others | dict(zip(self.hidden, values, strict=True))),

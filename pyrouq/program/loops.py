@@ -40,13 +40,14 @@ def gathering(stems: tuple[str, ...]) -> Iterator[None]:
     """After the block, one site for each stem stands for those of the block."""
     with _Gather(stems) as seen:
         yield
+    rows = pyro.plate(ROW, max(map(len, seen.sites.values()), default=1))
     for name, sites in seen.sites.items():
         first = sites[0]["fn"]
         rules = first.arg_constraints
         names = [key for key in rules if _ALTERNATIVES.get(key) not in rules]
         fn = type(first)(**{k: torch.stack([getattr(s["fn"], k) for s in sites]) for k in names})
         values = [site["value"] for site in sites]
-        with pyro.plate(ROW, len(sites)):
+        with rows:
             pyro.sample(name, fn, obs=torch.stack(values) if sites[0]["is_observed"] else None)
 
 

@@ -274,3 +274,16 @@ def test_a_chain_is_forecast_from_its_filtered_state():
     last = np.exp(of_chain(np.r_[cells[:-1], cells[-1:] * [0, 1]]) - of_chain(cells))
     ahead = [([1 - last, last] @ np.linalg.matrix_power(MOVES, k))[1] for k in (1, 2, 3)]
     assert_shares(pinned_fit(chain).forecast(steps=3).mean.values / 2, np.array(ahead))
+
+
+def test_each_observed_site_of_a_loop_can_be_predicted():
+    def model(x):
+        z = 0
+        for t in pyro.markov(range(len(x))):
+            z = pyro.sample(f"z_{t}", dist.Categorical(torch.tensor(MOVES)[z]))
+            pyro.sample(f"u_{t}", dist.Normal(1.0 * z, 0.01), obs=x[t, 0])
+            pyro.sample(f"v_{t}", dist.Normal(5.0 * z, 1.0), obs=x[t, 1])
+
+    states = np.array([0.0, 1, 1, 0, 1])
+    fit = uq.fit(model, np.c_[states, np.zeros(5)], seed=0)
+    np.testing.assert_allclose(fit.predict(target="v").mean, 5 * states, atol=1e-9)
