@@ -28,6 +28,7 @@ from pyrouq.heads import Head, Heteroscedastic
 from pyrouq.heads.censoring import Censored
 from pyrouq.heads.default import choose_head, measured, mention_wild_targets
 from pyrouq.heads.quadrature import normal_nodes
+from pyrouq.noisy_inputs import UNIT, NoisyInputs
 from pyrouq.prediction.composite import AverageOverInputs
 from pyrouq.protocols import BoundModel, Component, Draw, Outputs
 from pyrouq.protocols.abilities import HasGroups
@@ -48,6 +49,8 @@ class Supervised(BoundModel, HasGroups):
     chose_head
         Whether the head was chosen from the data. New rows may then have a `y_sd` and an `offset`
         whatever it is, since the user could not know.
+    noisy_inputs
+        In a fit with `x_sd`, the model of the true inputs.
     """
 
     encoder: Encoder
@@ -55,6 +58,7 @@ class Supervised(BoundModel, HasGroups):
     groups: Groups = field(default_factory=Groups, kw_only=True)
     beliefs: BoundBeliefs | None = field(default=None, kw_only=True)
     chose_head: bool = field(default=False, kw_only=True)
+    noisy_inputs: NoisyInputs | None = field(default=None, kw_only=True)
 
     @staticmethod
     def fields_for(
@@ -76,9 +80,12 @@ class Supervised(BoundModel, HasGroups):
         With no `head`, one is chosen. `flexible` is for a net, as against a linear model or a GP.
         """
         names = per_row.pop("groups", None)
-        gaps = has_gaps(y)
+        gaps, x_sd = has_gaps(y), per_row.pop("x_sd", None)
+        if x_sd is not None:  # It has many forms, so it is read for all the rows, and then cut.
+            require_one_order(parts_of(x, "x") | {"x_sd": x_sd})
+            per_row[UNIT] = units = np.arange(len(as_frame(y, "y")))
         x, y, per_row = training_rows(x, y, any_length=any_length, **per_row)
-        schema = Schema.learn(x, y, names, tabular)
+        kept, schema = per_row.pop(UNIT, None), Schema.learn(x, y, names, tabular)
         x, per_row = schema.conform(x), schema.per_row(per_row)
         groups = Groups() if names is None else Groups.learn(x, names)
         x, levels = split_groups(groups, x)
@@ -92,6 +99,14 @@ class Supervised(BoundModel, HasGroups):
         head = head or choose_head(y, given._replace(x=inputs), encoder.expand, flexible, gaps)
         head = _bound_head(head, y, given, standardize, flexible)
         batch = Batch(inputs, head.target.encode(y, dtype), groups=levels)
+        noisy_inputs = None
+        if x_sd is not None:
+            like = (
+                inputs[:1].expand(len(units), *inputs.shape[1:]) if torch.is_tensor(inputs) else x
+            )
+            if (sd := encoded_sd(encoder, like, x_sd)[np.ravel(kept).astype(int)]).any():
+                noisy_inputs = NoisyInputs.learn(encoder, batch, sd)
+                batch = batch.with_extras(x_sd=sd, **{UNIT: torch.arange(len(sd))})
         return {
             "source": source,
             "batch": with_per_row(batch, dtype, **per_row),
@@ -103,6 +118,7 @@ class Supervised(BoundModel, HasGroups):
             "head": head,
             "groups": groups,
             "chose_head": chosen,
+            "noisy_inputs": noisy_inputs,
         }
 
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
@@ -115,6 +131,8 @@ class Supervised(BoundModel, HasGroups):
             batch = self.prepared(Batch(inputs))
         elif self.predicts_rows_apart:
             batch = Batch(inputs).with_extras(x_sd=encoded_sd(self.encoder, inputs, x_sd))
+            if self.noisy_inputs:
+                self.noisy_inputs.check_new(batch.extras["x_sd"])
         else:
             raise UnsupportedError("x_sd= needs a model whose rows do not depend on one another.")
         if y is not None:
@@ -184,6 +202,8 @@ class Supervised(BoundModel, HasGroups):
             component = super().predictive(outputs, draws, batch, rows)
             component.y_sd = batch.y_sd
             return component
+        if self.noisy_inputs:
+            return self.noisy_inputs.predictive(self, outputs, draws, batch, rows)
         extras = dict(batch.extras)
         x, sd = batch.x, extras.pop("x_sd")
         # Every row gets the same perturbations, so a subset predicts as the whole does.
@@ -223,6 +243,10 @@ class Supervised(BoundModel, HasGroups):
     @property
     def not_a_likelihood(self) -> str | None:
         return self.head.not_a_likelihood
+
+
+def noisy_inputs_of(model: BoundModel) -> NoisyInputs | None:
+    return model.noisy_inputs if isinstance(model, Supervised) else None
 
 
 def _bound_head(head: Head, y: Any, given: Batch, standardize: bool, flexible: bool) -> Head:

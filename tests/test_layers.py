@@ -22,7 +22,7 @@ LAYERS = [
     {"gp", "program"},
     {"bnn"},
     {"supervised"},
-    {"beliefs"},
+    {"beliefs", "noisy_inputs"},
     {"prediction", "compiler"},
     {"heads"},
     {"protocols"},

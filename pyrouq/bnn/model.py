@@ -43,7 +43,7 @@ from pyrouq.data.copies import with_copies_counted_once
 from pyrouq.data.encoder import MOST_INDICATORS, Encoder
 from pyrouq.data.tensors import parts_of
 from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.heads import Head
+from pyrouq.heads import Gaussian, Head
 from pyrouq.heads.default import check_head, fixed_head
 from pyrouq.protocols import ROW, Component, Model
 from pyrouq.protocols.abilities import HasLayers, HasScales
@@ -275,7 +275,10 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
 
     def program(self, batch: Batch) -> None:
         with self.believing():
-            self.pyro_model(batch, observe=True)
+            if self.noisy_inputs:
+                self.noisy_inputs.program(self, batch)
+            else:
+                self.pyro_model(batch, observe=True)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.pyro_model(batch, observe=False)
@@ -360,9 +363,20 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
             raise InputError("net has no parameter to fit: all are frozen, or it has none.")
         if self.head.n_leading is not None and bound._output_layer is None:
             raise InputError("faithful=True needs a net that ends in one nn.Linear: try beta=0.5.")
-        bound = bound.with_beliefs()
+        bound = (bound._for_noisy_inputs() if bound.noisy_inputs else bound).with_beliefs()
         _ = bound.sites
         return bound
+
+    def _for_noisy_inputs(self) -> Self:
+        if self.coupled or self.monotone or self.head.n_leading is not None:
+            raise UnsupportedError(
+                "x_sd= in a fit cannot move the inputs of monotone curves, of a faithful head or "
+                "of coupled rows. Drop one of the two."
+            )
+        head, noisy = self.head, self.noisy_inputs
+        gaussian = type(head) is Gaussian and not head.multiplicative and head.n_outputs == 1
+        linear = len(self.widths) == 2 and self.ranks is None
+        return replace(self, noisy_inputs=noisy and replace(noisy, integrated=gaussian and linear))
 
     def _matched_to(self, kernel: Any) -> Prior:
         x, names = (

@@ -87,12 +87,20 @@ def cross_validate(
         raise InputError("Give by= or time=, and not both.")
     per_row = {k: v for k in PER_ROW if (v := options.pop(k, None)) is not None}
     keys = {k: split_key(x, v, k) for k, v in {"by": by, "time": time}.items() if v is not None}
-    x, y, per_row = training_rows(x, y, **per_row, **keys)
+    x_sd, units = options.pop("x_sd", None), np.arange(len(as_frame(y, "y")))
+    x, y, per_row = training_rows(x, y, **per_row, **keys, unit=units)
+    left = np.ravel(per_row.pop("unit")).astype(int)
     keys = {name: _filled(per_row.pop(name), name) for name in keys}
     splitting, *seeds = seeds_from(seed, check_count(folds, "folds", 2) + 1)
     of_model = {k: v for k, v in options.items() if k not in _OF_THE_RUN}
+
+    def noise_of(rows: Any) -> dict[str, Any]:
+        if isinstance(x_sd, Mapping):
+            return {"x_sd": {k: _some(v, left[rows], len(units)) for k, v in x_sd.items()}}
+        return {} if x_sd is None else {"x_sd": _some(x_sd, left[rows], len(units))}
+
     with isolated(splitting):
-        whole = bind(model, x, y, **per_row, **of_model)
+        whole = bind(model, x, y, **per_row, **of_model, **noise_of(slice(None)))
     n, in_series = len(as_frame(y, "y")), not whole.predicts_rows_apart
     if whole.observed is None or (in_series and time is None):
         raise UnsupportedError(
@@ -108,7 +116,7 @@ def cross_validate(
 
     jobs = []
     for k, (rows, own_seed) in enumerate(zip(kept, seeds, strict=True)):
-        own = {name: _some(value, rows, n) for name, value in per_row.items()}
+        own = {name: _some(value, rows, n) for name, value in per_row.items()} | noise_of(rows)
         # Labels change no prediction, and those of the rows would not fit a fold.
         own |= {name: v for name, v in options.items() if name not in ("dims", "coords")}
         if own.get("checkpoint") is not None:
@@ -123,7 +131,7 @@ def cross_validate(
         given = {k: _some(v, rows, n) for k, v in per_row.items() if k != "weights"}
         one = _equally_weighted(one, n_draws)
         predict = one.forecast if in_series else one.predict
-        preds.append(predict(rows_of(rows), draws=n_draws, **given))
+        preds.append(predict(rows_of(rows), draws=n_draws, **given, **noise_of(rows)))
     return _joined(preds, held, row_index(x, n), whole)
 
 

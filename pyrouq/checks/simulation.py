@@ -25,6 +25,7 @@ from pyrouq.inference.registry import resolve
 from pyrouq.protocols import BoundModel
 from pyrouq.protocols.abilities import free_scales
 from pyrouq.protocols.component import attempt
+from pyrouq.supervised import noisy_inputs_of
 
 _PARAMETERS, _PREDICTIONS = 12, 3
 
@@ -153,6 +154,8 @@ class _Redraw(handlers.Messenger):
 
 def _simulate(bound: BoundModel, seed: int) -> tuple[dict[str, Tensor], BoundModel]:
     """Latent values from the prior, and the model with a y that was drawn under them."""
+    if noisy_inputs_of(bound):
+        raise UnsupportedError("This check draws y alone, and with x_sd= the inputs are data too.")
     name, batch = bound.target_site, bound.batch
     assert batch.y is not None
     with isolated(seed, bound.dtype), poutine.block(), validation(False), torch.no_grad():

@@ -24,6 +24,7 @@ from pyrouq.program.model import BoundProgram
 from pyrouq.program.predictive import CHUNK, Predictive, for_new_rows
 from pyrouq.protocols import BoundModel, Component, Draw, Outputs, Posterior
 from pyrouq.protocols.abilities import HasProcess
+from pyrouq.supervised import noisy_inputs_of
 
 _MOST_ROWS_TRIED = 10_000
 # Where each draw is itself a mixture, chunks are sized for so many members a draw, and in all.
@@ -161,7 +162,7 @@ class Draws:
     def _compiles(self, batch: Batch) -> bool:
         """Not where a method wraps the outputs, or where each call has a large cost of its own."""
         plain = self.outputs == self.bound.outputs and not isinstance(self.bound, HasProcess)
-        plain = plain and not self._draws_afresh(batch)
+        plain = plain and not self._draws_afresh(batch) and not noisy_inputs_of(self.bound)
         return self.compiled and plain and worth_compiling(self.values, batch.n_rows)
 
     def per_row(self, batch: Batch, fn: Callable[[Component], Tensor]) -> Tensor:
@@ -189,6 +190,8 @@ class Draws:
         """None for all the rows at once."""
         if coupled or not batch.n_rows:
             return None
+        if "x_sd" in batch.extras and (noisy := noisy_inputs_of(self.bound)):
+            return rows_per_chunk(len(self) * -(-noisy.copies // _MEMBERS))
         if isinstance(self.bound, HasProcess):
             return self.bound.rows_at_once(len(self))
         if self._draws_afresh(batch):

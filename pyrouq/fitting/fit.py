@@ -15,7 +15,7 @@ from pyrouq.core.executors import Ranks, check_executor
 from pyrouq.core.isolation import isolated, resolve_seed, validation
 from pyrouq.core.progress import Progress
 from pyrouq.data.schema import Schema
-from pyrouq.errors import DiagnosisWarning, InputError, listening, notice, warn
+from pyrouq.errors import DiagnosisWarning, InputError, UnsupportedError, listening, notice, warn
 from pyrouq.fitting import resuming, streaming
 from pyrouq.fitting.conflict import conflicts
 from pyrouq.fitting.divergences import less_divergent
@@ -35,13 +35,16 @@ from pyrouq.fitting.result import Fit
 from pyrouq.fitting.starting import given_starts
 from pyrouq.fitting.unusual import leaks
 from pyrouq.inference.checkpoint import Checkpoint
+from pyrouq.inference.laplace import Laplace
 from pyrouq.inference.map import MAP
+from pyrouq.inference.mcmc.sampler import Sampler
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.registry import resolve
+from pyrouq.inference.vi import SVI
 from pyrouq.program import bind_function
 from pyrouq.protocols import BoundModel, Model, Posterior
 from pyrouq.protocols.abilities import UserProgram
-from pyrouq.supervised import Supervised
+from pyrouq.supervised import Supervised, noisy_inputs_of
 
 
 def fit(
@@ -62,6 +65,7 @@ def fit(
     coords: Mapping[str, Any] | None = None,
     weights: Any = None,
     y_sd: Any = None,
+    x_sd: Any = None,
     offset: Any = None,
     groups: Any = None,
     censored: Any = None,
@@ -106,6 +110,9 @@ def fit(
         index fill them by default.
     weights, y_sd, offset
         For each row: how many times it counts, its known measurement error, and its exposure.
+    x_sd
+        Known noise on the inputs of a BNN or a GP, in their units: one sd, one for each column or
+        cell, or a dict by column. The model is then of the true inputs, which are latent.
     censored
         For each row: 0 where y is exact, 1 (or True) where the truth is above it, and −1 where it
         is below. A Pyro function declares this as ``infer={"censored": c}`` on its site.
@@ -139,7 +146,7 @@ def fit(
     saved, progress = Checkpoint(checkpoint, writes=ranks.own == 0), progress and ranks.own == 0
     seed = ranks.gather(resolve_seed(saved.header.get("seed") if seed is None else seed))[0]
     per_row = {"weights": weights, "y_sd": y_sd, "offset": offset, "groups": groups}
-    per_row |= {"censored": censored, "trials": trials}
+    per_row |= {"censored": censored, "trials": trials, "x_sd": x_sd}
     source = streaming.Source.of(x, y, ranks, **per_row)
 
     def to_rows(x: Any, y: Any) -> BoundModel:
@@ -187,6 +194,11 @@ def bind(model: Model | Callable[..., Any], x: Any, y: Any, **options: Any) -> B
                 f"{min(own)}= is for a packaged model. A Pyro function reads it from x, and "
                 "declares censoring as infer={'censored': c} on the observed site."
             )
+        if "x_sd" in options:
+            raise InputError(
+                "x_sd= is for a BNN or a GP. In a Pyro function, sample the true input, and "
+                "observe its measurement from x."
+            )
         bound = bind_function(model, x, y, **options)
         return replace(bound, schema=Schema.learn(x, y, options.get("groups")))
     if options.keys() & {"args", "kwargs"}:
@@ -229,6 +241,8 @@ def fit_bound(
             )
         form, handled = form_for(bound, method)
         method = resolve(method, form)
+        if noisy := noisy_inputs_of(bound):
+            method = _for_noisy_inputs(method, bound, noisy.integrated)
         if form is bound:
             bound = form = method.prepare(bound, run)
         labels, starts = check_labels(bound, dims, coords), given_starts(bound, init)
@@ -269,6 +283,33 @@ def fit_bound(
     if result.witness:
         result.witness.require_same()  # The first look is what later ones are held to.
     return result
+
+
+def _for_noisy_inputs(method: Method, bound: BoundModel, integrated: bool) -> Method:
+    """Only a method that goes by the log density alone sees the model of the true inputs."""
+    if integrated:
+        if isinstance(method, Laplace) and method.curvature in (None, "exact"):
+            method, plain = replace(method, curvature="exact"), not method.linearize
+        elif isinstance(method, SVI):
+            plain = method.estimator in (None, "plain")
+        else:
+            plain = isinstance(method, Sampler | MAP)
+        if not plain:
+            raise UnsupportedError(
+                f"This {type(method).__name__} reads a net at its measured inputs, and would undo "
+                "x_sd=. Use method='nuts', 'laplace', 'svi' or 'map'."
+            )
+    elif not isinstance(method, Sampler) or method.least_streamed_steps:
+        raise UnsupportedError(
+            f"With x_sd=, each row's true inputs are latent, and {type(method).__name__} would fit "
+            "them to the noise of y, not average over them. Use method='nuts' or 'mclmc'."
+        )
+    elif bound.batch.weights is not None:
+        raise UnsupportedError(
+            "With x_sd=, each row has true inputs of its own, so it cannot stand for several. Give "
+            "each measured row once, with no weights=."
+        )
+    return method
 
 
 def _infer(method: Method, density: Density, run: Run) -> Posterior:

@@ -152,7 +152,8 @@ class _Tensors(Inputs):
             matrix[:, j] = new
             parts[part] = matrix.reshape(old.shape)
         x = map_parts(lambda _, name: parts[name], batch.x, "x")
-        batch = batch._replace(x=x, extras={k: v for k, v in batch.extras.items() if k != "y"})
+        extras = {k: v for k, v in batch.extras.items() if k not in ("y", "x_sd")}
+        batch = batch._replace(x=x, extras=extras)
         return bound.prepared(batch) if isinstance(bound, Supervised) else batch
 
 

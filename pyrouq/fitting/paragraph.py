@@ -168,6 +168,11 @@ def _model(fit: FitState) -> Iterator[str]:
         yield f"It had a normally distributed effect for each {_named(groups)}."
     if extras := [v for k, v in _PER_ROW.items() if getattr(bound.batch, k) is not None]:
         yield f"The rows had {_named(extras)}."
+    if bound.noisy_inputs:
+        yield (
+            "Inputs had a known measurement error. Their true values were latent, and normally "
+            "distributed about a linear function of the exact inputs."
+        )
     if gaps := [column.name for column in bound.encoder.columns if column.indicator]:
         yield (
             f"Empty cells of {_named(gaps)} were filled with a typical training value, and marked "

@@ -24,6 +24,7 @@ from pyrouq.gp.inducing import Residual
 from pyrouq.gp.kernels import Covariance
 from pyrouq.gp.likelihood import Conjugate, Noise
 from pyrouq.gp.marginal import Marginal
+from pyrouq.noisy_inputs import UNIT
 from pyrouq.protocols import Component, Draw, Outputs
 from pyrouq.protocols.abilities import Conditioned
 from pyrouq.protocols.kind import STATISTICAL, ModelKind
@@ -108,6 +109,20 @@ class _Evidence:
         mean, var = self.y - torch.cat(errors, -1), torch.cat(variances, -1) - self.added
         return Conjugate.pack(mean, var, self.noise)
 
+    def without(self, rows: Tensor, prior: _PriorDraw, batch: Batch) -> Tensor:
+        """Outputs at each row of `batch`, given all the training rows but its own among `rows`."""
+        x, mean, noise = prior.at(batch)
+        cross, shifts, explained = prior.covariance.between(self.x, x), [], []
+        for target in range(len(self.roots)):
+            # Once whitened, to leave a row out is to project out its own direction.
+            own = self.whiten(target, torch.eye(len(self.x), dtype=x.dtype))
+            own, whole = (own / own.norm(dim=0))[:, rows], self.whiten(target, cross)
+            rest = whole - own * (own * whole).sum(0)
+            shifts.append(rest.T @ self.whitened_errors(target))
+            explained.append(rest.square().sum(0)[:, None])
+        var = prior.covariance.diagonal(x)[:, None] - torch.cat(explained, -1)
+        return Conjugate.pack(mean + torch.cat(shifts, -1), var.clamp_min(0), noise)
+
 
 @dataclass(frozen=True, eq=False)
 class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
@@ -148,6 +163,9 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
 
     def program(self, batch: Batch) -> None:
         """θ ~ its priors, and y ~ Normal(m(x), k(x, x) + σ² I)."""
+        if self.noisy_inputs:
+            batch, log_prob = self.noisy_inputs.sample_true(batch)
+            pyro.factor("x_measured", log_prob.sum())
         evidence = _Evidence(self._sample_prior(weighed=True), batch)
         if self.objective == "loo":
             left_out = self.component(evidence.leave_one_out(), batch).distribution()
@@ -170,11 +188,14 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
         if not self.conditioned:
             unexplained = Residual(prior.covariance, x, x.new_zeros(len(x), 1))
             return mean, [unexplained for _ in targets], noise
-        evidence = _Evidence(prior, self.batch)
+        evidence = _Evidence(prior, self._true_rows())
         cross = prior.covariance.between(evidence.x, x)
         left = [Residual(prior.covariance, x, evidence.whiten(t, cross).T) for t in targets]
         shifts = [left[t].explained @ evidence.whitened_errors(t) for t in targets]
         return mean + torch.cat(shifts, -1), left, noise
+
+    def _true_rows(self) -> Batch:
+        return self.noisy_inputs.sample_true(self.batch)[0] if self.noisy_inputs else self.batch
 
     def forward(self, batch: Batch) -> Tensor:
         mean, left, noise = self._conditional(batch)
@@ -191,7 +212,11 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
 
         def outputs(draw: Draw, batch: Batch) -> Tensor:
             with poutine.block(), self.points.using(draw), self.pinned(draw):
-                return _Evidence(self._sample_prior(), batch).leave_one_out()
+                prior = self._sample_prior()
+                evidence = _Evidence(prior, self._true_rows())
+                if self.noisy_inputs:  # A row's own true inputs have seen its y, so are not used.
+                    return evidence.without(batch.extras[UNIT], prior, batch)
+                return evidence.leave_one_out()
 
         return self.predictive(outputs, draws, self.batch)
 
@@ -232,6 +257,8 @@ class ExactGP(BoundGP, Conditioned, stored_as="gp.ExactGP"):
             return replace(super().kind, svi_settings={"learning_rate": 0.04, "draws": 200})
         method = next((name for name, most in _MOST_ROWS.items() if self.n_values <= most), "map")
         sampled = self.objective == "posterior" and not self.modules
+        if self.noisy_inputs:  # Each draw is predicted at many values of each row's inputs.
+            return replace(STATISTICAL, preferred_method="nuts", nuts_draws=400)
         kind = STATISTICAL
         if self.n_values > _FEW_ROWS:  # These give the few hyperparameters an ESS of about 1,000.
             kind = replace(kind, nuts_draws=400, nuts_warmup=100)

@@ -323,6 +323,11 @@ def bind_exact(fields: dict[str, Any], space: Space, objective: str = "posterior
 
 
 def bind_sparse(fields: dict[str, Any], stack: list[Layer]) -> SparseGP:
+    if fields["noisy_inputs"]:
+        raise UnsupportedError(
+            "x_sd= in a fit needs a sampler to average over the true inputs, and a sparse GP is "
+            "fitted by a bound that takes them as fixed. Use an exact uq.GP(), or uq.BNN()."
+        )
     bound = SparseGP(**fields, stack=tuple(stack))
     return _checked(replace(bound, batch=bound.for_training(bound.batch)))
 

@@ -108,6 +108,10 @@ class Average(Composite):
         values = self.members(method, *y)
         if method == "log_prob":
             return values.logsumexp(self.axis) - math.log(values.shape[self.axis])
+        return self.over(values)
+
+    def over(self, values: Tensor) -> Tensor:
+        """The average over the members."""
         return values.mean(self.axis)
 
     def var_of_means(self) -> Tensor:
@@ -141,8 +145,11 @@ class AverageOverInputs(Average):
     def sample(self) -> Tensor:
         values = self.members("sample")
         draws, rows = values.shape[:2]
-        chosen = torch.randint(self.copies, (draws, rows))
-        return values[torch.arange(draws)[:, None], torch.arange(rows), chosen]
+        return values[torch.arange(draws)[:, None], torch.arange(rows), self.choose(draws, rows)]
+
+    def choose(self, draws: int, rows: int) -> Tensor:
+        """``(draw, row)``: one of the copies, at random."""
+        return torch.randint(self.copies, (draws, rows))
 
     def aleatoric_var(self) -> Tensor:
         return self.var_of_means() + super().aleatoric_var()
@@ -155,5 +162,5 @@ class AverageOverInputs(Average):
 
     def aleatoric_entropy(self) -> Tensor:
         total = torch.special.entr(self.members("probs")).sum(-1)
-        epistemic = (total - self.members("aleatoric_entropy")).mean(self.axis)
+        epistemic = self.over(total - self.members("aleatoric_entropy"))
         return Component.aleatoric_entropy(self) - epistemic
