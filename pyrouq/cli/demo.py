@@ -19,7 +19,7 @@ from pyrouq.errors import DiagnosisWarning, notice
 _METRICS = ["nll", "rmse", "coverage_90"]
 _METHODS = {
     "NUTS": uq.NUTS(chains=2, warmup=200, draws=300, target_accept=0.9, max_tree_depth=8),
-    "SVI": uq.SVI(),
+    "SVI": uq.SVI("flow"),  # A mean-field guide is too sure beyond the data.
     "Laplace": uq.Laplace(),
 }
 

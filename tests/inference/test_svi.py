@@ -209,7 +209,8 @@ def test_a_wide_net_does_not_collapse_and_the_plain_elbo_is_caught_when_it_does(
     fit = uq.fit(model, x[:100], y[:100], method=uq.SVI(steps=5000, draws=100), seed=0)
     assert uq.score(fit.predict(x[100:]), y[100:], metrics=["rmse"])["rmse"] < 0.14
     assert fit.info["temperature"] < 1 and "KL term" in " ".join(fit.info["notices"])
-    plain = uq.fit(model, x[:100], y[:100], method=uq.SVI(temperature=1, draws=100), seed=0)
+    method = uq.SVI(temperature=1, draws=100, pilot=False)
+    plain = uq.fit(model, x[:100], y[:100], method=method, seed=0)
     assert any("behind a MAP fit" in text for text in plain.diagnose().problems)
 
 
