@@ -129,7 +129,7 @@ def _moved(values: Tensor, weights: Tensor) -> bool:
     """Whether the weights change a mean or an sd of ``(draw, entry)`` much, and beyond chance."""
     values = values[:, values.std(0) > 0]
     scores = (values - values.mean(0)) / values.std(0)
-    mean, error = weights @ scores, 3.5 * weights.square().sum().sqrt()
+    mean, error = weights @ scores, 3.5 * float(weights.norm())
     log_sd = (weights @ (scores - mean).square()).log() / 2
     stretched = log_sd.abs() > max(math.log(_STRETCH), error / 2**0.5)
     return bool(((mean.abs() > max(_SHIFT, error)) | stretched).any())

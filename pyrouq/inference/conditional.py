@@ -14,6 +14,7 @@ with known noise: the targets get fresh noise, and the prior is centred on a dra
 """
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -140,9 +141,9 @@ class Conditional(Density):
             fits = map_draws(lambda at: fit(model.outputs(self.draw(at), batch)), z, len(z))
         return fits.median() - fit(self.centre) - self.gap * self.anchor.any()
 
-    def start(self, chains: int) -> Tensor:
+    def start(self, chains: int, is_finite: Callable[[Tensor], bool] | None = None) -> Tensor:
         """Once perturbed, at the anchors: a prior's pull is too weak to bring weights there."""
-        z, nodes = super().start(chains), self.model.example_trace.nodes
+        z, nodes = super().start(chains, is_finite), self.model.example_trace.nodes
         if not self.anchor.any():
             return z
         values = self.layout.split(self.anchor)

@@ -30,7 +30,8 @@ def packed(restarts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 
 def unpacked(arrays: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     """The inverse of `packed`. Later restarts share whichever arrays only the first has."""
-    rest, later = dict(arrays), []
+    rest = dict(arrays)
+    later: list[dict[str, Tensor]] = []
     while True:
         prefix = _PREFIX.format(len(later) + 1)
         names = [name for name in rest if name.startswith(prefix)]

@@ -21,7 +21,7 @@ from pyrouq.compiler import Density, Layout
 from pyrouq.core import handlers
 from pyrouq.data.batch import Batch
 from pyrouq.inference.guides.family import Family, Sample, Start, standard_normal
-from pyrouq.protocols import BoundModel
+from pyrouq.protocols import BoundModel, Draw
 from pyrouq.protocols.abilities import layers_of
 from pyrouq.protocols.layers import Layer, LayerWrapper, wrapping
 
@@ -113,7 +113,7 @@ class Layerwise(Family):
             self._run({**self.model.central_draw, **self._weights(values)}, inputs, record)
         return {f"guide.{name}": value for name, value in found.items()}
 
-    def _run(self, draw: dict[str, Tensor], inputs: Tensor, wrapper: LayerWrapper) -> None:
+    def _run(self, draw: Draw, inputs: Tensor, wrapper: LayerWrapper) -> None:
         with wrapping(wrapper):
             self.model.outputs(draw, self._rows._replace(x=inputs))
 
