@@ -193,7 +193,10 @@ def _each_samples_its_own(preds: Sequence[Prediction], draws: Tensor) -> Tensor:
 def _weights(parts: Sequence[Fit | Stack], weights: Any) -> np.ndarray:
     if isinstance(weights, str) and weights in ("equal", "loo"):
         equal = np.full(len(parts), 1 / len(parts))
-        return equal if weights == "equal" else best_weights(_left_out(parts))
+        if weights == "equal":
+            return equal
+        log_density, repeats = _left_out(parts), next(iter(leaves(parts))).bound.batch.weights
+        return best_weights(log_density, None if repeats is None else repeats.numpy())
     try:
         given = np.asarray(weights, float)
     except (TypeError, ValueError):
@@ -206,15 +209,16 @@ def _weights(parts: Sequence[Fit | Stack], weights: Any) -> np.ndarray:
     return given / given.sum()
 
 
-def best_weights(log_density: np.ndarray) -> np.ndarray:
+def best_weights(log_density: np.ndarray, repeats: np.ndarray | None = None) -> np.ndarray:
     """argmax Σ_row log Σ_fit w p over the simplex, from ``(fit, row)``, by EM."""
     usable = np.isfinite(log_density.max(0))
     if not usable.any():
         raise InputError("No fit gives any of these rows a density. Check that y is their target.")
     density = special.softmax(log_density[:, usable], 0)
     weights = np.full(len(density), 1 / len(density))
+    repeats = None if repeats is None else repeats[-len(usable) :][usable]
     for _ in range(20_000):
-        slope = (density / (weights @ density)).mean(1)
+        slope = np.average(density / (weights @ density), 1, repeats)
         weights = weights * slope
         if slope.max() < 1 + 1e-7:  # That bounds what is left to gain, in nats a row.
             break

@@ -440,6 +440,15 @@ def test_compare_repeats_weighted_rows_and_keeps_to_the_rows_that_all_fits_count
         uq.compare({"weighted": both[0], "plain": fitted(line)})
 
 
+def test_stacking_by_loo_repeats_weighted_rows():
+    def model(x, y):
+        pyro.sample("y", dist.Normal(normal("b", 1e-3) + x, 1.0).to_event(1), obs=y)
+
+    y, counts = np.array([-9.0, 9.0]), np.array([3, 1])
+    fits = [fitted(model, np.full(2, centre), y, weights=counts) for centre in y]
+    np.testing.assert_allclose(uq.stack(fits, weights="loo").weights, [0.75, 0.25], atol=1e-4)
+
+
 def test_a_likelihood_that_is_one_factor_is_exported():
     def model(x, y):
         pyro.factor("fit", -(y - normal("b") * x).square())
