@@ -68,6 +68,7 @@ def test_class_scores_match_scikit_learn(n_classes):
         "nll": metrics.log_loss(y, p),
         "accuracy": metrics.accuracy_score(y, p.argmax(1)),
         "brier": metrics.brier_score_loss(y, p),
+        "auroc": metrics.roc_auc_score(y, p[:, 1] if n_classes == 2 else p, multi_class="ovr"),
         "entropy": stats.entropy(p, axis=1).mean(),
         "probability_var": draws.var(0).mean(),
         "ece": ece(p.argmax(1) == y, p.max(1), "uniform"),

@@ -21,6 +21,11 @@ def on_table(x):
     return gaussians(x.to_numpy().T, 1.0)
 
 
+def line_on_table():
+    model = uq.BNN(hidden=(), head=uq.heads.Gaussian())
+    return uq.fit(model, TABLE, Y, method=uq.Laplace(draws=100), seed=0)
+
+
 ARGUMENTS = {
     "bands": lambda f: (PRED, TABLE[r"$\nope$"]),
     "baseline": lambda f: (CLASSES, LABELS),
@@ -28,9 +33,13 @@ ARGUMENTS = {
     "calibration": lambda f: (PRED, Y),
     "coverage": lambda f: (checks.coverage(PRED, Y),),
     "disentanglement": lambda f: (checks.disentanglement(linear, X, Y, method=f.method),),
+    "effect": lambda f: (line_on_table(), "$x_1"),
     "error_detection": lambda f: (PRED, Y),
+    "functions": lambda f: (line_on_table(),),
+    "importance": lambda f: (line_on_table(), TABLE[::2] + 0.1, Y[::2]),
     "loo_pit": lambda f: (f,),
     "losses": lambda f: (fit(X, Y, uq.MAP(steps=20)),),
+    "observed_predicted": lambda f: (PRED, Y),
     "ood_detection": lambda f: (PRED, PRED),
     "pit": lambda f: (PRED, Y),
     "prior_posterior": lambda f: (f,),
@@ -66,6 +75,7 @@ def test_every_check_has_a_plot():
         "Scores",
         "advise",
         "compare",
+        "compare_priors",
         "cross_validate",
         "score",
     }

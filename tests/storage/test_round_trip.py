@@ -35,7 +35,7 @@ def assert_same(first, second, x=X):
 
 def shortened(method):
     small = {"steps": 20, "draws": 10, "warmup": 10, "chains": 2, "members": 2, "max_tree_depth": 3}
-    small |= {"thin": 1, "cycles": 1}
+    small |= {"thin": 1, "cycles": 1, "leapfrog_steps": 3}
     return replace(method, **{f.name: small[f.name] for f in fields(method) if f.name in small})
 
 
