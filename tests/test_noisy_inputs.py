@@ -47,6 +47,18 @@ def test_an_exact_input_gets_the_true_slope_and_a_measured_one_the_shrunken(line
     assert line.summary()["mean"].iloc[1] == pytest.approx(2, abs=0.02)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("as_table", [True, False])
+def test_the_report_conditions_on_the_measurement(as_table):
+    x, y = rows(200)
+    x = 10 * (x if as_table else x.w.to_numpy())
+    fit = at_mode(x, y, x_sd={"w": 10 * SD} if as_table else 10 * SD)
+    wanted = (1 + 4 * (1 - RELIABILITY)) ** 0.5  # As exact inputs, they would give 1.72.
+    assert uq.report(fit, x, y).scores["rmse"] == pytest.approx(wanted, abs=0.02)
+    with pytest.raises(uq.InputError, match="x_sd="):
+        uq.compare({"a": fit, "b": fit}, x, y, folds=2)
+
+
 @pytest.mark.parametrize("data", [True, False])
 def test_it_is_saved(line, tmp_path, data):
     line.save(tmp_path / "fit.nc", data=data)

@@ -22,7 +22,7 @@ from pyrouq.fitting.loo import check_fit, leave_one_out
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.prediction import check_prediction
 from pyrouq.protocols.abilities import group_levels
-from pyrouq.supervised import Supervised
+from pyrouq.supervised import Supervised, noisy_inputs_of
 
 _RANKED_BY = ("nll", "crps", "interval_score", "rmse", "brier")
 _SHOWN = (*_RANKED_BY, "coverage", "width", "accuracy", "ece")
@@ -126,11 +126,14 @@ def _cross_validated(
         for lacking in (k for k in PER_ROW if getattr(bound.batch, k) is not None):
             if options.get(lacking) is None:
                 raise InputError(f"fits[{name!r}] was fitted with {lacking}=: give that here too.")
+        if (noisy := noisy_inputs_of(bound)) and options.get("x_sd") is None:
+            raise InputError(f"fits[{name!r}] was fitted with x_sd=: give that here too.")
         own: dict[str, Any] = {"groups": list(group_levels(bound)) or None}
         if not isinstance(bound, Supervised):
             own |= {"target": bound.target_site, "kind": bound.kind.name}
         rows = _columns_read(bound, x)
         keys = {k: split_key(x, options[k], k) for k in ("by", "time") if options[k] is not None}
+        keys |= {} if noisy else {"x_sd": None}  # It would make the refits another model.
         preds[name] = cross_validate(
             bound.source, rows, y, method=fit.method, **own | options | keys
         )

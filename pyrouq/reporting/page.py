@@ -27,6 +27,7 @@ from pyrouq.fitting.paragraph import paragraph
 from pyrouq.prediction import Prediction
 from pyrouq.reporting import answers, findings
 from pyrouq.reporting.findings import Finding, Status, if_supported
+from pyrouq.supervised import noisy_inputs_of
 
 _MOST_TARGETS = 6
 
@@ -85,7 +86,8 @@ def report(
     notes
         Sentences to show under the verdict.
     **per_row
-        For ``fit.predict``, such as ``offset``.
+        For ``fit.predict``, such as ``offset``. After a fit with ``x_sd``, the rows are taken to be
+        measured as the training rows were, unless they have their own.
 
     Examples
     --------
@@ -96,7 +98,9 @@ def report(
     >>> report(fit, x[150:], (x + noise)[150:]).verdict[:40]
     'On held-out rows the model is calibrated'
     """
-    pred = check_fit(fit).predict(x, **per_row)
+    if noisy_inputs_of(check_fit(fit).bound) and per_row.get("x_sd") is None:
+        per_row["x_sd"] = _training_x_sd(fit)
+    pred = fit.predict(x, **per_row)
     y = pred.rows.aligned(y, "y")
     terms, names = row_terms(pred, y), pred.target.names
     scores = Scores.of(terms)
@@ -136,6 +140,20 @@ def report(
     if path is not None:
         result.save(path)
     return result
+
+
+def _training_x_sd(fit: Fit) -> Any:
+    """In the user's form and units, where all the training rows had the same."""
+    bound: Any = fit.bound
+    sd, encoder = bound.batch.extras["x_sd"], bound.encoder
+    if not fit.has_rows or (sd != sd[0]).any():
+        raise InputError(
+            "The model was fitted with x_sd=, so give these rows' own: x_sd=0 if they are exact."
+        )
+    found = sd[0].double().numpy() * encoder.scale
+    if encoder.form != "table":
+        return found.reshape(encoder.shape or -1)
+    return {name: value for name, value in zip(encoder.sources, found, strict=True) if value}
 
 
 def _one_vote_each(pred: Prediction, votes: torch.Tensor) -> Any:
