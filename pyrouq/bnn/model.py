@@ -18,7 +18,7 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from pyrouq.beliefs import checked_beliefs
+from pyrouq.beliefs import Belief, checked_beliefs
 from pyrouq.bnn.checks import (
     TRIAL_ROWS,
     check_outputs,
@@ -118,7 +118,7 @@ class BNN(Model, stored_as="bnn.BNN"):
     standardize: bool = True
     pretrained: bool = False
     monotone: Mapping[Any, int] | None = None
-    beliefs: Any = ()
+    beliefs: Sequence[Belief] | None = ()
 
     def __post_init__(self) -> None:
         check_head(self.head)

@@ -73,7 +73,7 @@ under_functorch = torch._C._are_functorch_transforms_active
 
 def storage_of(tensor: torch.Tensor) -> int:
     """A number that a tensor shares with its views, and with no other living tensor."""
-    return torch._C._storage_id(tensor)
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
 def version_of(tensor: torch.Tensor) -> int:

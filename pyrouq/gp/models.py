@@ -15,7 +15,7 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyrouq import heads
-from pyrouq.beliefs import checked_beliefs
+from pyrouq.beliefs import Belief, checked_beliefs
 from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import require_counts, require_one_of
 from pyrouq.data.copies import with_copies_counted_once
@@ -93,7 +93,7 @@ class GP(Model, stored_as="gp.GP"):
     inducing: Any = None
     objective: str = "posterior"
     standardize: bool = True
-    beliefs: Any = ()
+    beliefs: Sequence[Belief] | None = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kernel", checked_kernel(self.kernel))
@@ -156,7 +156,7 @@ class StackedGP(Model, stored_as="gp.StackedGP"):
     mean: Any = None
     head: Head | None = None
     standardize: bool = True
-    beliefs: Any = ()
+    beliefs: Sequence[Belief] | None = ()
 
     def __post_init__(self) -> None:
         require_counts(self, "layers")

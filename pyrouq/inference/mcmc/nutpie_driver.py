@@ -107,12 +107,13 @@ def _by_pointer(gradient: Gradient, initial: Callable[[int], np.ndarray]) -> _Ta
         ctypes.cast(function, ctypes.c_void_p).value
         for function in (kernel.functions.log_density, kernel.functions.keep_draw)
     )
+    sizes: dict[str, int] = {}  # `new_variables` fills it.
     try:
         sample = _lib.PySampler.from_pymc
         native = _lib.PyMcModel(
             _lib.LogpFunc(density, ctypes.addressof(at), (at, gradient)),
             _lib.ExpandFunc(dim, dim, keep, ctypes.addressof(at), (at, gradient)),
-            _lib.PyVariable.new_variables(["z"], ["float64"], [(dim,)], sizes := {}, {}),
+            _lib.PyVariable.new_variables(["z"], ["float64"], [(dim,)], sizes, {}),
             dim,
             sizes,
             {},

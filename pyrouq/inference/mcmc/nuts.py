@@ -1,20 +1,26 @@
 """The No-U-Turn sampler."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
+import numpy as np
 import pyro.infer
 
-from pyrouq.compiler import Density, compile_gradient
+from pyrouq.compiler import Density, GradientKernel, compile_gradient
 from pyrouq.core.settings import require_counts, require_one_of, require_positive
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.inference.mcmc.hmc import pyro_chain
 from pyrouq.inference.mcmc.nutpie_driver import nutpie_chain
 from pyrouq.inference.mcmc.parallel import Chain, run_chains
-from pyrouq.inference.mcmc.sampler import Sampler, Samples
+from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points
 from pyrouq.inference.method import Run
+
+# Under so many rows × unknowns, learning correlations takes longer than all the gradients do.
+_CHEAP_GRADIENT = 1000
+_ROUND = 2.5  # The most that an eigenvalue of the correlations may differ from 1, as a factor.
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,8 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         If a Pyro function's draws diverge, and it has sites whose scale is latent, sample those
         non-centred too, and keep the run that diverges less. Results have the model's own sites.
     dense
-        Whether the mass matrix learns correlations. By default it does for a small model, and in a
-        second run where a Pyro function's draws often diverge without.
+        Whether the mass matrix learns correlations. By default it does for a small model that has
+        them, and in a second run where a Pyro function's draws often diverge without.
 
     Examples
     --------
@@ -75,9 +81,11 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         require_room_for_draws(self.chains * draws, density.dim)
         steps_per_draw = min(2**self.max_tree_depth, kind.nuts_steps)
         gradient = compile_gradient(density, self.chains * (draws + warmup) * steps_per_draw)
-        dense = self.is_dense(density)
+        dense, threaded = self.is_dense(density), self.backend == "nutpie"
+        cheap = gradient.backend == "native" and gradient.rows * density.dim < _CHEAP_GRADIENT
+        if dense and self.dense is None and threaded and cheap:
+            dense = _is_correlated(gradient, run)
         driver = partial(self._driver(dense), draws=draws, warmup=warmup)
-        threaded = self.backend == "nutpie"
         found = run_chains(driver, gradient, self.chains, run, "NUTS", draws + warmup, threaded)
         return replace(found, info=found.info | {"warmup": warmup})
 
@@ -93,3 +101,23 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
             pyro.infer.NUTS, target_accept_prob=accept, max_tree_depth=depth, full_mass=dense
         )
         return partial(pyro_chain, make_kernel=kernel)
+
+
+def _is_correlated(gradient: GradientKernel, run: Run) -> bool:
+    """By one short chain of short trajectories. Where that mixes badly, it looks correlated too."""
+    start, _ = starting_points(gradient.density, 1, run)
+    chain = nutpie_chain(
+        gradient.bind(start),
+        run.seeds(1, purpose=9)[0],
+        draws=300,
+        warmup=100,
+        target_accept=0.8,
+        max_tree_depth=3,
+        dense=False,
+        on_draw=lambda _: None,
+        stop=threading.Event(),
+    )
+    if not np.ptp(chain.z, axis=0).all():
+        return True
+    spectrum = np.linalg.eigvalsh(np.corrcoef(chain.z.T))
+    return not 1 / _ROUND < spectrum[0] <= spectrum[-1] < _ROUND
