@@ -142,13 +142,15 @@ def _through_python(
 
     def log_density(position: np.ndarray) -> tuple[float, np.ndarray]:
         try:
-            z[:] = position
-            gradient.evaluate()
-        except BaseException as error:  # Raised inside nutpie, it would panic and lose the draws.
+            if not errors:
+                z[:] = position
+                gradient.evaluate()
+                return value.item(), grad.astype(np.float64)
+        except BaseException as error:
             errors.append(error)
             stop.set()
-            return np.nan, np.zeros(len(z))
-        return value.item(), grad.astype(np.float64)
+        # nutpie would panic at an exception, and may at a NaN. It gets a normal until it stops.
+        return -float(position @ position) / 2, -position
 
     def keep(position: np.ndarray) -> dict[str, np.ndarray]:
         nonlocal draws
