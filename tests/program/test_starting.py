@@ -15,6 +15,7 @@ import pyrouq as uq
 from pyrouq.compiler import Density
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.fitting import bind
+from pyrouq.inference.mcmc import nuts
 from pyrouq.program.noncentred import non_centred
 from pyrouq.program.reformulated import recovered, starting_values
 from tests.oracles import assert_draws_match
@@ -121,3 +122,22 @@ def test_a_local_level_on_the_nile_learns_its_correlations():
     nile = pd.read_csv(Path(os.environ["PYROUQ_DATA"]) / "applied" / "nile.csv")
     fit = uq.fit(model, nile["time"], nile["value"].astype(float), seed=0)
     assert fit.info["dense"] and fit.draws.stats["diverging"].mean() < 0.017
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.99])
+def test_a_tiny_model_learns_correlations_only_where_it_has_some(correlation, monkeypatch):
+    def model():
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        pyro.sample("b", dist.Normal(30 * correlation * a, 30 * (1 - correlation**2) ** 0.5))
+
+    def chain(*args, dense, **options):
+        asked.append(dense)
+        return nutpie_chain(*args, dense=dense, **options)
+
+    asked, nutpie_chain = [], nuts.nutpie_chain
+    monkeypatch.setattr(nuts, "nutpie_chain", chain)
+    fit = uq.fit(model, method="nuts", compile=True, seed=0)
+    if fit.info["backend"] != "native":
+        pytest.skip("needs a C++ compiler")
+    assert asked[-4:] == [correlation > 0] * 4
+    assert fit.posterior["b"].std() == pytest.approx(30, rel=0.08)

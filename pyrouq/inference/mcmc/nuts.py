@@ -19,7 +19,8 @@ from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points
 from pyrouq.inference.method import Run
 
 # Under so many rows × unknowns, learning correlations takes longer than all the gradients do.
-_CHEAP_GRADIENT = 1000
+# From so many warm-up draws in all, it pays to look first whether there are any.
+_CHEAP_GRADIENT, _LONG_WARMUP = 1000, 2000
 _ROUND = 2.5  # The most that an eigenvalue of the correlations may differ from 1, as a factor.
 
 
@@ -83,7 +84,8 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         gradient = compile_gradient(density, self.chains * (draws + warmup) * steps_per_draw)
         dense, threaded = self.is_dense(density), self.backend == "nutpie"
         cheap = gradient.backend == "native" and gradient.rows * density.dim < _CHEAP_GRADIENT
-        if dense and self.dense is None and threaded and cheap:
+        long = self.chains * warmup >= _LONG_WARMUP
+        if dense and self.dense is None and threaded and cheap and long:
             dense = _is_correlated(gradient, run)
         driver = partial(self._driver(dense), draws=draws, warmup=warmup)
         found = run_chains(driver, gradient, self.chains, run, "NUTS", draws + warmup, threaded)
