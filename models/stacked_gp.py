@@ -5,6 +5,7 @@
 z are inducing points, and v ~ Normal(0, I) their whitened values. The remainder is what v leaves
 unknown at a row. The guide leaves it at its prior, so the ELBO averages the log-likelihood over
 it, and it cannot pass for noise. Under a sampler it could: fit this file by SVI, with its guide.
+The diagnosis then says, rightly, that the guide is far from this program's exact posterior.
 
 x is a matrix, ``(row, column)``. The priors suit columns, and a target, of mean 0 and sd 1:
 standardise yours first. On such data this is ``uq.StackedGP(inducing=INDUCING)``.

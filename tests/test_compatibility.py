@@ -110,9 +110,9 @@ def cell(name, method):
         fit = uq.fit(MODELS[name], X, y, method=method, seed=0, compile=False)
     except uq.UnsupportedError:
         return REFUSED
-    pred = fit.predict(X[:3])
+    pred = fit.predict(X)
     values = pred.probs if pred.classes else pred.quantile(0.5)
-    assert len(values) == 3 and np.isfinite(values).all()
+    assert len(values) == len(X) and np.isfinite(values).all()
     return FITS
 
 

@@ -156,7 +156,9 @@ def test_every_file_is_tested_and_listed():
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_script_finds_the_truth(name):
     script = load(name, "__main__")
-    assert script["fit"].diagnose().problems == []
+    # This guide stays at the prior of its remainders on purpose, which importance sampling sees.
+    expected = ["The approximation is far from the posterior"] * (name == "stacked_gp")
+    assert [text.split(" (")[0] for text in script["fit"].diagnose().problems] == expected
     assert script["fit"].info["backend"] != "eager"
     SCRIPTS[name](script["fit"], script["result"])
 
