@@ -284,12 +284,13 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         return self.pyro_model(batch, observe=False)
 
     def observe(self, outputs: Tensor, batch: Batch) -> None:
-        super().observe(self._with_curves(outputs, batch), batch)
+        super().observe(self.with_curves(outputs, batch), batch)
 
     def component(self, outputs: Tensor, batch: Batch) -> Component:
-        return super().component(self._with_curves(outputs, batch), batch)
+        return super().component(self.with_curves(outputs, batch), batch)
 
-    def _with_curves(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def with_curves(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The head's outputs, from those of `forward`."""
         return self.monotone.apply(outputs, batch) if self.monotone else outputs
 
     def _run_net(self, weights: Mapping[str, Tensor], batch: Batch, training: bool) -> Tensor:
@@ -406,6 +407,12 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
     def kind(self) -> ModelKind:
         """With no hidden layer, it is a generalised linear model."""
         return STATISTICAL if len(self.widths) == 2 and not self.head.has_symmetries else NET
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the head's outputs are linear in the encoded inputs."""
+        curves = self.monotone.curves if self.monotone else ()
+        return len(self.widths) == 2 and all(curve.n_steps == 1 for curve in curves)
 
     @property
     def pretrained(self) -> bool:

@@ -16,6 +16,7 @@ import xarray as xr
 from pyro import poutine
 from torch import Tensor
 
+from pyrouq.bnn.model import BoundBNN
 from pyrouq.core.handlers import unwrapped
 from pyrouq.core.isolation import isolated
 from pyrouq.core.vectorize import map_draws
@@ -23,15 +24,13 @@ from pyrouq.data.batch import Batch
 from pyrouq.data.familiar import as_numbers
 from pyrouq.errors import UnsupportedError
 from pyrouq.fitting.draws import Draws
-from pyrouq.fitting.effects import components, expected, median_of
+from pyrouq.fitting.effects import components, expected, median_of, rows_to_average
 from pyrouq.fitting.inputs import Inputs
 from pyrouq.heads import Head
 from pyrouq.heads.wrapper import Wrapper
 from pyrouq.protocols import Component
 from pyrouq.protocols.component import attempt, in_units
 from pyrouq.supervised import Supervised
-
-_AVERAGED_ROWS = 200
 
 
 def _log_median(component: Component) -> Tensor:
@@ -116,7 +115,7 @@ def coefficients(inputs: Inputs, draws: Draws, link: Link) -> dict[str, xr.DataA
     Each is the change for one unit of a number, or for a level against the first level.
     """
     bound = inputs.bound
-    assert isinstance(bound, Supervised)
+    assert isinstance(bound, BoundBNN)
     rows, terms = _probes(inputs)
     batch = inputs.changed(np.zeros(len(rows), int), {k: v.to_numpy() for k, v in rows.items()})
     # The intercept is that of an average group.
@@ -124,7 +123,7 @@ def coefficients(inputs: Inputs, draws: Draws, link: Link) -> dict[str, xr.DataA
     draws = replace(draws, values={k: v * (k not in zeros) for k, v in draws.values.items()})
     with draws.running():
         raw = map_draws(lambda draw: draws.outputs(draw, batch), draws.values).double()
-        eta = link.apply(raw)
+        eta = link.apply(bound.with_curves(raw, batch))
     axis, labels = _outputs_of(bound, eta.shape[-1])
 
     def labelled(values: Tensor, **levels: Any) -> xr.DataArray:
@@ -144,11 +143,11 @@ def coefficients(inputs: Inputs, draws: Draws, link: Link) -> dict[str, xr.DataA
 def average_slopes(inputs: Inputs, draws: Draws) -> dict[str, xr.DataArray]:
     """As `coefficients`, but of one target's mean, and so averaged over the training rows."""
     table, found = inputs.table, {}
-    rows = np.arange(0, len(table), -(-len(table) // _AVERAGED_ROWS))
+    rows, shares = rows_to_average(inputs, draws, expected)  # On a log link, slopes are as means.
 
     def mean(name: str, values: Any) -> Tensor:
         parts = components(draws, inputs.changed(rows, {name: values}))
-        return torch.cat([expected(component)[..., 0] for _, component in parts], 1).mean(1)
+        return torch.cat([expected(component)[..., 0] for _, component in parts], 1) @ shares
 
     for term in _probes(inputs)[1]:
         if term.levels:

@@ -75,11 +75,11 @@ class Draws:
         if check_count(n, "draws") >= len(self):
             return self
         logits = torch.zeros(len(self)) if self.log_weights is None else self.log_weights
-        return self._at(_resample(n, logits))
+        return self._at(resample(n, logits))
 
     def resampled(self, n: int) -> "Draws":
         """Equally weighted draws: `n` of them, if these are weighted."""
-        return self if self.log_weights is None else self._at(_resample(n, self.log_weights))
+        return self if self.log_weights is None else self._at(resample(n, self.log_weights))
 
     def _at(self, which: Tensor) -> "Draws":
         values = {name: value[which] for name, value in self.values.items()}
@@ -254,7 +254,7 @@ class Draws:
         )
 
 
-def _resample(n: int, log_weights: Tensor) -> Tensor:
+def resample(n: int, log_weights: Tensor) -> Tensor:
     """Systematic resampling, with no randomness."""
     weights = (log_weights.double() - log_weights.max()).exp()
     places = (torch.arange(n, dtype=torch.float64) + 0.5) / n

@@ -3,7 +3,7 @@
 The average is taken within each posterior draw, so an interval is that of the average itself.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,7 @@ from pyrouq.data.batch import Batch, row_chunks
 from pyrouq.data.columns import codes_of
 from pyrouq.data.frames import listing, show
 from pyrouq.errors import InputError, warn
-from pyrouq.fitting.draws import Draws
+from pyrouq.fitting.draws import Draws, resample
 from pyrouq.fitting.inputs import Inputs, tidy
 from pyrouq.fitting.state import FitState
 from pyrouq.gp.bound import BoundGP
@@ -35,6 +35,8 @@ _VALUES, _MOST_GROUPS = 20, 6
 _FULL_WORK, _FULL_PROCESS_WORK = 4_000_000, 500_000
 _EXACT_GP_DRAWS, _SPARSE_GP_DRAWS = 32, 400
 _OWN_DRAWS, _OWN_ROWS = 3, 2_000
+_AVERAGED_ROWS = 200
+FEW_DRAWS = 8
 
 
 def effect(
@@ -55,7 +57,8 @@ def effect(
     Parameters
     ----------
     values
-        By default each label, or up to 20 values across the training range.
+        By default each label, or up to 20 values across the training range. They are evenly
+        spaced, but that half follow the rows where a long tail would leave most within two steps.
     by
         Another column, to average within each of its groups. Numbers are cut into thirds.
     level
@@ -133,6 +136,32 @@ def components(draws: Draws, batch: Batch) -> Iterator[tuple[slice, Component]]:
     chunks = draws.prediction(batch, pd.RangeIndex(batch.n_rows)).chunks
     for rows in row_chunks(batch.n_rows, chunks.size):
         yield rows, chunks.source(rows)
+
+
+def row_weights(inputs: Inputs) -> Tensor:
+    """``(row,)``: each training row's share of them all."""
+    given = inputs.bound.batch.weights
+    counts = torch.ones(len(inputs.bound.index)) if given is None else given
+    return counts.double() / counts.double().sum()
+
+
+def rows_to_average(
+    inputs: Inputs, draws: Draws, size: Callable[[Component], Tensor]
+) -> tuple[np.ndarray, Tensor]:
+    """A few training rows, and shares with which they stand for all in an average.
+
+    They are drawn in proportion to the `size` of their terms under a few draws, so the few rows
+    that make most of a skewed average are not missed.
+    """
+    weights = row_weights(inputs)
+    rows = np.arange(len(weights))
+    if len(rows) <= _AVERAGED_ROWS or draws.keeps_rows_together:
+        return rows, weights
+    parts = components(draws.thinned(FEW_DRAWS), inputs.changed(rows, {}))
+    sizes = torch.cat([torch.atleast_3d(size(c)).double().abs().mean(0) for _, c in parts])
+    sizes = (sizes / sizes.mean(0)).nan_to_num(1.0).mean(1).clamp_min(0.01)
+    chosen = resample(_AVERAGED_ROWS, (weights * sizes).log())
+    return chosen.numpy(), weights @ sizes / (len(chosen) * sizes[chosen])
 
 
 @dataclass(frozen=True)
@@ -248,9 +277,8 @@ class _Question:
         return torch.stack(totals, 1)
 
     def _shares(self, rows: np.ndarray) -> Tensor:
-        weights = self.draws.bound.batch.weights
-        counts = torch.ones(len(rows)) if weights is None else weights[rows]
-        return counts.double() / counts.double().sum()
+        weights = row_weights(self.inputs)[rows]
+        return weights / weights.sum()
 
     def _own_variance(self, rows: np.ndarray, values: pd.Index, signs: Tensor) -> Tensor:
         """``(k,)``: what one draw leaves unknown of this sum of averages, as in a GP."""
@@ -299,10 +327,16 @@ def _default_values(cells: pd.Series) -> Any:
     distinct = cells.dropna().drop_duplicates().sort_values()
     if len(distinct) <= _VALUES:
         return distinct.to_numpy()
-    grid = pd.Series(
-        [cells.min() + (cells.max() - cells.min()) * t for t in np.linspace(0, 1, _VALUES)]
-    )
-    return grid.round().astype(cells.dtype) if cells.dtype.kind in "iu" else tidy(grid)
+    grid = _evenly(cells, _VALUES)
+    if cells.quantile(0.75) - cells.quantile(0.25) < 2 * (grid[1] - grid[0]):
+        levels = (np.arange(_VALUES // 2) + 0.5) / (_VALUES // 2)
+        grid = pd.concat([_evenly(cells, _VALUES // 2), cells.quantile(levels, "nearest")])
+    grid = grid.round().astype(cells.dtype) if cells.dtype.kind in "iu" else tidy(grid, cells)
+    return grid.drop_duplicates().sort_values()
+
+
+def _evenly(cells: pd.Series, n: int) -> pd.Series:
+    return pd.Series([cells.min() + (cells.max() - cells.min()) * t for t in np.linspace(0, 1, n)])
 
 
 def _groups(cells: pd.Series) -> dict[Any, np.ndarray]:
@@ -310,5 +344,10 @@ def _groups(cells: pd.Series) -> dict[Any, np.ndarray]:
     if cells.dtype == "category" or cells.nunique() <= _MOST_GROUPS:
         return dict(cells.groupby(cells, observed=True).indices)
     thirds = cells.groupby(np.ceil(3 * cells.rank(pct=True))).indices.values()
-    text = "{:.4g}".format if cells.dtype.kind in "iuf" else str
-    return {f"{text(cells.iloc[r].min())} to {text(cells.iloc[r].max())}": r for r in thirds}
+    ends = [(cells.iloc[rows].min(), cells.iloc[rows].max()) for rows in thirds]
+    text: Callable[[Any], str] = str
+    if cells.dtype.kind in "iuf":  # With as many digits as tell the thirds apart.
+        size = cells.abs().max() / (cells.max() - cells.min())
+        text = f"{{:.{4 + max(0, int(np.log10(size)))}g}}".format
+    names = [f"{text(low)} to {text(high)}" for low, high in ends]
+    return dict(zip(names, thirds, strict=True))

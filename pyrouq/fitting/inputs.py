@@ -161,10 +161,11 @@ def _labels(codes: np.ndarray, levels: tuple[Any, ...]) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, pd.Index(levels))
 
 
-def tidy(column: pd.Series) -> pd.Series:
-    """Numbers without the rounding error that standardising them in float32 left."""
+def tidy(column: pd.Series, like: pd.Series | None = None) -> pd.Series:
+    """Numbers without the rounding error that standardising them, or `like`, in float32 left."""
+    like = column if like is None else like
     if column.dtype.kind == "M":
-        return column.dt.round("min" if column.max() - column.min() > pd.Timedelta(days=9) else "s")
-    if column.dtype.kind != "f" or not column.std() > 0:
+        return column.dt.round("min" if like.max() - like.min() > pd.Timedelta(days=9) else "s")
+    if column.dtype.kind != "f" or not like.std() > 0:
         return column
-    return column.round(4 - int(np.floor(np.log10(column.std())))) + 0.0
+    return column.round(4 - int(np.floor(np.log10(like.std())))) + 0.0

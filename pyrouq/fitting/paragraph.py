@@ -6,16 +6,20 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cache, partial
 from importlib.metadata import version
+from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from pyro import poutine
 
 from pyrouq import __version__
+from pyrouq.bnn.gp_prior import MatchedPrior
 from pyrouq.bnn.model import BoundBNN
 from pyrouq.core import handlers
 from pyrouq.core.isolation import isolated, validation
-from pyrouq.data.frames import counted, listing
+from pyrouq.data.frames import as_frame, counted, listing
+from pyrouq.data.tensors import parts_of
 from pyrouq.fitting.diagnosis import Diagnosis
 from pyrouq.fitting.state import FitState
 from pyrouq.gp.bound import BoundGP
@@ -108,8 +112,10 @@ def paragraph(fit: FitState, diagnosis: Diagnosis) -> str:
     """The paragraph, a blank line, and a line for each reference."""
     bound, name = fit.bound, fit.info["method"]
     words, source = _METHODS.get(name, (f"the method {type(fit.method).__name__}", ""))
+    if getattr(fit.method, "proposal", None) is not None:
+        words += ", with Hastings's correction for a proposal of our own"
     sources = [_GP] * isinstance(bound, BoundGP) + [source] * bool(source)
-    sentences = [*_model(fit), _priors(bound)]
+    sentences = [*_model(fit), _priors(bound), *_priors_on_the_function(bound)]
     sentences.append(f"The model was fitted by {words}{_cited(source)}{_settings(fit.method)}.")
     figures = {k: v for k, v in diagnosis.table.items() if not isinstance(v, str) and k != "draws"}
     if shown := [_plain(name, value) for name, value in figures.items()]:
@@ -218,7 +224,7 @@ def _architecture(bound: Supervised) -> str:
         weights = sum(p.numel() for p in source.net.parameters())
         return f"a Bayesian neural network ({type(source.net).__name__}, {weights:,} weights)"
     if len(bound.widths) == 2:
-        return "a Bayesian linear model"
+        return "a Bayesian " + ("linear model" if bound.is_linear else "model of monotone curves")
     activation = getattr(source.activation, "__name__", source.activation)
     hidden = bound.widths[1:-1]
     return (
@@ -250,7 +256,13 @@ def _priors(bound: BoundModel) -> str:
         sites.setdefault(prior, []).append(name)
     said = [f"{prior} for {listing(names, 12)}" for prior, names in list(sites.items())[:20]]
     text = f"The priors were {'; '.join(said)}{'; and others' * (len(sites) > 20)}."
-    if isinstance(bound, BoundBNN) and any(f"{w}_raw" in bound.sites for w in bound.priors):
+    if isinstance(bound, BoundBNN) and isinstance(bound.gp_prior, MatchedPrior):
+        text += (
+            " The weights are a linear map of the '_raw' sites, fitted so that the net's prior "
+            f"functions are like a Gaussian process with the {_kernel(bound.source.prior.kernel)} "
+            f"kernel: their correlations were within {bound.gp_prior.error:.3f} of its."
+        )
+    elif isinstance(bound, BoundBNN) and any(f"{w}_raw" in bound.sites for w in bound.priors):
         text += (
             " Weights with a '_raw' site were non-centred: each is that site times its learnt "
             "scales and a fixed factor."
@@ -258,6 +270,37 @@ def _priors(bound: BoundModel) -> str:
     if points := list(bound.example_trace.param_nodes):
         text += f" {listing(points, 6)} had point estimates."
     return text
+
+
+def _priors_on_the_function(bound: BoundModel) -> Iterator[str]:
+    if not isinstance(bound, Supervised):
+        return
+    classes = bound.target.classes
+    what = f"probability of {classes[-1]}" if classes else "mean"
+    if isinstance(bound, BoundBNN) and bound.monotone:
+        curves = bound.monotone.curves
+        ways = [f"{'rise' if c.direction > 0 else 'fall'} with {c.name}" for c in curves]
+        yield f"The {what} was constrained to {_named(ways)}."
+    if (beliefs := bound.beliefs) is not None:
+        places = [place for belief in bound.source.beliefs for place in _places(belief.x)]
+        said = [
+            f"Normal({mean:.4g}, {sd:.4g}){place}"
+            for mean, sd, place in zip_longest(beliefs.mean, beliefs.sd, places, fillvalue="")
+        ]
+        yield (
+            f"The prior was multiplied by beliefs about the {what}, in the data's units: "
+            f"{_named(said)}."
+        )
+
+
+def _places(x: Any) -> list[str]:
+    """Words for each row of a belief, unless they are images, or have many columns."""
+    parts = parts_of(x, "x").values()
+    if any(np.ndim(part) > (2 if len(parts) == 1 else 1) for part in parts):
+        return []
+    table = as_frame(x, "x").rename(columns=lambda k: f"x{k}" if isinstance(k, int) else k)
+    rows = table.to_dict("records") if table.shape[1] <= 8 else []
+    return [f" at ({', '.join(f'{k} = {v}' for k, v in row.items())})" for row in rows]
 
 
 def _family(fn: Any) -> str:

@@ -13,23 +13,27 @@ from pyro import poutine
 from torch import Tensor
 
 from pyrouq.bnn.model import BoundBNN
+from pyrouq.core.handlers import MODULE
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.core.settings import check_probability
 from pyrouq.data.batch import Batch
+from pyrouq.errors import UnsupportedError
 from pyrouq.fitting.arviz_compat import arviz
 from pyrouq.fitting.coefficients import average_slopes, coefficients, link_of
-from pyrouq.fitting.draws import Draws
-from pyrouq.fitting.effects import components, expected
+from pyrouq.fitting.draws import Draws, resample
+from pyrouq.fitting.effects import FEW_DRAWS, components, expected, row_weights, rows_to_average
 from pyrouq.fitting.labels import escape, unescape
 from pyrouq.fitting.state import FitState
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.units import in_users_units
 from pyrouq.heads.head import example_distribution
 from pyrouq.prediction.decomposition import shared_size
+from pyrouq.protocols import Component
+from pyrouq.protocols.abilities import beside_modules
 from pyrouq.protocols.component import attempt
 from pyrouq.supervised import Supervised
 
-_ROWS, _RELEVANCE_WORK, _MOST_RELEVANCES = 200, 2_000_000, 100
+_ROWS, _MANY_ROWS, _RELEVANCE_WORK, _MOST_RELEVANCES = 200, 4_000, 2_000_000, 100
 _MOST_ENTRIES, _FEW_ROWS, _SHOWN_ROWS = 200, 30, 5
 
 Quantities = dict[str, xr.DataArray]
@@ -63,9 +67,9 @@ def quantities(fit: FitState) -> xr.Dataset:
     with validation(False), torch.no_grad():
         if isinstance(bound, BoundGP):
             found, note = _of_process(fit, bound, draws)
-        elif isinstance(bound, BoundBNN) and len(bound.widths) == 2:
+        elif isinstance(bound, BoundBNN) and bound.is_linear:
             found, note = _of_linear(fit, bound, draws)
-        elif bound.kind.judged_by == "predictions" and bound.observed is not None:
+        elif isinstance(bound, BoundBNN) or (_is_net(bound) and bound.observed is not None):
             found, note = _of_net(fit, draws)
         else:
             sites = fit.posterior if draws is fit.evaluator else fit.labelled(draws)
@@ -136,6 +140,8 @@ def _of_net(fit: FitState, draws: Draws) -> tuple[Quantities, str]:
     bound, found = fit.bound, _noise(fit, draws)
     if isinstance(bound, Supervised):
         found |= _group_sds(bound, draws, link_of(bound.head).unit)
+    elif beside_modules(bound):
+        found |= _beside_modules(fit, draws)
     else:  # Beside its weights, a hand-written net may have a few numbers that mean something.
         lone = [k for k, site in bound.sites.items() if not site.shape and not site.per_row]
         found |= {name: _array(draws.values[name]) for name in lone}
@@ -154,15 +160,21 @@ def _of_net(fit: FitState, draws: Draws) -> tuple[Quantities, str]:
     return found | {"f_mean": shown}, f"{note} f_mean is the predicted {what} of a few rows."
 
 
+def _beside_modules(fit: FitState, draws: Draws) -> Quantities:
+    """The sites of a program that are none of its `random_module`s'."""
+    nodes, sites = fit.bound.example_trace.nodes, fit.labelled(draws)
+    own = [k for k in sites if MODULE not in nodes[unescape(str(k))]["infer"]]
+    found = {}
+    for name in (k for k in own if not _is_large(fit, str(k), sites[k])):
+        axes = {unescape(str(axis)): sites[name][axis].to_numpy() for axis in sites[name].dims[2:]}
+        values = sites[name].to_numpy().reshape(len(draws), *sites[name].shape[2:])
+        found[unescape(str(name))] = xr.DataArray(values, axes, ["draw", *axes])
+    return found
+
+
 def _of_program(fit: FitState, sites: xr.Dataset) -> xr.Dataset:
     """Every site, but for those with a value for each of many rows, and very large ones."""
-    n = len(fit.bound.index)
-
-    def per_row(name: str, values: xr.DataArray) -> bool:
-        site = fit.bound.sites.get(unescape(name))
-        return n > _FEW_ROWS and (n in values.shape[2:] if site is None else site.per_row)
-
-    large = [str(k) for k, v in sites.items() if v[0, 0].size > _MOST_ENTRIES or per_row(str(k), v)]
+    large = [str(k) for k, v in sites.items() if _is_large(fit, str(k), v)]
     kept = sites[[name for name in sites if name not in large] or list(sites)]
     left = [unescape(name) for name in large if name not in kept]
     note = "These are the model's own sites."
@@ -172,9 +184,19 @@ def _of_program(fit: FitState, sites: xr.Dataset) -> xr.Dataset:
     return kept.astype(np.float64).assign_attrs(note=note)
 
 
+def _is_large(fit: FitState, name: str, values: xr.DataArray) -> bool:
+    n, site = len(fit.bound.index), fit.bound.sites.get(unescape(name))
+    per_row = n in values.shape[2:] if site is None else site.per_row
+    return values[0, 0].size > _MOST_ENTRIES or (n > _FEW_ROWS and per_row)
+
+
+def _is_net(bound: Any) -> bool:
+    return bool(bound.kind.judged_by == "predictions")
+
+
 def _points(fit: Any) -> Iterator[tuple[str, float]]:
     """A hand-written statistical model's `pyro.param` sites."""
-    if isinstance(fit.bound, Supervised) or fit.bound.kind.judged_by == "predictions":
+    if isinstance(fit.bound, Supervised) or (_is_net(fit.bound) and not beside_modules(fit.bound)):
         return
     for name, value in (fit.points if fit.draws.points else {}).items():
         if value.size <= _MOST_ENTRIES:
@@ -199,13 +221,21 @@ def _noise(fit: FitState, draws: Draws) -> Quantities:
             found[name] = _array(values, "output" if labels is names else f"{name}_dim", labels)
     if "noise_sd" in found or target.classes or not fit.has_rows or _is_exact(bound):
         return found
-    fresh, variances = draws.for_new_rows(), []
-    for _, component in components(fresh, _some_rows(fit, fresh)):
-        variance = None if component.discrete else attempt(component.aleatoric_var)
-        if variance is None:
-            return found
-        variances.append(torch.atleast_3d(variance).expand(len(draws), -1, -1))
-    return {"noise_sd": _array(torch.cat(variances, 1).mean(1).sqrt(), "output", names)} | found
+    fresh = draws.for_new_rows()
+
+    def variance(component: Component) -> Tensor:
+        if component.discrete:
+            raise UnsupportedError("Counts have no noise apart from their mean.")
+        return torch.atleast_3d(component.aleatoric_var()).double()
+
+    def root_mean_square() -> Tensor:
+        rows, shares = rows_to_average(fit.inputs, fresh, variance)
+        parts = components(fresh, fit.inputs.changed(rows, {}))
+        each = torch.cat([variance(c).expand(len(draws), -1, -1) for _, c in parts], 1)
+        return (each.mT @ shares).sqrt()
+
+    noise = attempt(root_mean_square)
+    return found if noise is None else {"noise_sd": _array(noise, "output", names)} | found
 
 
 def _is_exact(bound: Any) -> bool:
@@ -224,23 +254,42 @@ def _group_sds(bound: Supervised, draws: Draws, unit: Tensor) -> Quantities:
 
 
 def _relevance(fit: FitState, draws: Draws) -> xr.DataArray:
-    """By the change in the prediction when one column takes another row's value (Jansen 1999)."""
+    """By the change in the prediction when one column takes another row's value (Jansen 1999).
+
+    All the draws meet on a sample of the rows, and a few draws on many rows correct its size.
+    """
     inputs, rng = fit.inputs, np.random.default_rng(0)
-    names, n = inputs.predictors, len(inputs.table)
+    names, weights, few = inputs.predictors, row_weights(inputs), draws.thinned(FEW_DRAWS)
     most = int(np.clip(_RELEVANCE_WORK / len(draws) / len(names), 40, 2 * _ROWS))
-    rows = np.arange(n) if draws.keeps_rows_together else rng.permutation(n)[:most]
 
-    def predicted(**values: Any) -> Tensor:
-        parts = components(draws, inputs.changed(rows, values))
-        return torch.cat([expected(c).expand(len(draws), -1, -1) for _, c in parts], 1)
+    def changes(draws: Draws, rows: np.ndarray, donors: np.ndarray) -> Iterator[Tensor]:
+        """``(draw, output, row)`` for each column."""
 
-    before, weights = predicted(), torch.full((len(draws),), 1 / len(draws), dtype=torch.float64)
-    sizes = []
-    for name in names:
-        others = inputs.table[name].iloc[rng.permutation(rows)].to_numpy()
-        change = (predicted(**{name: others}) - before).mT
-        change = change.flatten(1)[:, None] if fit.bound.target.classes else change
-        sizes.append(shared_size(change, weights) / 2**0.5)
+        def predicted(values: dict[str, Any]) -> Tensor:
+            parts = components(draws, inputs.changed(rows, values))
+            return torch.cat([expected(c).expand(len(draws), -1, -1) for _, c in parts], 1)
+
+        before = predicted({})
+        for name in names:
+            change = (predicted({name: inputs.table[name].iloc[donors].to_numpy()}) - before).mT
+            yield change.flatten(1)[:, None] if fit.bound.target.classes else change
+
+    def size(change: Tensor) -> Tensor:
+        return shared_size(change, change.new_full((len(change),), 1 / len(change))) / 2**0.5
+
+    if draws.keeps_rows_together:
+        rows = np.arange(len(weights))
+        sizes = [size(change) for change in changes(draws, rows, rng.permutation(rows))]
+    else:
+        many = max(most, _MANY_ROWS * min(len(names), 20) // len(names))
+        rows = rng.permutation(resample(many, weights.log()).numpy())
+        donors = rng.permutation(rows)
+        sample = rows[:most], donors[:most]
+        each = changes(draws, *sample), changes(few, *sample), changes(few, rows, donors)
+        sizes = [
+            size(change) * (size(full).mean(0) / size(rough).mean(0)).nan_to_num(1.0, 1.0)
+            for change, rough, full in zip(*each, strict=True)
+        ]
     found = xr.DataArray(
         torch.stack(sizes, 1).numpy(), {"input": names}, ["draw", "input", "output"]
     )
