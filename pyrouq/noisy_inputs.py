@@ -196,6 +196,11 @@ class NoisyInputs(Storable, stored_as="NoisyInputs"):
         root = torch.linalg.cholesky(nodes.T * weights @ nodes)
         return (nodes @ root.inverse().T).to(self.loc.dtype), weights
 
+    def at_random(self, draw: Draw, batch: Batch) -> Batch:
+        """The rows with true inputs, drawn given their measurements."""
+        given = self._given(draw, batch)
+        return self._at(batch, given.at(torch.randn_like(given.mean)))
+
     def predictive(
         self, model: BoundModel, outputs: Outputs, draws: Draw, batch: Batch, rows: int
     ) -> Component:

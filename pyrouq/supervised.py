@@ -215,6 +215,14 @@ class Supervised(BoundModel, HasGroups):
         copies = self.prepared(copies._replace(x=moved))
         return AverageOverInputs(self.predictive(outputs, draws, copies, rows * _COPIES), _COPIES)
 
+    def with_true_inputs(self, draw: Draw, batch: Batch) -> Batch:
+        """Rows that have an `x_sd`, each at one random value of its true inputs."""
+        if self.noisy_inputs:
+            return self.noisy_inputs.at_random(draw, batch)
+        extras = dict(batch.extras)
+        moved = batch.x + extras.pop("x_sd") * torch.randn_like(batch.x)
+        return self.prepared(batch._replace(x=moved, extras=extras))
+
     def component(self, outputs: Tensor, batch: Batch) -> Component:
         if not torch.is_grad_enabled() and self.head.is_capped(outputs):
             warn(

@@ -178,7 +178,7 @@ class Fit(FitState, stored_as="fitting.Fit"):
             pred = source.prediction(batch, index, executor)
             pred.screen = partial(self.unusual_rows, batch, x)
             pred.caveat = caveat_of(self.draws)
-            if isinstance(self.bound, HasProcess) and "x_sd" not in batch.extras:
+            if isinstance(self.bound, HasProcess):
                 pred.joint_sampler = partial(joint_samples, source, batch)
             return pred
 

@@ -61,6 +61,7 @@ class Stack(Storable, stored_as="posthoc.Stack"):
         index = preds[0].index
         pred = Prediction(source, index, inner.target, inner.n_draws, weights, inner.coupled, size)
         pred.screen, pred.censoring = preds[0].screen, preds[0].censoring
+        pred.joint_sampler = inner.joint_sampler
         return pred
 
     def save(self, path: str | PathLike[str], *, data: bool = True) -> None:
