@@ -13,19 +13,22 @@ from pyrouq.checks.cross_validation import cross_validate, split_key
 from pyrouq.checks.result import ALPHA, Check
 from pyrouq.checks.scores import row_terms, standard_error, summarise
 from pyrouq.core.settings import check_probability
+from pyrouq.data.batch import Batch
 from pyrouq.data.frames import as_frame, has_names, match_columns
 from pyrouq.data.pairing import same_targets
-from pyrouq.data.rows import PER_ROW, row_index, take_rows
+from pyrouq.data.rows import PER_ROW, row_index, take_rows, with_per_row
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting import Fit
 from pyrouq.fitting.loo import check_fit, leave_one_out
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.prediction import check_prediction
+from pyrouq.program.model import BoundProgram
 from pyrouq.protocols.abilities import group_levels
 from pyrouq.supervised import Supervised, noisy_inputs_of
 
 _RANKED_BY = ("nll", "crps", "interval_score", "rmse", "brier")
 _SHOWN = (*_RANKED_BY, "coverage", "width", "accuracy", "ece")
+_BY_NAME = "For a fit with args=, x is a dict of the arguments by name, and y the observed one."
 _PROPER = {"brier": "Brier score", "crps": "CRPS", "interval_score_90": "90% interval score"}
 
 
@@ -60,7 +63,9 @@ def compare(
         With `folds`, `x` and `y` are the training rows, and each fit's model and method are fitted
         again on the same folds. The other two are `by` and `time` of `uq.checks.cross_validate`.
     **per_row
-        For ``fit.predict``, such as ``offset``; with `folds`, for `uq.fit`.
+        For ``fit.predict``, such as ``offset``; with `folds`, for `uq.fit`. ``weights`` count as
+        repeats in the scores too. After a fit with ``x_sd``, held-out rows are taken to be measured
+        as the training rows were, unless they have their own.
 
     Examples
     --------
@@ -73,8 +78,11 @@ def compare(
         raise InputError("fits must be a dict by name, as in {'nuts': fit, 'svi': other}.")
     if y is None and x is not None:
         raise InputError("Give y along with x, or neither to compare by LOO.")
+    weights = per_row.get("weights")
     if folds is not None:
-        fits, y = _cross_validated(fits, x, y, folds=folds, by=fold_by, time=time, **per_row)
+        fits, rows = _cross_validated(fits, x, y, folds=folds, by=fold_by, time=time, **per_row)
+        y, weights = take_rows(y, rows), take_rows(weights, rows)
+        y, weights = (v.to_numpy() if isinstance(v, pd.Series) else v for v in (y, weights))
     elif fold_by is not None or time is not None:
         raise InputError("fold_by= and time= say how to cut folds: give folds=5 too.")
     extra: dict[Any, dict[str, Any]] = {}
@@ -82,7 +90,9 @@ def compare(
     if y is None:
         terms, extra, counts = _by_loo(fits)
     else:
-        terms = _held_out(fits, x, y, level, per_row)
+        terms, pred = _held_out(fits, x, y, level, per_row)
+        if weights is not None:
+            terms, counts = _weighted(terms, pred, weights)
     first = next(iter(terms.values()))
     shared = [k for k in first if all(k in t for t in terms.values())]
     losses = [k for stem in _RANKED_BY for k in shared if k.startswith(stem)]
@@ -93,9 +103,9 @@ def compare(
     best, records = terms[order[0]][by], []
     for name in order:
         value, se = _summary(by, terms[name][by], counts)
-        paired = _linear(by, terms[name][by]) - _linear(by, best)
+        paired = _linear(by, terms[name][by], counts) - _linear(by, best, counts)
         others = {
-            k: summarise(k, t)[0]
+            k: _summary(k, t, counts)[0]
             for k, t in terms[name].items()
             if k != by and k.startswith(_SHOWN) and not k.startswith("ece_")
         }
@@ -111,15 +121,32 @@ def _summary(name: str, terms: np.ndarray, counts: np.ndarray | None) -> tuple[f
         return summarise(name, terms)
     mean, n = float(np.average(terms, weights=counts)), counts.sum()
     n = n if n > 1 else len(counts)
-    return mean, float(np.sqrt(np.average((terms - mean) ** 2, weights=counts) / (n - 1)))
+    linear = _linear(name, terms, counts)
+    se = float(np.sqrt(np.cov(linear, aweights=counts, ddof=0) / (n - 1)))
+    return mean**0.5 if name.startswith("rmse") else mean, se
+
+
+def _weighted(
+    terms: dict[Any, dict[str, np.ndarray]], pred: Prediction, weights: Any
+) -> tuple[dict[Any, dict[str, np.ndarray]], np.ndarray]:
+    """The terms of the rows that count, and their counts. The ECE's terms cannot be weighted."""
+    given = pred.rows.aligned(weights, "weights") if np.ndim(weights) else weights
+    rows = with_per_row(Batch(torch.empty(len(pred))), torch.float64, weights=given)
+    counts = np.asarray(rows.weights)
+    return {
+        name: {k: t[counts > 0] for k, t in own.items() if not k.startswith("ece")}
+        for name, own in terms.items()
+    }, counts[counts > 0]
 
 
 def _cross_validated(
     fits: Mapping[Any, Any], x: Any, y: Any, **options: Any
-) -> tuple[dict[Any, Prediction], Any]:
-    """Each fit's predictions from refits, and the targets of the rows that have one."""
+) -> tuple[dict[Any, Prediction], np.ndarray]:
+    """Each fit's predictions from refits, and the positions of the rows that have one."""
     if x is None or y is None:
-        raise InputError("folds= refits the models, and so needs the training rows, x and y.")
+        raise InputError(
+            "folds= refits the models, and so needs the training rows, x and y. " + _BY_NAME
+        )
     preds = {}
     for name, fit in fits.items():
         bound = check_fit(fit, f"With folds=, fits[{name!r}]").bound
@@ -131,18 +158,20 @@ def _cross_validated(
         own: dict[str, Any] = {"groups": list(group_levels(bound)) or None}
         if not isinstance(bound, Supervised):
             own |= {"target": bound.target_site, "kind": bound.kind.name}
-        rows = _columns_read(bound, x)
+        data = {"x": _columns_read(bound, x), "y": y}
+        if isinstance(bound, BoundProgram) and (signature := bound.arguments.signature):
+            if not isinstance(x, Mapping):
+                raise InputError(_BY_NAME)
+            data = dict(zip(("args", "kwargs"), signature.spread(x, y), strict=True))
         keys = {k: split_key(x, options[k], k) for k in ("by", "time") if options[k] is not None}
         keys |= {} if noisy else {"x_sd": None}  # It would make the refits another model.
-        preds[name] = cross_validate(
-            bound.source, rows, y, method=fit.method, **own | options | keys
-        )
+        preds[name] = cross_validate(bound.source, method=fit.method, **data | own | options | keys)
     index = row_index(x, len(as_frame(y, "y")))
-    if len(predicted := next(iter(preds.values())).index) < len(index):
-        if not index.is_unique:
-            raise InputError("x's row labels repeat, so rows cannot be matched: reset its index.")
-        y = take_rows(y, index.get_indexer(predicted))
-    return preds, y.to_numpy() if isinstance(y, pd.Series) else y
+    if len(predicted := next(iter(preds.values())).index) == len(index):
+        return preds, np.arange(len(index))
+    if not index.is_unique:
+        raise InputError("x's row labels repeat, so rows cannot be matched: reset its index.")
+    return preds, index.get_indexer(predicted)
 
 
 def _columns_read(bound: Any, x: Any) -> Any:
@@ -153,14 +182,17 @@ def _columns_read(bound: Any, x: Any) -> Any:
     return x.iloc[:, match_columns(map(str, labels), map(str, x.columns), "x")]
 
 
-def _linear(name: str, terms: np.ndarray) -> np.ndarray:
+def _linear(name: str, terms: np.ndarray, counts: np.ndarray | None) -> np.ndarray:
     """Terms that vary as the score does: the delta method, for a root."""
-    return terms / (2 * terms.mean() ** 0.5 or 1) if name.startswith("rmse") else terms
+    if not name.startswith("rmse"):
+        return terms
+    return terms / (2 * np.average(terms, weights=counts) ** 0.5 or 1)
 
 
 def _held_out(
     fits: Mapping[Any, Any], x: Any, y: Any, level: float, per_row: dict[str, Any]
-) -> dict[Any, dict[str, np.ndarray]]:
+) -> tuple[dict[Any, dict[str, np.ndarray]], Prediction]:
+    """Each fit's terms, and one of the predictions."""
     predictions = {}
     for name, fit in fits.items():
         if not isinstance(fit, Prediction):
@@ -173,7 +205,7 @@ def _held_out(
                     f"These are the training rows of {name!r}, which favour whatever overfits. "
                     "Give held-out rows, or none to compare by LOO."
                 )
-        pred = fit if isinstance(fit, Prediction) else fit.predict(x, **per_row)
+        pred = fit if isinstance(fit, Prediction) else fit.predict(x, **as_measured(fit, per_row))
         predictions[name] = check_prediction(pred, f"What fits[{name!r}] predicts")
     if len({p.classes is None for p in predictions.values()}) > 1:
         raise InputError("Some fits predict classes and others numbers: compare each kind apart.")
@@ -181,7 +213,7 @@ def _held_out(
     if _mixes_kinds(predictions.values()):
         warn("Some fits give probabilities of counts and others densities, so nll is left out.")
         terms = {name: {k: v for k, v in t.items() if k != "nll"} for name, t in terms.items()}
-    return terms
+    return terms, predictions[name]
 
 
 def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any], np.ndarray]:
@@ -237,6 +269,23 @@ def _require_same_targets(*named: tuple[Any, Fit]) -> None:
 def _mixes_kinds(predictions: Iterable[Prediction]) -> bool:
     """Whether some give probabilities and others densities, whose logs cannot be compared."""
     return len({bool(p.classes) or p.chunks.first.component.discrete for p in predictions}) > 1
+
+
+def as_measured(fit: Any, per_row: Mapping[str, Any]) -> dict[str, Any]:
+    """For held-out rows. After a fit with `x_sd`, they have its own unless they say otherwise."""
+    noisy = isinstance(fit, Fit) and noisy_inputs_of(fit.bound)
+    if not noisy or per_row.get("x_sd") is not None:
+        return dict(per_row)
+    bound: Any = fit.bound
+    sd, encoder = bound.batch.extras["x_sd"], bound.encoder
+    if not fit.has_rows or (sd != sd[0]).any():
+        raise InputError(
+            "The model was fitted with x_sd=, so give these rows' own: x_sd=0 if they are exact."
+        )
+    found = sd[0].double().numpy() * encoder.scale
+    if encoder.form != "table":
+        return {**per_row, "x_sd": found.reshape(encoder.shape or -1)}
+    return {**per_row, "x_sd": {k: v for k, v in zip(encoder.sources, found, strict=True) if v}}
 
 
 def was_trained_on(fit: Fit, y: Any) -> bool:

@@ -26,7 +26,8 @@ from pyrouq.fitting.fit import fit
 from pyrouq.inference.registry import resolve
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.composite import JoinedRows
-from pyrouq.protocols import BoundModel, Component
+from pyrouq.program.signature import Signature
+from pyrouq.protocols import BoundModel, Component, Model
 
 # Arguments of `fit` that say how it runs, and not what is fitted.
 _OF_THE_RUN = {*inspect.signature(fit_bound).parameters, "distributed", "init"}
@@ -42,8 +43,8 @@ class _Fold(NamedTuple):
 
 def cross_validate(
     model: Any,
-    x: Any,
-    y: Any,
+    x: Any = None,
+    y: Any = None,
     *,
     method: Any = "auto",
     folds: int = 5,
@@ -71,8 +72,9 @@ def cross_validate(
     executor
         A `concurrent.futures` executor or a Dask client for the fits. The result is the same.
     **options
-        Any other argument of `uq.fit`. Those with a value for each row are split with the rows. A
-        ``checkpoint`` gets each fold's number added to its name.
+        Any other argument of `uq.fit`. Those with a value for each row are split with the rows, as
+        are such entries of ``args`` and ``kwargs``. A ``checkpoint`` gets each fold's number added
+        to its name.
 
     Examples
     --------
@@ -85,6 +87,19 @@ def cross_validate(
         raise InputError(f"{min(unknown)}= is no argument of cross_validate or of uq.fit.")
     if by is not None and time is not None:
         raise InputError("Give by= or time=, and not both.")
+    signature, own_list = None, [options.pop(name, None) for name in ("args", "kwargs")]
+    if any(part is not None for part in own_list):
+        signature = _signature(model, x, y, *own_list, options.get("target"))
+        x, y = signature.split(*own_list)
+    elif y is None:
+        raise InputError("cross_validate needs x and y, or args= and kwargs= in their place.")
+
+    def data(x: Any, y: Any) -> dict[str, Any]:
+        if signature is None:
+            return {"x": x, "y": y}
+        args, kwargs = signature.spread(x, y)
+        return {"x": None, "y": None, "args": args, "kwargs": kwargs}
+
     per_row = {k: v for k in PER_ROW if (v := options.pop(k, None)) is not None}
     keys = {k: split_key(x, v, k) for k, v in {"by": by, "time": time}.items() if v is not None}
     x_sd, units = options.pop("x_sd", None), np.arange(len(as_frame(y, "y")))
@@ -100,7 +115,7 @@ def cross_validate(
         return {} if x_sd is None else {"x_sd": _some(x_sd, left[rows], len(units))}
 
     with isolated(splitting):
-        whole = bind(model, x, y, **per_row, **of_model, **noise_of(slice(None)))
+        whole = bind(model, **data(x, y), **per_row, **of_model, **noise_of(slice(None)))
     n, in_series = len(as_frame(y, "y")), not whole.predicts_rows_apart
     if whole.observed is None or (in_series and time is None):
         raise UnsupportedError(
@@ -121,7 +136,8 @@ def cross_validate(
         own |= {name: v for name, v in options.items() if name not in ("dims", "coords")}
         if own.get("checkpoint") is not None:
             own["checkpoint"] = f"{own['checkpoint']}.{k}"
-        jobs.append(_Fold(rows_of(rows), take_rows(y, rows), own | {"seed": own_seed}))
+        own |= data(rows_of(rows), take_rows(y, rows))
+        jobs.append(_Fold(own.pop("x"), own.pop("y"), own | {"seed": own_seed}))
     run = partial(_refit, model, resolve(method, whole))
     fits = run_jobs(run, jobs, "folds", progress, executor)
     if any(one.bound.target.classes != whole.target.classes for one in fits):
@@ -133,6 +149,18 @@ def cross_validate(
         predict = one.forecast if in_series else one.predict
         preds.append(predict(rows_of(rows), draws=n_draws, **given, **noise_of(rows)))
     return _joined(preds, held, row_index(x, n), whole)
+
+
+def _signature(model: Any, x: Any, y: Any, args: Any, kwargs: Any, target: Any) -> Signature:
+    if x is not None or y is not None or isinstance(model, Model) or not callable(model):
+        raise InputError("args= and kwargs= are for a Pyro function, in place of x and y.")
+    signature = Signature.learn(model, args, kwargs, target)
+    if len(signature.outcomes) != 1:
+        raise UnsupportedError(
+            "Folds need one argument that the model observes, and that may be None. This model has "
+            f"{len(signature.outcomes)}: write it as model(x, y=None)."
+        )
+    return signature
 
 
 def _refit(model: Any, method: Any, fold: _Fold) -> Fit:

@@ -11,7 +11,7 @@ import torch
 from scipy import special, stats
 from scipy.sparse.csgraph import connected_components
 
-from pyrouq.checks.comparison import was_trained_on
+from pyrouq.checks.comparison import as_measured, was_trained_on
 from pyrouq.checks.result import Check
 from pyrouq.checks.scores import row_terms, standard_error
 from pyrouq.core.isolation import resolve_seed
@@ -30,7 +30,7 @@ _LOSSES = {
     "brier": "the Brier score",
 }
 _MOST_INPUTS, _MOST_LEVELS, _MOST_DONORS = 200, 10, 3_000
-_RELATED = 0.7
+_RELATED, _FOLDS = 0.7, 10
 
 
 def importance(
@@ -81,7 +81,7 @@ def importance(
     rng, repeats = np.random.default_rng(seed), check_count(repeats, "repeats")
     dear = isinstance(fit, Fit) and isinstance(fit.bound, Conditioned)
     most = (16 if dear else 100) if draws is None else check_count(draws, "draws")
-    options = {"draws": most, "seed": seed, **per_row}
+    options = {"draws": most, "seed": seed, **as_measured(fit, per_row)}
     predict = partial(fit.predict, **options) if isinstance(fit, Fit | Stack) else predictor(fit)
     pred = predict(x)
     y = pred.rows.aligned(y, "y")
@@ -213,7 +213,8 @@ def _donors(
     others = [f for j, f in enumerate(features) if j not in columns]
     linear = np.hstack([np.zeros((n, 0)), *others])
     squares = np.hstack([linear, *(f**2 - (f**2).mean() for f in others if f.shape[1] == 1)])
-    tries = [_left_out_fit(z, own, ridge) for z in (linear, squares) for ridge in (0.1, 0.1 * n)]
+    folds = rng.permutation(n) % _FOLDS
+    tries = [_cross_fit(z, own, r, folds) for z in (linear, squares) for r in (0.1, 0.1 * n)]
     best = min(tries, key=lambda fitted: np.square(own - fitted).sum())
     if np.square(own - best).sum() >= 0.98 * np.square(own).sum():
         return (np.arange(n) + rng.integers(1, n, (repeats, n))) % n
@@ -227,8 +228,15 @@ def _donors(
     return torch.cat(nearest).numpy()[np.arange(n), rng.integers(k, size=(repeats, n))]
 
 
-def _left_out_fit(z: np.ndarray, values: np.ndarray, ridge: float) -> np.ndarray:
-    """Each row's values by ridge regression on the other rows."""
-    solved = np.linalg.solve(z.T @ z + ridge * np.eye(z.shape[1]), z.T)
-    leverage = (z * solved.T).sum(1, keepdims=True)
-    return (z @ (solved @ values) - leverage * values) / (1 - leverage)
+def _cross_fit(z: np.ndarray, values: np.ndarray, ridge: float, folds: np.ndarray) -> np.ndarray:
+    """Each row's values by ridge regression on the other folds.
+
+    Leaving out one row at a time would not do. Among rows with equal `z`, that fit is a function of
+    the row's own value, so each would swap with its like, and nothing would change.
+    """
+    gram, moments = z.T @ z + ridge * np.eye(z.shape[1]), z.T @ values
+    fitted = np.zeros(values.shape)
+    for own in (folds == k for k in range(_FOLDS)):
+        part = z[own]
+        fitted[own] = part @ np.linalg.solve(gram - part.T @ part, moments - part.T @ values[own])
+    return fitted

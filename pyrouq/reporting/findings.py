@@ -13,7 +13,7 @@ from pyrouq.checks import Check
 from pyrouq.checks.calibration import output_column
 from pyrouq.checks.comparison import against_marginal, training_target
 from pyrouq.checks.result import ALPHA
-from pyrouq.data.frames import as_frame, is_table
+from pyrouq.data.frames import as_frame, counted, is_table
 from pyrouq.data.tensors import has_parts
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.fitting import Fit
@@ -60,7 +60,16 @@ def calibration(
 ) -> Iterator[Finding]:
     if pred.classes:
         cure = "Recalibrate the probabilities on held-out rows, with uq.recalibrate(pred, y)."
-        yield _from_check(checks.reliability(pred, y), "Calibration", cure, output)
+        check = checks.reliability(pred, y)
+        found = _from_check(check, "Calibration", cure, output)
+        named = check.details["class"]
+        why = (
+            f" That is the mean gap in this plot's {counted(len(check.table), 'bin')} of equal "
+            f"mass, for {'the predicted class' if named is None else named}. The ece among the "
+            f"scores, {terms['ece'].mean():.1%}, is for the predicted class in 15 bins of equal "
+            "width. Chance alone keeps both above zero."
+        )
+        yield replace(found, message=found.message + why)
         return
     cure = "For intervals with guaranteed coverage, use uq.conformalize(pred, y) on held-out rows."
     shape, clear = _other_heads(pred, y, output)

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from pyrouq import __version__
 from pyrouq.checks import Scores
-from pyrouq.checks.comparison import training_target, was_trained_on
+from pyrouq.checks.comparison import as_measured, training_target, was_trained_on
 from pyrouq.checks.scores import row_terms
 from pyrouq.core.atomic import write_file
 from pyrouq.data.frames import counted
@@ -27,7 +27,6 @@ from pyrouq.fitting.paragraph import paragraph
 from pyrouq.prediction import Prediction
 from pyrouq.reporting import answers, findings
 from pyrouq.reporting.findings import Finding, Status, if_supported
-from pyrouq.supervised import noisy_inputs_of
 
 _MOST_TARGETS = 6
 
@@ -98,8 +97,7 @@ def report(
     >>> report(fit, x[150:], (x + noise)[150:]).verdict[:40]
     'On held-out rows the model is calibrated'
     """
-    if noisy_inputs_of(check_fit(fit).bound) and per_row.get("x_sd") is None:
-        per_row["x_sd"] = _training_x_sd(fit)
+    per_row = as_measured(check_fit(fit), per_row)
     pred = fit.predict(x, **per_row)
     y = pred.rows.aligned(y, "y")
     terms, names = row_terms(pred, y), pred.target.names
@@ -140,20 +138,6 @@ def report(
     if path is not None:
         result.save(path)
     return result
-
-
-def _training_x_sd(fit: Fit) -> Any:
-    """In the user's form and units, where all the training rows had the same."""
-    bound: Any = fit.bound
-    sd, encoder = bound.batch.extras["x_sd"], bound.encoder
-    if not fit.has_rows or (sd != sd[0]).any():
-        raise InputError(
-            "The model was fitted with x_sd=, so give these rows' own: x_sd=0 if they are exact."
-        )
-    found = sd[0].double().numpy() * encoder.scale
-    if encoder.form != "table":
-        return found.reshape(encoder.shape or -1)
-    return {name: value for name, value in zip(encoder.sources, found, strict=True) if value}
 
 
 def _one_vote_each(pred: Prediction, votes: torch.Tensor) -> Any:

@@ -36,3 +36,12 @@ def test_sobol_counts_no_doubt_as_an_effect():
     )
     idle = check.table.loc["x1"]
     assert idle.total < 0.01 and idle.total_lower == 0 and idle.total_upper > 0.2
+
+
+def test_a_cause_keeps_its_credit_beside_a_label_that_predicts_it():
+    rng = np.random.default_rng(0)
+    sex = rng.integers(2, size=1000)
+    x = pd.DataFrame({"sex": sex, "smoker": np.where(rng.random(1000) < 0.75, sex, 1 - sex)})
+    y = 3 * x.smoker + rng.normal(size=1000)
+    check = uq.checks.importance(lambda t: uq.Prediction.from_gaussians(3.0 * t.smoker, 1.0), x, y)
+    assert check.table.importance["smoker"] == pytest.approx(9 * 0.75 * 0.25, rel=0.15)
