@@ -90,7 +90,8 @@ def effect(
     title = f"Effect of {literal(name, 36)}"
     if labels:
         name_rows(ax, [f"{str(value)[:30]} ({counts[value]:,})" for value in at])
-        ax.locator_params("x", nbins=4)  # Long names leave little room for long numbers.
+        # Long names leave little room for long numbers.
+        ax.locator_params("x", nbins=4, min_n_ticks=3)
         return finish(ax, title, what, "level (rows)", True, shown)
     _rug(ax, cells)
     return finish(ax, title, literal(name), what, True, shown)

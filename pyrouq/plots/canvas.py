@@ -3,6 +3,7 @@
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = (
@@ -61,6 +62,8 @@ def finish(
     """Label the axes. The legend goes `below` them where it would hide the data."""
     ax.set(title=f"{title}\n{subtitle}" if subtitle else title, xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
+    if isinstance(dates := ax.xaxis.get_major_locator(), AutoDateLocator):
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(dates))  # Whole dates would overlap.
     if ax.get_legend_handles_labels()[1]:
         if below:
             from matplotlib.transforms import ScaledTranslation

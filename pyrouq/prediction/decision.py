@@ -82,7 +82,13 @@ def _values_of_y(mixture: Mixture) -> np.ndarray:
 
 
 def _losses(loss: Loss, y: np.ndarray, action: Any) -> np.ndarray:
-    values = np.asarray(loss(y, action), np.float64)
+    try:
+        values = np.asarray(loss(y, action), np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"loss(y, {action!r}) failed: {error} It gets an array of y, so write it with "
+            "np.where and np.maximum, in place of if and max."
+        ) from error
     if values.shape not in ((), y.shape) or np.isnan(values).any():
         raise InputError(
             f"loss(y, {action!r}) must give one number, and no NaN, for each entry of the array y. "

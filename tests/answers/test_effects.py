@@ -193,3 +193,103 @@ def test_a_head_that_was_chosen_for_the_user_still_gives_slopes_in_their_units()
     found = fit.summary()["mean"]
     assert found["days (link)"] == pytest.approx(0.1, abs=0.02)
     assert found["days"] == pytest.approx(0.1 * y.mean(), rel=0.2)
+
+
+def point(model, x, y, **options):
+    return uq.fit(model, x, y, method=uq.MAP(starts=1), seed=0, compile=False, **options)
+
+
+@pytest.mark.parametrize("head", [uq.heads.Gaussian(), uq.heads.Heteroscedastic()])
+def test_a_monotone_column_has_its_slope(trial, head):
+    _, x, design, beta, _ = trial
+    y = design @ beta + np.random.default_rng(0).normal(size=len(x))
+    found = point(uq.BNN(hidden=[], head=head, monotone={"dose": 1}), x, y).summary()["mean"]
+    np.testing.assert_allclose(found[:5], beta, rtol=0.05)
+
+
+@pytest.mark.slow
+def test_a_monotone_curve_is_no_line_and_the_paragraph_states_priors_on_the_function(tmp_path):
+    x = pd.DataFrame({"dose": np.linspace(0, 10, 60)})
+    mean = 4 * special.expit(2 * (x.dose - 5))
+    y = mean + 0.1 * np.random.default_rng(0).normal(size=60)
+    beliefs = [uq.priors.Belief({"dose": 0.0}, 0.0, 0.5)]
+    fit = point(uq.BNN(head=uq.heads.Gaussian(), monotone={"dose": 1}, beliefs=beliefs), x, y)
+    assert fit.summary()["mean"]["relevance[dose]"] == pytest.approx(mean.std(ddof=0), rel=0.05)
+    fit.save(tmp_path / "fit.nc", data=False)
+    for text in (fit.methods_paragraph(), uq.load(tmp_path / "fit.nc").methods_paragraph()):
+        assert "constrained to rise with dose" in text and "linear" not in text
+        assert "Normal(0, 0.5) at (dose = 0.0)" in text
+
+
+@pytest.mark.parametrize("n", [150, 1500])
+def test_a_summary_averages_over_all_the_rows_by_their_weights(n):
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"a": rng.normal(size=n)})
+    y, weights = np.exp(1.5 * x.a + 0.3 * rng.normal(size=n)), np.where(x.a > 1, 5.0, 1.0)
+    fit = point(uq.BNN(hidden=[]), x, y, weights=weights)
+    found, pred = fit.summary()["mean"], fit.predict()
+    change = (fit.predict(x + 0.01).mean - fit.predict(x - 0.01).mean) / 0.02
+    assert found["a"] == pytest.approx(np.average(change, weights=weights), rel=0.01)
+    noise = np.average(pred.decompose().aleatoric_var, weights=weights) ** 0.5
+    assert found["noise_sd"] == pytest.approx(noise, rel=0.01)
+
+
+def test_values_and_groups_suit_a_long_tail_and_a_far_origin():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"assets": rng.lognormal(8, 2, 90), "north": 48.85 + 1e-4 * rng.random(90)})
+    fit = linear(x, rng.normal(size=90), uq.heads.Gaussian(noise_sd=1.0))
+    values = fit.effect("assets").index
+    assert (values < x.assets.median()).sum() >= 5
+    assert values[-1] == pytest.approx(x.assets.max(), rel=1e-4)
+    assert len(fit.contrast("assets", 1, 0, by="north")) == 3
+
+
+@pytest.mark.slow
+def test_the_parameters_beside_a_module_are_all_summarised():
+    import torch
+
+    net = torch.nn.Sequential(torch.nn.Linear(1, 2), torch.nn.Tanh(), torch.nn.Linear(2, 1))
+
+    def model(x, y=None):
+        with pyro.plate("arm", 2):
+            slopes = pyro.sample("slopes", dist.Normal(0.0, 10.0))
+        pyro.deterministic("gap", slopes[1] - slopes[0])
+        mean = x[:, :2] @ slopes + uq.random_module("trend", net)(x[:, 2:])[:, 0]
+        with pyro.plate("row", len(x)):
+            pyro.sample("y", dist.Normal(mean, 0.1), obs=y)
+
+    x = np.random.default_rng(0).normal(size=(40, 3))
+    method = uq.MAP(steps=400, learning_rate=0.1, starts=1)
+    fit = uq.fit(model, x, x @ [2, 5, 0.1], method=method, seed=0, compile=False)
+    found = fit.summary()["mean"]
+    np.testing.assert_allclose(found[["slopes[0]", "slopes[1]", "gap"]], [2, 5, 3], rtol=0.02)
+    assert not found.index.str.contains("trend").any()
+
+
+def test_a_gps_samples_stay_joint_with_noisy_inputs_and_after_recalibration():
+    x = np.linspace(0, 3, 30)
+    y = np.sin(2 * x) + 0.2 * np.random.default_rng(0).normal(size=30)
+    kernel = uq.kernels.SquaredExponential(lengthscale=1.0, variance=1.0)
+    fit = point(uq.GP(kernel, head=uq.heads.Gaussian(noise_sd=0.2)), x, y)
+    far = np.full(20, 30.0)  # The prior holds here, and its covariance over x_sd is known.
+    for x_sd in (None, 1.0):
+        shared = y.var() / (1 + 2 * (x_sd or 0) ** 2) ** 0.5
+        expected = (shared + (y.var() + 0.04 - shared) / 20) ** 0.5
+        means = fit.predict(far, x_sd=x_sd).sample(1500, seed=0).mean("row")
+        assert means.std().item() == pytest.approx(expected, rel=0.06)
+    for method in ("scale", "isotonic"):
+        pred = uq.recalibrate(fit.predict(x), y, method)(fit.predict(far))
+        samples = pred.sample(1500, seed=0).to_numpy()
+        assert samples.std() == pytest.approx(pred.sd[0].item(), rel=0.06)
+        correlation = np.corrcoef(samples.T)[0, 1:].mean()
+        assert correlation == pytest.approx(y.var() / (y.var() + 0.04), abs=0.03)
+
+
+def test_the_plot_of_functions_is_for_one_unit_of_exposure():
+    rng = np.random.default_rng(0)
+    x, years = rng.uniform(0, 1, 50), rng.uniform(1e3, 1e4, 50)
+    counts = rng.poisson(years * np.exp(x))
+    fit = point(uq.BNN(hidden=[], head=uq.heads.Poisson()), x, counts, offset=np.log(years))
+    lines = {line.get_label(): line for line in uq.plots.functions(fit, draws=2, seed=0).lines}
+    for name in ("posterior", "data"):
+        np.testing.assert_allclose(lines[name].get_ydata(), np.exp(lines[name].get_xdata()), 0.1)
