@@ -1,6 +1,6 @@
 """`uq.fit(uq.BNN(), x, y)` on the standard splits of six UCI regression tables.
 
-    python -m benchmarks.uci [SET ...] [--splits N] [--validate] [--head NAME] [--results FILE]
+    python -m benchmarks.uci [SET ...] [--splits N] [--validate] [--method NAME] [--head NAME]
 
 Each fit adds a line to the results file, and a new run does only the fits that are missing.
 
@@ -24,13 +24,14 @@ from benchmarks.uci_data import FILES, data_folder, load_split
 SPLITS = {"yacht": 20, "energy": 20, "concrete": 20, "wine": 20, "kin8nm": 5, "protein": 2}
 
 
-def evaluate(name, split, validate, head):
+def evaluate(name, split, validate, head, method):
     x, y, x_test, y_test = load_split(name, split, validate)
-    started = time.perf_counter()
+    started = time.process_time()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", uq.UQWarning)  # The count of problems is recorded.
-        fit = uq.fit(uq.BNN(head=head and getattr(uq.heads, head)()), x, y, seed=split)
-    seconds = time.perf_counter() - started
+        model = uq.BNN(head=head and getattr(uq.heads, head)())
+        fit = uq.fit(model, x, y, method=method, seed=split)
+    seconds = time.process_time() - started
     pred = fit.predict(x_test)
     known = set(map(tuple, np.c_[x, y]))
     is_new = np.array([tuple(row) not in known for row in np.c_[x_test, y_test]])
@@ -68,11 +69,12 @@ def main():
     parser.add_argument("sets", nargs="*", metavar="SET", help=", ".join(SPLITS))
     parser.add_argument("--splits", type=int, help="at most this many splits of each set")
     parser.add_argument("--validate", action="store_true", help="score on training rows held out")
+    parser.add_argument("--method", default="auto", help="such as laplace, flow or svi")
     parser.add_argument("--head", choices=uq.heads.__all__, help="in place of the default")
     parser.add_argument("--results", type=Path, default=RESULTS / "uci_scores.jsonl")
     options = parser.parse_args()
     wanted = [
-        (name, split, options.validate, options.head)
+        (name, split, options.validate, options.head, options.method)
         for name in options.sets or SPLITS
         for split in range(min(SPLITS[name], options.splits or 20))
     ]
