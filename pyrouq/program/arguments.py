@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pyrouq.core import handlers
 from pyrouq.core.isolation import isolated, validation
+from pyrouq.core.settings import check_count
 from pyrouq.core.storable import Storable
 from pyrouq.data.batch import Batch
 from pyrouq.data.frames import as_frame, column_names, has_names, is_table, match_columns
@@ -51,6 +52,8 @@ class Arguments(Storable, stored_as="handwritten.Arguments"):
         Whether its statements are restated. Not in a file from before they were.
     loops
         The observed sites that are each gathered from a loop over the rows.
+    counts
+        The inputs that are the number of rows. A batch has each as so many rows with no columns.
     """
 
     arity: int
@@ -62,6 +65,7 @@ class Arguments(Storable, stored_as="handwritten.Arguments"):
     signature: Signature | None = None
     restates: bool = False
     loops: tuple[str, ...] = ()
+    counts: tuple[str, ...] = ()
 
     @classmethod
     def learn(
@@ -118,6 +122,8 @@ class Arguments(Storable, stored_as="handwritten.Arguments"):
     def unpack(self, batch: Batch) -> tuple[Any, ...]:
         """x and y, or as many of them as the model takes."""
         x, y = map(_merged, (batch.x, batch.extras.get("y")), batch.shared)
+        if self.counts:
+            x = map_parts(lambda part, name: len(part) if name in self.counts else part, x, "x")
         return (x, y if batch.y is None else batch.y)[: self.arity]
 
     def call(self, function: Callable[..., Any], *given: Any) -> Any:
@@ -209,6 +215,8 @@ class Arguments(Storable, stored_as="handwritten.Arguments"):
         return plain_tensors(value, dtype, what, lenient=True)
 
     def _as_fitted(self, part: Any, name: str, dtype: torch.dtype) -> Any:
+        if name in self.counts and part is not None:
+            return torch.zeros(check_count(part, name), 0, dtype=dtype)
         if not isinstance(part, Tensor):
             return part
         part, width = part.to(dtype) if name in self.floats else part, self.widths.get(name)

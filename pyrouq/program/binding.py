@@ -1,19 +1,22 @@
 """From a function and data to a bound model."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import pandas as pd
 import torch
 from pyro import poutine
 
+from pyrouq.core import handlers
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.core.settings import check_choice
 from pyrouq.data.groups import Groups
 from pyrouq.data.rows import require_one_order, row_index
 from pyrouq.data.target import Target
-from pyrouq.data.tensors import parts_of
+from pyrouq.data.tensors import map_parts, parts_of
 from pyrouq.errors import InputError, notice
 from pyrouq.program.account import Account
 from pyrouq.program.arguments import Arguments
@@ -25,6 +28,7 @@ from pyrouq.program.signature import Signature
 from pyrouq.program.structure import find_structure
 from pyrouq.protocols import BoundModel
 from pyrouq.protocols.abilities import group_levels
+from pyrouq.protocols.sites import central_value
 
 
 def bind_function(
@@ -90,6 +94,9 @@ def _bind(
     draft = Grouped(*fields, groups).with_plates_found(x, y) if groups else BoundProgram(*fields)
     batch = draft.encode(x, y, **per_row)
     draft = replace(draft, batch=batch, index=row_index((x, y), batch.n_rows))
+    if counts := _row_counts(draft, groups):
+        arguments = replace(arguments, per_row=(*arguments.per_row, *counts), counts=counts)
+        return _bind(function, arguments, x, y, target, kind, dtype, groups, per_row)
     require_counted_once(draft)
     draft = with_loops_gathered(draft)
     structure = draft.read(target)
@@ -111,6 +118,24 @@ def _bind(
     for name in [name for name in structure.row_latents if structure[name].note][:1]:
         notice(f"The site {name!r} is {structure[name].note}.")
     return replace(draft, structure=structure).predicting(structure.target)
+
+
+def _row_counts(model: BoundProgram, groups: Groups) -> tuple[str, ...]:
+    """The fewest whole numbers in x that must follow the rows for the model to run on fewer."""
+    n, (shared, of_y) = model.batch.n_rows, model.batch.shared
+    levels = {f"x['n_{name}']" for name in groups.levels}
+    parts = parts_of(shared, "x").items()
+    equal = [name for name, v in parts if type(v) is int and v == n > 1 and name not in levels]
+    if not equal or model.arguments.counts:
+        return ()
+    for names in (names for size in range(3) for names in combinations(equal, size)):
+        x = map_parts(lambda v, at, names=names: n - 1 if at in names else v, shared, "x")  # type: ignore[misc]
+        fewer = model.batch.take(slice(-1))._replace(shared=(x, of_y))
+        # A size that is written into the model fails in any number of ways.
+        with suppress(Exception), poutine.block(), isolated(0, model.dtype), validation(False):
+            model.trace(handlers.Choose(central_value), {}, fewer).log_prob_sum()
+            return names
+    return ()
 
 
 def read_packaged(bound: BoundModel) -> Account:

@@ -15,10 +15,8 @@ from pyrouq.data.groups import Groups, columns_of
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.program.model import BoundProgram
 from pyrouq.program.predictive import for_new_rows
-from pyrouq.program.running import LEVELS, draw_levels
+from pyrouq.program.running import LEVELS, NEW_LEVELS, draw_levels
 from pyrouq.protocols.abilities import HasGroups
-
-_NEW = "_new_levels"
 
 
 def coded(groups: Groups, x: Any) -> dict[Any, Any]:
@@ -27,7 +25,7 @@ def coded(groups: Groups, x: Any) -> dict[Any, Any]:
     for name, levels in groups.levels.items():
         parts[name], new[name] = groups.codes(x, name)
         parts[f"n_{name}"] = len(levels) + len(new[name])
-    return parts | ({_NEW: new} if any(map(len, new.values())) else {})
+    return parts | ({NEW_LEVELS: new} if any(map(len, new.values())) else {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +44,7 @@ class Grouped(BoundProgram, HasGroups, stored_as="handwritten.Grouped"):
 
     def _call(self, *args: Any, sizes: dict[str, int] | None = None) -> Any:
         x = dict(args[0])
-        new = x.pop(_NEW, {})
+        new = x.pop(NEW_LEVELS, {})
         sizes = {n: len(x[n]) if n in self.of_rows else x[f"n_{n}"] for n in self.groups.levels}
         with _Levels(self, x, new):
             return super()._call(x, *args[1:], sizes=sizes)
@@ -54,15 +52,18 @@ class Grouped(BoundProgram, HasGroups, stored_as="handwritten.Grouped"):
     def encode(self, x: Any, y: Any = None, **per_row: Any) -> Batch:
         parts = coded(self.groups, x if y is not None else self._with_unknown_groups(x))
         batch = super().encode(parts, y, **per_row)
-        if _NEW in parts:
-            self._check_new_levels(batch, [name for name, keys in parts[_NEW].items() if len(keys)])
+        if NEW_LEVELS in parts:
+            self._check_new_levels(
+                batch, [name for name, keys in parts[NEW_LEVELS].items() if len(keys)]
+            )
         return batch
 
     def _with_unknown_groups(self, x: Any) -> Any:
         """With a new level for a group that is left out, which gives its population's level."""
         columns = columns_of(x)
         lacking = [name for name in self.groups.levels if name not in columns]
-        sized = (part for name, part in columns.items() if f"x[{name!r}]" in self.arguments.per_row)
+        per_row = {*self.arguments.per_row} - {*self.arguments.counts}
+        sized = (part for name, part in columns.items() if f"x[{name!r}]" in per_row)
         n = len(x) if is_table(x) else len(next(sized, ()))
         if not (lacking and n):
             return x

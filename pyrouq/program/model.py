@@ -31,7 +31,7 @@ from pyrouq.program.kalman import is_hmm
 from pyrouq.program.members import LastRows
 from pyrouq.program.missing import require_no_nan_in_density
 from pyrouq.program.predictive import FOLLOWS, Predictive, for_new_rows, unknown_terms
-from pyrouq.program.running import Pinned, count, run, with_data
+from pyrouq.program.running import Pinned, count, data_of, with_data
 from pyrouq.program.series import selection
 from pyrouq.program.statistics import HELD, Statistics, statistics_of
 from pyrouq.program.structure import find_structure
@@ -47,7 +47,7 @@ class _Reached(Exception):
 
 
 class _StopAt(handlers.Messenger):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str | None) -> None:
         super().__init__()
         self.name = name
 
@@ -94,7 +94,7 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
         data = {k: v for k, v in (parts_of(x, "x") | parts_of(y, "y")).items() if v is not None}
         with poutine.block(), isolated(0, self.dtype), validation(False), torch.no_grad():
             return find_structure(
-                lambda latents, rows: self.trace(latents, {}, rows),
+                self._tracer(),
                 self.batch,
                 self.index,
                 target,
@@ -102,6 +102,22 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
                 self.arguments.per_row,
                 tuple(group_levels(self)),
             )
+
+    def _moved_points(self) -> dict[str, Tensor]:
+        """For experiments, as a point that starts at 0 hides what it multiplies."""
+        with isolated(0, self.dtype):
+            points = {k: v + 0.1 * torch.randn_like(v) for k, v in self.points.initial().items()}
+        return {name: value.requires_grad_() for name, value in points.items()}
+
+    def _tracer(self) -> Callable[[handlers.Choose, Batch], Any]:
+        points = self._moved_points()
+        return lambda latents, rows: self.trace(latents, points, rows)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """For runs that show how the program behaves, and whose values are not kept."""
+        with self._quietly(), self.points.using(self._moved_points()):
+            yield
 
     def program(self, batch: Batch) -> None:
         with batch.extras.get(HELD, nullcontext)():
@@ -245,10 +261,11 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
             return False
         shared = self.batch.shared[0], None
         batch = self.example._replace(y=None, extras={}, shared=shared)
+        central, stop = handlers.Choose(central_value), _StopAt(self.target_site)
         try:
-            with self._quietly():
-                run(self, self.central_draw, batch, before=self.target_site)
-        except (AttributeError, TypeError):
+            with self._quietly(), suppress(_Reached), central, stop:
+                self.program(batch)
+        except Exception:  # The user's code, which runs when it is given y.
             return True
         return False
 
@@ -260,15 +277,8 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
 
     @cached_property
     def _statistics(self) -> dict[Any, Any]:
-        def tracked(site: handlers.Message) -> Tensor:
-            value = central_value(site).detach()
-            return value.requires_grad_(value.is_floating_point())
-
-        def on(batch: Batch, mode: Statistics) -> None:
-            self.trace(handlers.Choose(tracked), {}, batch.with_extras(**{HELD: lambda: mode}))
-
-        with self._quietly(), torch.enable_grad():
-            return statistics_of(partial(on, self.batch), partial(on, self.batch.take(slice(-1))))
+        with self._quietly():
+            return statistics_of(self._tracer(), self.batch, self.account.sites or {})
 
     def censoring(self, batch: Batch) -> Tensor | None:
         """As the target's site declares it, for these rows."""
@@ -403,6 +413,12 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
                 else f"The site {name!r} does not have a value for each row, so it has no "
                 "prediction for a row. Observe all rows in it, and mask those that do not count."
             )
+        if self._observes_other_rows:
+            raise UnsupportedError(
+                f"The site {name!r} observes the rows of y in another order, or without the last, "
+                "so its values are not those of the rows that would be predicted. Sort or select "
+                "the rows before the fit, or mask those that do not count."
+            )
         if self._observes_a_transform and is_hmm(self, name):
             raise UnsupportedError(
                 f"The GaussianHMM {name!r} observes something other than y itself, so it has no "
@@ -420,14 +436,27 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
                 "without it. If it is censoring, declare that: infer={'censored': c} on the site."
             )
 
-    @cached_property
+    @property
     def _observes_a_transform(self) -> bool:
-        name = self.target_site
-        assert name is not None
-        if not any(part.startswith("y") for part in self.account[name].observes):
+        assert self.target_site is not None
+        of_y = any(part.startswith("y") for part in self.account[self.target_site].observes)
+        return of_y and self._selection is None
+
+    @property
+    def _observes_other_rows(self) -> bool:
+        if self._selection is None:
             return False
+        assert self.target_site is not None
+        part, places = data_of(self.example)[self._selection[0]], self._selection[1]
+        rows = places.movedim(self.account[self.target_site].axis or 0, 0) // part[0].numel()
+        last = torch.arange(len(part) - len(rows), len(part))
+        return bool((rows.reshape(len(rows), -1) != last[:, None]).any())
+
+    @cached_property
+    def _selection(self) -> tuple[str, Tensor] | None:
+        assert self.target_site is not None
         with self._quietly():
-            return selection(self, self.central_draw, self.example, name) is None
+            return selection(self, self.central_draw, self.example, self.target_site)
 
     def _rows(self, batch: Batch) -> int:
         lag = self.account[self.target_site].lag if self.target_site else 0

@@ -14,6 +14,7 @@ from pyrouq.program.account import INPUT, LIKELIHOOD_TERM, OUTCOME, ROW_EFFECT, 
 from pyrouq.program.kalman import filtered, is_hmm
 from pyrouq.program.quadrature import Integral, Sites, can_integrate
 from pyrouq.program.running import Program, count, first_of, run
+from pyrouq.program.statements import GIVEN
 from pyrouq.program.terms import Cells, by_row, shape_of
 from pyrouq.protocols import Draw
 
@@ -45,8 +46,16 @@ def outcomes_read(account: Account, term: str) -> list[str]:
 
 
 def owner_of(account: Account, term: str) -> str | None:
-    """The observed site whose data a likelihood term reads, or else the target."""
-    read = outcomes_read(account, term)
+    """The observed site whose data a likelihood term reads, or else the target.
+
+    None for a term that measures a row effect, as an input does. It lacks a part of the target's
+    distribution, and so cannot be about that.
+    """
+    read, site = outcomes_read(account, term), account[term]
+    of_effect = site.has_row_terms and {*site.reads} & {*account.having(ROW_EFFECT)}
+    lacks = account.target and {*account[account.target].reads} - {*site.reads}
+    if of_effect and lacks and not read:
+        return None
     return read[0] if len(read) == 1 else account.target
 
 
@@ -98,7 +107,8 @@ def _sum(
 ) -> Tensor:
     total = torch.zeros(n, dtype=torch.float64)
     for name in (name for name in names if name in sites):
-        cells = Cells.of(sites[name])
+        # Nothing reads the cells that obs_mask= leaves spare, and unmasked they integrate to 1.
+        cells = Cells.of(sites[name], masked=GIVEN not in sites[name]["infer"])
         total = total + by_row(
             cells.fitted if fitted else cells.log_prob, account[name].axis or 0, n
         )

@@ -22,7 +22,7 @@ from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
 from pyrouq.errors import UnsupportedError, warn
-from pyrouq.program import series
+from pyrouq.program import limits, series
 from pyrouq.program.account import (
     DERIVED,
     FUNCTION,
@@ -57,6 +57,7 @@ from pyrouq.program.running import (
     run,
     unobserved,
 )
+from pyrouq.program.statements import GIVEN
 from pyrouq.program.terms import Cells, by_row
 from pyrouq.protocols import Component, Draw, FromDistribution
 
@@ -148,7 +149,9 @@ class Predictive:
         # The inputs say where a row lies in a function, or in a series that they index.
         anywhere = fitted and all(account[k].indexed for k in account.having(STATE))
         anywhere = anywhere and not account.lagged
-        return self._is_linked and (FOLLOWS in self.asked.extras or (anywhere and not self._begins))
+        if FOLLOWS in self.asked.extras:
+            return self._is_linked or account.order == "unknown"
+        return self._is_linked and anywhere and not self._begins
 
     @property
     def _continues(self) -> bool:
@@ -174,8 +177,8 @@ class Predictive:
 
     @cached_property
     def _unobserved(self) -> list[str]:
-        if self._rolls:
-            return list(self.account.having(OUTCOME))
+        if self._rolls:  # One with no rows, such as the series' first value, stays as it was.
+            return [k for k in self.account.having(OUTCOME) if self.account[k].axis is not None]
         return self._lacking
 
     @cached_property
@@ -266,7 +269,7 @@ class Predictive:
 
     def check(self) -> None:
         """Refuse, or warn, where these rows cannot be given what the user expects."""
-        account, order = self.account, self.account.order
+        account, order, draw = self.account, self.account.order, first_of(self._shared)
         longer = self.n_rows > self.model.batch.n_rows
         if self._continues and longer and order == "coupled":
             raise UnsupportedError(
@@ -277,7 +280,12 @@ class Predictive:
         placeholders = data_of(self.batch).keys() - data_of(self.asked).keys()
         needed = [self.name, *self._plan[0]]
         read = {part for name in needed for part in account[name].uses} & placeholders
-        if read and not (self._continues and account.lagged) and not account.has_statistics:
+        if self._continues and account.lagged:
+            read = set()
+        elif account.has_statistics:
+            training = self.model.with_statistics(self.model.batch)
+            read = {k for k in read if limits.reads_rows(self.model, draw, training, needed, k)}
+        if read:
             raise UnsupportedError(
                 f"The model reads {min(read)} itself, which new rows lack. For the rows that "
                 "follow a series use fit.forecast; for another site's value, use what "
@@ -294,15 +302,24 @@ class Predictive:
                 "series from its start. For rows that follow the training rows, use fit.forecast."
             )
         assert self._layers
+        if self.asked is self.model.batch:
+            return
+        if order == "unknown":
+            limits.require_rows(self.model, draw, self.batch, self.n_rows)
+        limits.check_new_levels(self.model, draw, self.batch, self._absent)
 
     # The results.
+
+    @property
+    def _shared(self) -> dict[str, Tensor]:
+        """What the given draws say of these rows."""
+        draws = {k: v for k, v in self.given.items() if self._continues or not k.startswith(FITTED)}
+        return draws or {"_none": torch.zeros(count(self.given))}
 
     @cached_property
     def draws(self) -> dict[str, Tensor]:
         """The given draws, with all that their members must share."""
-        model = self.model
-        draws = {k: v for k, v in self.given.items() if self._continues or not k.startswith(FITTED)}
-        draws = draws or {"_none": torch.zeros(count(self.given))}
+        model, draws = self.model, self._shared
         if self._continues:
             for name in (k for k in self._layers[1] if k in self._unobserved):
                 value = model.example_trace.nodes[name]["value"]
@@ -401,7 +418,8 @@ class Predictive:
             total = torch.zeros(self.n_rows, dtype=torch.float64)
             for name in (name for name in reads if name in sites):
                 # A latent with a mask and no other term still needs a distribution here.
-                cells = Cells.of(sites[name], masked=name in evidence or name in informed)
+                masked = name in {*evidence, *informed} and GIVEN not in sites[name]["infer"]
+                cells = Cells.of(sites[name], masked)
                 terms = cells.fitted if name in evidence else cells.log_prob
                 total = total + by_row(terms, account[name].axis or 0, self.n_rows)
             return total if y is None else total + self._target_term(sites[self.name], y)

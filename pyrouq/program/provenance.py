@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from pyrouq.core import handlers
 from pyrouq.core.torch_internals import Observer, op_name, tensors_in
+from pyrouq.program.statistics import REDUCTIONS
 
 Names = frozenset[str]
 
@@ -41,12 +42,15 @@ class Provenance:
     is_net
         Whether rows pass through weights, an activation and further weights; or through a torch
         module with latent weights, other than one linear layer.
+    summarises
+        Whether data are reduced, as by ``x.mean()``, before they meet a latent.
     """
 
     reads: dict[str, Names] = field(default_factory=dict)
     observes: dict[str, Names] = field(default_factory=dict)
     lookups: set[tuple[Names, tuple[int, ...], Names]] = field(default_factory=set)
     is_net: bool = False
+    summarises: bool = False
 
 
 def follow(
@@ -117,6 +121,8 @@ class _Follower(handlers.Choose):
             return
         if name == "_local_scalar_dense":
             self.escaped |= names & self.latents
+        if (name in REDUCTIONS or name == "sort") and not names & self.latents:  # Quantiles sort.
+            self.found.summarises = True
         if name in _LOOKUPS and any(t.numel() > 1 for t in tensors_in(args[1:])):
             self.found.lookups.add((self._of(args[0]), tuple(args[0].shape), self._of(args[1:])))
         if name in _PRODUCTS or name == "mul":

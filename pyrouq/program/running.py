@@ -4,7 +4,7 @@ Besides a site's own name, a draw may hold that name after one of the prefixes b
 """
 
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Protocol
 
 import torch
@@ -28,6 +28,9 @@ LEVELS = "_levels "  # A group effect, with the new levels already drawn.
 MEAN, ROOT = "_mean of ", "_root of "  # The Gaussian of a site's new entries, given the fitted.
 DATA = "_data "  # Before the name of a part of the data, such as y: what to read in its place.
 
+NEW_LEVELS = "_new_levels"
+"""The entry of x that has, for each of ``groups=``, the keys of the levels that were not fitted."""
+
 
 class Program(Protocol):
     """What this package's algorithms need of a bound program."""
@@ -40,7 +43,10 @@ class Program(Protocol):
     def points(self) -> Points: ...
     @property
     def example_trace(self) -> Any: ...
+    @property
+    def central_draw(self) -> Draw: ...
     def program(self, batch: Batch) -> None: ...
+    def trial(self) -> AbstractContextManager[None]: ...
 
 
 class _Done(Exception):
@@ -94,6 +100,9 @@ class Pinned(handlers.Choose):
             declared = {frame.name for frame in site["cond_indep_stack"]} & {*self.account.groups}
             if declared or shape[role.axis] <= value.shape[role.axis]:
                 return value
+            fn = handlers.unwrapped(site["fn"])
+            if role.axis >= len(shape) - fn.event_dim:
+                return self._given(site, value)
             new = draw_levels(site["fn"], torch.arange(shape[role.axis]), role.axis)
             return _extended(value, new, role.axis)
         if role.role in PER_ROW or value.ndim == len(shape):
@@ -122,13 +131,24 @@ class Pinned(handlers.Choose):
             new = mean + (root @ (self.sign * torch.randn(mean.numel()))).reshape(mean.shape)
             return torch.cat([fitted, new], role.axis)
         if role.joint and isinstance(fn, MultivariateNormal):
-            # A Cholesky factor's first rows are those of the fitted rows alone.
-            n, root = fitted.shape[-1], fn.scale_tril
-            gap = (fitted - fn.loc[..., :n]).unsqueeze(-1)
-            old = torch.linalg.solve_triangular(root[..., :n, :n], gap, upper=False)
-            noise = _extended(old, self.sign * torch.randn(*site["fn"].shape(), 1), -2)
-            return _extended(fitted, fn.loc + (root @ noise).squeeze(-1), -1)
+            return self._given(site, fitted)
         return _extended(fitted, self._sample(site), role.axis)
+
+    def _given(self, site: handlers.Message, fitted: Tensor) -> Tensor:
+        """One joint draw that begins with the fitted entries."""
+        fn = handlers.unwrapped(site["fn"])
+        if not isinstance(fn, MultivariateNormal):
+            raise UnsupportedError(
+                f"The levels of {site['name']!r} are tied together by a {type(fn).__name__}, so a "
+                "new one cannot be drawn given the fitted ones. Fit again with that level in the "
+                "site, though no row has it."
+            )
+        # A Cholesky factor's first rows are those of the fitted entries alone.
+        n, root = fitted.shape[-1], fn.scale_tril
+        gap = (fitted - fn.loc[..., :n]).unsqueeze(-1)
+        old = torch.linalg.solve_triangular(root[..., :n, :n], gap, upper=False)
+        noise = _extended(old, self.sign * torch.randn(*site["fn"].shape(), 1), -2)
+        return _extended(fitted, fn.loc + (root @ noise).squeeze(-1), -1)
 
     def _belongs_to_rows(self, name: str) -> bool:
         return self.roles[name].role in PER_ROW or name in self.account.observed

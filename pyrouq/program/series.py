@@ -70,17 +70,26 @@ def selection(model: Program, draw: Draw, batch: Batch, name: str) -> tuple[str,
         return None
     part = data[parts[0]]
     places = torch.arange(part.numel()).reshape(part.shape)
+    value = run(model, draw, batch, before=name).sites[name]["value"]
+    if value is None:
+        return None
+    # The last rows are looked for first, as a model that indexes by its y cannot run on places.
+    last = places[len(part) - len(torch.atleast_1d(value)) :]
+    if last.shape == value.shape and _same(part.flatten()[last], value):
+        return parts[0], last
     places = places.to(part.dtype) if part.is_floating_point() else places
     try:
-        found, value = (
-            run(model, {**draw, **swap}, batch, before=name).sites[name]["value"]
-            for swap in ({DATA + parts[0]: places}, {})
-        )
-        chosen = part.flatten()[found.long()].double()
+        sites = run(model, {**draw, DATA + parts[0]: places}, batch, before=name).sites
+        found = sites[name]["value"].long()
+        chosen = part.flatten()[found]
     except (IndexError, RuntimeError):
         return None
-    same = chosen.shape == value.shape and (chosen.isclose(value.double()) | chosen.isnan()).all()
-    return (parts[0], found.long()) if same else None
+    return (parts[0], found) if _same(chosen, value) else None
+
+
+def _same(given: Tensor, value: Tensor) -> bool:
+    close = given.shape == value.shape and given.double().isclose(value.double()) | given.isnan()
+    return bool(torch.as_tensor(close).all())
 
 
 def in_pairs(draws: Draw, size: int, simulate: Callable[[Draws, int], Draws]) -> Draws:
@@ -179,12 +188,13 @@ def rolled(model: Program, draws: Draw, batch: Batch, names: Sequence[str], size
                 "the fit, and observe it as it is."
             )
         places[name] = found
-    if unfit := [name for name in names if not account[name].has_row_terms]:
+    sites = run(model, first, batch, until=names).sites
+    looped = [k for k, s in sites.items() if handlers.is_observed(s) and k not in account.names]
+    if unfit := [name for name in names if not account[name].has_row_terms] + looped:
         raise UnsupportedError(
             f"The model reads its own past, so it is rolled forward row by row, and {unfit[0]!r} "
             "has no distribution for each row. Sample it inside the plate of rows."
         )
-    sites = run(model, first, batch, until=names).sites
     starts = {name: sites[name]["value"].expand(shape_of(sites[name])) for name in names}
     starts |= {DATA + part: data[part] for part, _ in places.values()}
 

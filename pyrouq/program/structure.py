@@ -6,7 +6,6 @@ rows. Moving one element of a latent site shows which rows read it.
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -36,8 +35,9 @@ from pyrouq.program.account import (
     Order,
     SiteRole,
 )
+from pyrouq.program.loops import stem
 from pyrouq.program.provenance import Provenance, follow
-from pyrouq.program.statistics import Statistics, statistics_of
+from pyrouq.program.statistics import Statistics, statistics_of, under
 from pyrouq.program.terms import Cells, by_row, cell_shape, shape_of
 from pyrouq.protocols.sites import central_value
 
@@ -116,9 +116,11 @@ class _Reader:
         linked = any(site.role in (STATE, FUNCTION) for site in sites.values())
         # A kernel's Cholesky factor is ill-conditioned, and loses half its digits.
         rough = any(site.role == FUNCTION for site in sites.values())
-        order, held = self._order({}, rough), {}
-        if order == "coupled" and (held := self._statistics()):
-            order = self._order(held, rough)
+        held = {}
+        if self.provenance.summarises and self.first_rows:
+            held = statistics_of(self.trace, self.batch, sites)
+        effects = [name for name, site in sites.items() if site.role == ROW_EFFECT]
+        order = self._levelled(effects)._order([*self.observed, *effects], held, rough)
         apart = order == "apart" and not (linked or held) and self._same_density(row_terms)
         return Account(
             self._target(sites),
@@ -142,7 +144,10 @@ class _Reader:
         outcomes = [name for name in data if sites[name].role == OUTCOME]
         given = [name for name in outcomes if sites[name].observes]
         declared = [name for name in outcomes if "censored" in self.whole[name]["infer"]]
-        only = (found[0] for found in (outcomes, given, declared) if len(found) == 1)
+        # Such as the rest of a series whose first value has a site of its own.
+        alike = len({sites[name].observes for name in given}) == 1
+        rest = [name for name in given if alike and sites[name].axis is not None]
+        only = (found[0] for found in (outcomes, given, declared, rest) if len(found) == 1)
         return self.asked or next(only, None)
 
     def _with_parents(self, name: str, site: SiteRole) -> SiteRole:
@@ -235,7 +240,7 @@ class _Reader:
         self, rows: Tensor, aligned: bool = True, values: Any = None, mode: Any = None
     ) -> Sites | None:
         """A run on some rows. If `aligned`, they take their own values of per-row latents."""
-        first = torch.equal(rows, torch.arange(len(rows)))
+        first, part = torch.equal(rows, torch.arange(len(rows))), self.batch.take(rows)
 
         def choose(site: handlers.Message) -> Tensor:
             value, shape = (values or self.values)[site["name"]], site["fn"].shape()
@@ -251,8 +256,7 @@ class _Reader:
             return value if is_table else value[tuple(map(slice, shape))]
 
         try:
-            with mode or nullcontext():
-                sites = _sites(self.trace(handlers.Choose(choose), self.batch.take(rows)))
+            sites = _sites(self.trace(handlers.Choose(choose), under(mode, part) if mode else part))
             _totals(sites)
         except Exception:  # A size that is written into the model fails in any number of ways.
             return None
@@ -279,10 +283,10 @@ class _Reader:
             return SiteRole(GROUP_EFFECT, axis=axis)
         if name in self._in_loop:
             return SiteRole(self._loop_role)
-        part = self.first_rows and self.first_rows[1].get(name)
-        resized = part and shape_of(part) != shape_of(site) and site["value"].numel()
-        if resized and len(self._moved(name, 0, 0)) == 1:  # Such as one for each missing cell.
-            return SiteRole(ROW_EFFECT)
+        runs = [self.first_rows[1], *self._alone] if self.first_rows else []
+        resized = any(run[name]["fn"].shape() != site["fn"].shape() for run in runs if name in run)
+        if resized and site["value"].numel() and len(self._moved(name, 0, 0)) == 1:
+            return SiteRole(ROW_EFFECT)  # Such as one for each missing cell.
         return SiteRole(PARAMETER)
 
     def _lookups(self, name: str, by_data: bool) -> list[tuple[int, ...]]:
@@ -433,11 +437,26 @@ class _Reader:
     # Observed sites and factors.
 
     def _reads_data(self, name: str) -> bool:
+        return bool(self.provenance.reads[name] & {*self.per_row}) or self._reads_observed(name)
+
+    def _reads_observed(self, name: str) -> bool:
         observed = set().union(*self.provenance.observes.values()) & {*self.data}
         given = {part for part in self.data if part.startswith(_DATA + "y")}
-        return bool(
-            self.provenance.reads[name] & {*self.per_row, *self.observed, *observed, *given}
-        )
+        return bool(self.provenance.reads[name] & {*self.observed, *observed, *given})
+
+    def _adds_up(self, name: str) -> bool | None:
+        """Whether a factor is a sum over the rows, as a truncation is and a scaled prior is not.
+
+        None where that does not show, or where y has no site, and so may be in several factors.
+        """
+        observed = set().union(*self.provenance.observes.values())
+        if not (self.first_rows and any(part.startswith(_DATA + "y") for part in observed)):
+            return None
+        once, fewer = _totals({name: self.whole[name]}), self.first_rows[1].get(name)
+        if fewer is None or not once.any() or _close(once, _totals({name: fewer})):
+            return None
+        twice = self._on(torch.arange(self.n).repeat(2))
+        return None if twice is None else _close(2 * once, _totals({name: twice[name]}))
 
     def _is_carried(self, name: str) -> bool:
         place, reads = self.places[name], self.provenance.reads.values()
@@ -469,7 +488,10 @@ class _Reader:
         of_rows = any(latents[k].role in PER_ROW for k in read & latents.keys())
         # Where sizes are fixed, as many terms as rows may be chance.
         each_row = bool(place) and not place["lag"] and (bool(self.first_rows) or of_rows)
-        if self._reads_data(name) or plates & self._row_plates or each_row:
+        if self._reads_observed(name) or plates & self._row_plates or each_row:
+            return SiteRole(LIKELIHOOD_TERM, **place)
+        adds_up = None if place or of_rows else self._adds_up(name)
+        if self._reads_data(name) if adds_up is None else adds_up:
             return SiteRole(LIKELIHOOD_TERM, **place)
         return SiteRole(PRIOR_TERM)
 
@@ -481,15 +503,39 @@ class _Reader:
         rows = torch.randperm(self.n)[: self.first_rows[0]]
         return rows + 1 if torch.equal(rows, torch.arange(len(rows))) else rows
 
-    def _order(self, held: dict[Any, Any], rough: bool) -> Order:
+    @cached_property
+    def _lone_rows(self) -> list[Tensor]:
+        """Each twice over, as a model may squeeze a single row away."""
+        rows = {self.n - 1, *torch.randperm(self.n)[: _FEW_ROWS - 1].tolist()}
+        return [torch.tensor([row, row]) for row in rows if self.n > 2]
+
+    @cached_property
+    def _alone(self) -> list[Sites]:
+        return [sites for rows in self._lone_rows if (sites := self._on(rows))]
+
+    def _levelled(self, effects: list[str]) -> "_Reader":
+        """With one value for all rows of an effect that has no axis to find a row's own by."""
+        loose = {name: self.values[name] for name in effects if not self.places[name]}
+        if not loose:
+            return self
+        alike = {(stem(name), value.shape): value for name, value in loose.items()}
+        values = self.values | {
+            k: alike[stem(k), v.shape] if k in self._in_loop or not v.ndim else v[:1].expand_as(v)
+            for k, v in loose.items()
+        }
+        whole = _sites(self.trace(handlers.pinned(values), self.batch))
+        return replace(self, values=values, whole=whole)
+
+    def _order(self, names: list[str], held: dict[Any, Any], rough: bool) -> Order:
         if self.first_rows is None:
             return "unknown"
-        data = [k for k in self.observed if self.places[k] and not self.places[k]["joint"]]
+        data = [k for k in names if self.places[k] and not self.places[k]["joint"]]
 
-        def agrees(rows: Tensor) -> bool:
-            sites = self._on(rows, mode=Statistics(held))
+        def agrees(rows: Tensor) -> bool | None:
+            """None where the model does not run on these rows."""
+            sites = self._on(rows, mode=Statistics(held) if held else None)
             if sites is None or any(k not in sites for k in data):
-                return False
+                return None
             for name in data:
                 axis, lag = self.places[name]["axis"], self.places[name]["lag"]
                 part = by_row(Cells.of(sites[name], masked=False).log_prob, axis)
@@ -500,20 +546,15 @@ class _Reader:
 
         if not agrees(torch.arange(self.first_rows[0])):
             return "coupled"
-        lags = any(self.places[name]["lag"] for name in data)
-        return "apart" if not lags and agrees(self._shuffled) else "series"
-
-    def _statistics(self) -> dict[Any, Any]:
-        assert self.first_rows is not None
-        tracked = {
-            k: v.clone().requires_grad_(v.is_floating_point()) for k, v in self.values.items()
-        }
-        every, some = torch.arange(self.n), torch.arange(self.first_rows[0])
-        with torch.enable_grad():
-            return statistics_of(
-                lambda mode: self._on(every, values=tracked, mode=mode),
-                lambda mode: self._on(some, values=tracked, mode=mode),
-            )
+        if any(self.places[name]["lag"] for name in data):
+            return "series"
+        if (shuffled := agrees(self._shuffled)) is False:
+            return "series"
+        # Half the rows often have the same levels or extremes as all of them. One row has not.
+        alone = all(agrees(rows) is not False for rows in self._lone_rows)
+        if not (shuffled and alone) and not agrees(1 + torch.randperm(self.n - 1)):
+            return "series"
+        return "apart" if alone else "coupled"
 
     def _same_density(self, row_terms: tuple[str, ...]) -> bool:
         """Whether all but the rows' own terms are the same on other rows, as minibatches need."""

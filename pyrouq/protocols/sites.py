@@ -78,6 +78,8 @@ def central_value(site: Message, jitter: float = 0.0) -> Tensor:
     fn = site["fn"]
     if fn.support.is_discrete:
         return fn.sample()
+    if 0 in fn.shape():
+        return torch.zeros(fn.shape())
     transform = biject_to(fn.support)
     try:
         samples = transform.inv(fn.sample((25,))).detach().nan_to_num(0.0, 0.0, 0.0)
