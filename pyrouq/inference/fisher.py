@@ -1,11 +1,13 @@
 """The Fisher information that each row has about its outputs, for any head."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from pyro import poutine
 from torch import Tensor
 from torch import distributions as td
+from torch.nn.functional import pad
 
 from pyrouq.compiler.shifted import terms_at
 from pyrouq.core import handlers
@@ -23,14 +25,12 @@ def fisher(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
     with torch.enable_grad():
         try:
             try:
-                information = _from_kl(model, outputs, batch)
+                first = _from_kl if batch.censored is None else _censored
+                information = first(model, outputs, batch)
             except NotImplementedError:
                 information = _from_samples(model, outputs, batch)
         except UnsupportedError:
             information = _from_loss(model, outputs, batch)
-        if batch.censored is not None:  # Such a row says less than an exact one.
-            exact = (batch.censored == 0).reshape(len(outputs), -1).all(1)
-            information = information.where(exact[:, None, None], _observed(model, outputs, batch))
     return information if batch.weights is None else information * batch.weights[:, None, None]
 
 
@@ -54,11 +54,16 @@ def _from_kl(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
     return _hessians(td.kl_divergence(here, there).sum(), moved)
 
 
-def _from_samples(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
+def _from_samples(
+    model: BoundModel, outputs: Tensor, batch: Batch, limits: Sequence[Tensor] = ()
+) -> Tensor:
+    """With `limits`, the part that comes from values of y between the two."""
     many = outputs.expand(_SAMPLES, *outputs.shape).clone().requires_grad_()
     fn = _likelihood(model, many, batch)
-    (scores,) = torch.autograd.grad(fn.log_prob(fn.sample()).sum(), many)
+    (scores,) = torch.autograd.grad(fn.log_prob(y := fn.sample()).sum(), many)
     scores = scores.nan_to_num(0.0, 0.0, 0.0)
+    if limits:
+        scores = scores * ((limits[0] <= y) & (y <= limits[1])).unsqueeze(-1)
     return torch.einsum("sri,srj->rij", scores, scores) / _SAMPLES
 
 
@@ -69,10 +74,37 @@ def _from_loss(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
     return torch.diag_embed(scores**2)
 
 
-def _observed(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
-    """The curvature of each row's own term."""
-    moved = outputs.clone().requires_grad_()
-    return _hessians(-terms_at(model, moved, batch).sum(), moved)
+def _censored(model: BoundModel, outputs: Tensor, batch: Batch) -> Tensor:
+    """Of a row that shows y between its limits, and otherwise only which of them y is past.
+
+    That holds for an exact row too, which might have been censored.
+    """
+    assert batch.y is not None
+    limits = [_limit(model.batch, batch, side) for side in (-1, 1)]
+    information = _from_samples(model, outputs, batch, limits)
+    for side, limit in zip((-1, 1), limits, strict=True):
+        if (finite := limit.isfinite()).any():
+            past = batch._replace(y=limit.where(finite, batch.y), censored=side * finite.to(limit))
+            log_tail = terms_at(model, moved := outputs.clone().requires_grad_(), past)
+            (scores,) = torch.autograd.grad(log_tail.sum(), moved)
+            scores = (scores * (log_tail.detach() / 2).exp()[:, None]).where(finite[:, None], 0)
+            information = information + scores[:, :, None] * scores[:, None]
+    return information
+
+
+def _limit(training: Batch, rows: Batch, side: int) -> Tensor:
+    """Each row's limit on one side, which may be infinite.
+
+    One that y did not reach is drawn from the Kaplan–Meier estimate of the limits past that y.
+    """
+    assert training.y is not None and training.censored is not None and rows.y is not None
+    first = (training.censored == side).int().argsort()  # A limit lies past an exact y on it.
+    values, order = (side * training.y)[first].sort(stable=True)
+    stopped = (training.censored == side)[first][order]
+    beyond = (1 - stopped.double() / torch.arange(len(values), 0, -1)).cumprod(0)
+    share = pad(beyond, (1, 0), value=1.0)[torch.searchsorted(values, side * rows.y)]
+    at = torch.searchsorted(-beyond, -share * torch.rand_like(share), right=True)
+    return rows.y.where(rows.censored == side, side * pad(values, (0, 1), value=torch.inf)[at])
 
 
 def _hessians(total: Tensor, outputs: Tensor) -> Tensor:

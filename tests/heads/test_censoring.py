@@ -7,7 +7,9 @@ import torch
 from scipy import stats
 
 import pyrouq as uq
+from pyrouq.core.isolation import isolated
 from pyrouq.heads.censoring import log_tails
+from pyrouq.inference.fisher import fisher
 
 FAMILIES = {
     "laplace": (lambda a: dist.Laplace(a, 2.0), lambda a: stats.laplace(a, 2)),
@@ -79,3 +81,29 @@ def test_scores_and_checks_of_the_truth_allow_for_censoring():
 def test_censoring_that_means_nothing_is_refused(head, y, censored, message):
     with pytest.raises(uq.InputError, match=message):
         uq.BNN(hidden=(), head=head).bind([0.0, 1.0, 2.0], y, censored=censored)
+
+
+@pytest.mark.parametrize("fixed", [True, False])
+def test_the_information_of_a_censored_lifetime_is_its_chance_of_being_seen(fixed):
+    """So it is for an exponential's log mean, which is a Gamma's with a relative sd of 1."""
+    rng = np.random.default_rng(0)
+    time, limit = rng.exponential(size=1000), 0.5 if fixed else rng.exponential(0.5, 1000)
+    model = uq.BNN(hidden=[], head=uq.heads.Gamma(), standardize=False)
+    bound = model.bind(rng.normal(size=1000), np.minimum(time, limit), censored=time > limit)
+    outputs = torch.tensor([0.0, np.log(np.e - 1)]).expand(1000, 2)
+    with isolated(0):
+        found = fisher(bound, outputs, bound.batch)[:, 0, 0].mean()
+    assert found == pytest.approx(1 - np.exp(-0.5) if fixed else 1 / 3, rel=0.06)
+
+
+@pytest.mark.slow
+def test_gauss_newton_curvature_is_the_hessian_of_a_tobit_model():
+    x, noise = np.random.default_rng(0).normal(size=(2, 600))
+    data = uq.BNN(hidden=[], head=uq.heads.Gaussian()), x, np.maximum(x + noise, 0.5)
+    exact, full = (
+        uq.fit(*data, censored=-1 * (x + noise < 0.5), method=method, seed=0, compile=False)
+        .posterior.std()
+        .to_array()
+        for method in (uq.Laplace(form, steps=100, pilot=False) for form in ("exact", "full"))
+    )
+    np.testing.assert_allclose(full, exact, 0.08)

@@ -97,12 +97,16 @@ class Evidence:
         net = Linearized(self.net.density, self._moved(shift))
         prior, coupling = _prior_precision(net)
         scale = self._at_noise(shift)[1] if shift else 1.0
-        factored = []
-        for block in self.blocks:
+        factored, blocks, apart = [], self.blocks, self.noise
+        if self.form == "full" and len(apart) and net.model.batch.censored is not None:
+            # Censoring ties the mean to the noise level.
+            blocks, apart = curvature.full(net, entries(net.density, net.model.sites)), apart[:0]
+            scale = 1.0
+        for block in blocks:
             if coupling is not None and isinstance(block, Dense):
                 block = replace(block, coupling=coupling[block.index][:, block.index])
             factored.append(block.factor(prior, scale))
-        factored += [block.factor(prior, 1.0) for block in curvature.diagonal(net, self.noise)]
+        factored += [block.factor(prior, 1.0) for block in curvature.diagonal(net, apart)]
         return Gaussian.of(net.mode, factored)
 
     def log_density(self, z: Tensor) -> float:
