@@ -28,6 +28,7 @@ from pyrouq.heads import Head, Heteroscedastic
 from pyrouq.heads.censoring import Censored
 from pyrouq.heads.default import choose_head, measured, mention_wild_targets
 from pyrouq.heads.quadrature import normal_nodes
+from pyrouq.heads.trial import EXPAND
 from pyrouq.noisy_inputs import UNIT, NoisyInputs
 from pyrouq.prediction.composite import AverageOverInputs
 from pyrouq.protocols import BoundModel, Component, Draw, Outputs
@@ -96,7 +97,9 @@ class Supervised(BoundModel, HasGroups):
         encoder = encoder.with_codes() if coded else encoder
         inputs, chosen = encoder(x, dtype), head is None
         y = without_idle_values(y, weights)
-        head = head or choose_head(y, given._replace(x=inputs), encoder.expand, flexible, gaps)
+        if isinstance(inputs, Tensor) and (tabular or inputs.shape[:-1] == (n_rows,)):
+            given = given._replace(x=inputs).with_extras(**{EXPAND: encoder.expand})
+        head = head or choose_head(y, given, flexible, gaps)
         head = _bound_head(head, y, given, standardize, flexible)
         batch = Batch(inputs, head.target.encode(y, dtype), groups=levels)
         noisy_inputs = None
@@ -258,7 +261,7 @@ def noisy_inputs_of(model: BoundModel) -> NoisyInputs | None:
 
 
 def _bound_head(head: Head, y: Any, given: Batch, standardize: bool, flexible: bool) -> Head:
-    """The head, sized and scaled by the rows that count. `given` has their per-row arguments."""
+    """The head, sized and scaled by the rows that count. `given` has all of them but y."""
     if given.censored is not None:
         head = Censored(head)
     rows = np.arange(len(as_frame(y, "y")))
@@ -269,9 +272,9 @@ def _bound_head(head: Head, y: Any, given: Batch, standardize: bool, flexible: b
         head = head.bind(take_rows(y, counted), standardize)
     given = given._replace(y=head.target.read(y))
     head.check_per_row(given)
-    if not head.target.classes:
-        mention_wild_targets(y, head, given)
     given = given if whole else given.take(torch.from_numpy(counted))
+    if not head.target.classes:
+        mention_wild_targets(as_frame(y, "y").index[counted], head, given)
     head = head.centred(given, standardize)
     return head.restrained(given) if flexible and standardize else head
 

@@ -245,8 +245,9 @@ def _of_table(frame: pd.DataFrame, standardize: bool, weights: np.ndarray | None
         else:
             # The cells that stand in for empty ones would hide a gap, or make one.
             filled = ~empty * (1.0 if weights is None else weights)
-            mention_wild(values, f"Column {column.name!r}", cells.index, filled, _LEFT_OUT)
-            counts = ~wild_cells(values, filled) * (1.0 if weights is None else weights)
+            wild = wild_cells(values, filled)
+            mention_wild(values, wild, f"Column {column.name!r}", cells.index, _LEFT_OUT, filled)
+            counts = ~wild * (1.0 if weights is None else weights)
             loc[start], scale[start] = moments(values, weights=counts)
         start += len(column.fill) + column.indicator
         if column.indicator:
@@ -291,7 +292,8 @@ def _moments_of(
     columns = array.reshape(len(array), -1).T if axis in (0, (0,)) else ()
     for name, values in zip(_numbered(len(columns)), columns, strict=True):
         label = f"Column {name!r} of {what}"
-        mention_wild(values.astype(float), label, pd.RangeIndex(len(array)), weights, _LEFT_OUT)
+        wild = wild_cells(values.astype(float), weights)
+        mention_wild(values, wild, label, pd.RangeIndex(len(array)), _LEFT_OUT, weights)
     return moments(array, axis, weights=weights, robust=True)
 
 

@@ -21,12 +21,12 @@ def moments(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Mean and sd along `axis` in float64. A constant gets an sd of 1, and so does no harm.
 
-    `weights` say how many times each row counts. `robust` leaves out the `wild_cells` of each
-    column, where `axis` is the rows alone.
+    `weights` say how many times each row, or each cell, counts. `robust` leaves out the
+    `wild_cells` of each column, where `axis` is the rows alone.
     """
     values = np.asarray(values, np.float64)
     counts = np.ones(len(values)) if weights is None else weights / weights.max()
-    counts = counts.reshape(-1, *(1,) * (values.ndim - 1))
+    counts = counts.reshape(counts.shape + (1,) * (values.ndim - counts.ndim))
     if robust and axis in (0, (0,)):
         counts = counts * ~np.apply_along_axis(wild_cells, 0, values, weights)
     counts = np.broadcast_to(counts, values.shape)
@@ -68,11 +68,16 @@ def wild_cells(values: np.ndarray, weights: np.ndarray | None = None) -> np.ndar
 
 
 def mention_wild(
-    values: np.ndarray, what: str, index: pd.Index, weights: np.ndarray | None, outcome: str
+    values: np.ndarray,
+    wild: np.ndarray,
+    what: str,
+    index: pd.Index,
+    outcome: str,
+    weights: np.ndarray | None = None,
 ) -> None:
-    """Name a column's first wild cell in a notice, which ends with `outcome`."""
+    """Name a column's first `wild` cell in a notice, which ends with `outcome`."""
     counted = np.ones(len(values), bool) if weights is None else weights > 0
-    wild = wild_cells(values, weights) & counted
+    wild = wild & counted
     if wild.any():
         at, others, rest = int(wild.argmax()), int(wild.sum()) - 1, values[counted & ~wild]
         notice(

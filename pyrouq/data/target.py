@@ -60,16 +60,18 @@ class Target(Storable, stored_as="data.Target"):
         y: Any,
         scaling: Scaling = "affine",
         weights: Tensor | None = None,
-        robust: bool = False,
+        wild: np.ndarray | None = None,
     ) -> "Target":
         """Learn from training values: "affine" centres and scales, "scale" only scales.
 
-        `weights` and `robust` are those of `moments`.
+        A row counts `weights` times, and a `wild` cell, of ``(row, column)``, not at all.
         """
         table = _columns(y)
         values = _numbers(table)
-        counts = None if weights is None else weights.numpy()
-        loc, scale = moments(values, 0, scaling == "affine", counts, robust)
+        counts = np.ones((len(values), 1)) if weights is None else weights.numpy()[:, None]
+        loc, scale = moments(
+            values, 0, scaling == "affine", counts if wild is None else counts * ~wild
+        )
         if scaling == "none":
             scale = np.ones_like(scale)
         steps = tuple(resolution(column[~wild_cells(column)]) for column in values.T)

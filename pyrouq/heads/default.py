@@ -6,16 +6,15 @@ another is clearly better in a `Trial` on held-out training rows.
 
 import math
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
-from pyrouq.data.frames import as_frame
 from pyrouq.data.scaling import mention_wild, wild_cells
 from pyrouq.data.target import Target, holds_integers, holds_labels
 from pyrouq.errors import InputError, is_on_command_line, notice, warn
@@ -28,12 +27,12 @@ from pyrouq.heads.gaussian import Heteroscedastic
 from pyrouq.heads.head import Head
 from pyrouq.heads.proportions import Proportions
 from pyrouq.heads.tails import StudentT
-from pyrouq.heads.trial import Trial, clearly_better
+from pyrouq.heads.trial import Trial, clearly_better, outliers
 from pyrouq.protocols import Component, FromDistribution
 from pyrouq.protocols.component import Rescaled
 
 _MOST_CODES = 20
-_LEAST_ROWS, _MOST_ROWS = 20, 2000
+_LEAST_ROWS = 20
 _NEAR = 2  # A bound within this many sds of the values is in a prediction's reach.
 _SURE_COUNTS, _LARGEST_COUNTS = 100, 1000  # Medians.
 _HEAVY_DF = 5
@@ -104,12 +103,10 @@ _HEADS |= {f"ZeroInflated({name})": ZeroInflated(head) for name, head in list(_H
 _MEASURES = ("Heteroscedastic()", "StudentT()")
 
 
-def choose_head(
-    y: Any, rows: Batch, expand: Callable[[Tensor], Tensor], flexible: bool, had_gaps: bool
-) -> Head:
+def choose_head(y: Any, rows: Batch, flexible: bool, had_gaps: bool) -> Head:
     """The head for these training rows, with a notice of it.
 
-    `rows` has the per-row arguments, and inputs that `expand` turns into ``(row, feature)``.
+    `rows` has the inputs and the per-row arguments.
     """
     if ordered_levels(y):
         notice(
@@ -124,7 +121,7 @@ def choose_head(
     rows = rows if rows.weights is None else rows.take(rows.weights > 0)
     assert rows.y is not None
     values, integers = rows.y.numpy(), holds_integers(y)
-    binary = _is_binary(values) and rows.y_sd is None and rows.offset is None
+    binary = _is_binary(values) and rows.y_sd is None is rows.offset is rows.censored
     if rows.trials is not None or (binary and not (integers or had_gaps)):
         notice(
             "y is read as successes in trials, with the Binomial head. For classes, pass "
@@ -136,7 +133,7 @@ def choose_head(
     sums_to_one = np.allclose(values.sum(1), 1, rtol=0, atol=0.011) and len(values) >= _LEAST_ROWS
     if sums_to_one and ((values > 0) & (values < 1)).all() and rows.y_sd is None is rows.offset:
         return _announced([_Choice("Proportions()", "shares of a whole")], "", False)
-    choices = [_choose(rows, column, expand, flexible) for column in range(len(target.names))]
+    choices = [_choose(rows, column, flexible) for column in range(len(target.names))]
     # Several targets share one head, and extra zeros are for one target.
     if len(choices) > 1 and (len(set(choices)) > 1 or choices[0].name[0] in "ZP"):
         choices = [_measurements(_bounds(column)) for column in values.T]
@@ -173,40 +170,43 @@ def _measurements(bounds: tuple[float, float], heavy: bool = False) -> _Choice:
     return _Choice(_MEASURES[heavy], "measurements" + " with outliers" * heavy, bounds)
 
 
-def _bounds(y: np.ndarray) -> tuple[float, float]:
-    """0 and 1, where the values keep within them and come near them."""
+def _bounds(y: np.ndarray, censored: np.ndarray | int = 0) -> tuple[float, float]:
+    """0 and 1, where the values keep within them and come near them.
+
+    The limit of a censored row is no bound: the truth is past it.
+    """
     tame = y[~wild_cells(y)]
     reach = _NEAR * tame.std()
     # A bounded head works in the user's units, which must suit float32.
-    if len(y) < _LEAST_ROWS or y.min() < 0 or not 1e-12 < reach < 1e12:
+    if len(y) < _LEAST_ROWS or _passes_zero(y, censored) or not 1e-12 < reach < 1e12:
         return _UNBOUNDED
-    share = y.max() <= 1 and tame.max() + reach > 1
+    share = y.max() <= 1 and tame.max() + reach > 1 and np.max(censored) <= 0
     return 0.0 if share or tame.min() < reach else -math.inf, 1.0 if share else math.inf
 
 
-def _choose(
-    rows: Batch, column: int, expand: Callable[[Tensor], Tensor], flexible: bool
-) -> _Choice:
+def _passes_zero(y: np.ndarray, censored: np.ndarray | int) -> bool:
+    return bool(((y < 0) | ((y == 0) & (censored < 0))).any())
+
+
+def _choose(rows: Batch, column: int, flexible: bool) -> _Choice:
     assert rows.y is not None
     y, offset = rows.y[:, column].numpy(), rows.offset
     if offset is not None:
         offset = offset if offset.ndim == 1 else offset[:, column]
-    bounds, least, middle = _bounds(y), y.min(), np.median(y)
+    censored = np.zeros(len(y)) if rows.censored is None else rows.censored.numpy()
+    bounds, middle = _bounds(y, censored), np.median(y)
+    least = -math.inf if _passes_zero(y, censored) else y.min()
     if rows.y_sd is not None:  # Only Gaussian errors add up with it. They may also pass a bound.
         return _measurements(bounds if bounds[0] < least <= y.max() < bounds[1] else _UNBOUNDED)
     counts = least >= 0 and not (y % 1).any() and middle < _LARGEST_COUNTS and y.max() > least
     counts = counts and (offset is None or offset.abs().max() < 25)
     as_counts = _Choice("NegativeBinomial()", "counts")
-    usable = np.flatnonzero(np.ones(len(y)) if rows.censored is None else rows.censored == 0)
-    if len(usable) < _LEAST_ROWS or np.ptp(y[usable]) == 0 or abs(y).max() > 1e100:
+    exact = y[censored == 0]
+    if len(exact) < _LEAST_ROWS or np.ptp(exact) == 0 or abs(y).max() > 1e100:
         small = least < 3 and len(np.unique(y)) < len(y)
         return as_counts if counts and small else _measurements(bounds)
 
-    # A random sample, in which the wild rows are sure to be.
-    keys = np.random.default_rng(0).random(len(usable)) - wild_cells(y[usable]) / 2
-    tried = np.sort(usable[keys.argsort()[:_MOST_ROWS]])
-    x = expand(rows.x[tried]).double().numpy()
-    trial = Trial(x, y[tried], bounds, flexible, 0.0 if offset is None else offset[tried].numpy())
+    trial = Trial(rows, y, bounds, flexible, 0.0 if offset is None else offset.numpy())
     measurement = _measurements(bounds)
     scores = {measurement: trial.measurement(heavy=False)[0]}
     heavy, df = trial.measurement(heavy=True)
@@ -234,7 +234,7 @@ def _choose(
     return max(better, key=lambda choice: scores[choice].sum(), default=plainest)
 
 
-def mention_wild_targets(y: Any, head: Head, rows: Batch) -> None:
+def mention_wild_targets(index: pd.Index, head: Head, rows: Batch) -> None:
     """Name each column's wild cells, with what the bound `head` does about them."""
     assert rows.y is not None
     outcome = (
@@ -242,10 +242,12 @@ def mention_wild_targets(y: Any, head: Head, rows: Batch) -> None:
         if head.robust
         else f"It may widen every interval, which {_argument('StudentT()')} would prevent."
     )
-    index, weights = as_frame(y, "y").index, None if rows.weights is None else rows.weights.numpy()
-    for name, values in zip(head.target.names, rows.y.reshape(len(index), -1).T, strict=True):
-        what = "y" if name == "y" else f"The target {name!r}"
-        mention_wild(values.numpy(), what, index, weights, outcome)
+    for name, column in zip(head.target.names, rows.y.reshape(len(index), -1).T, strict=True):
+        what, values = "y" if name == "y" else f"The target {name!r}", column.numpy()
+        wild = wild_cells(values)
+        if wild.any() and np.ptp(values[wild]):  # One value may be a code, whatever predicts it.
+            wild = outliers(values, rows)
+        mention_wild(values, wild, what, index, outcome)
 
 
 def measured(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import pyro
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from pyrouq.data.frames import as_frame, row_at
 from pyrouq.data.target import Scaling, Target, holds_labels
 from pyrouq.errors import InputError, UnsupportedError
 from pyrouq.heads.columns import Columns
+from pyrouq.heads.trial import outliers
 from pyrouq.protocols import Component, FromDistribution
 
 _WHO_TAKES = {
@@ -104,7 +106,11 @@ class Head(ABC, Storable):
         stretched: Scaling = "none" if set(self.target.scale) == {1.0} else "scale"
         scaling = self.scaling or ("affine" if any(self.target.loc) else stretched)
         values = self._columns.less_offset(rows) if self.scaling == "affine" else rows.y
-        left = Target.of_numbers(values, scaling, rows.weights, self.robust)
+        assert values is not None
+        columns, wild = values.reshape(len(values), -1).numpy().T, None
+        if self.robust:
+            wild = np.column_stack([outliers(column, rows) for column in columns])
+        left = Target.of_numbers(values, scaling, rows.weights, wild)
         return replace(self, target=replace(self.target, loc=left.loc, scale=left.scale))
 
     def restrained(self, rows: Batch) -> Self:

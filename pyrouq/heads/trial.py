@@ -12,10 +12,14 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special, stats
 
+from pyrouq.data.batch import Batch
 from pyrouq.data.scaling import wild_cells
 from pyrouq.data.target import resolution
 
-_MOST_COLUMNS, _MOST_CURVED, _WAVES = 150, 40, 150
+EXPAND = "expand"
+"""The entry of a batch's extras that turns its x into ``(row, feature)``, where x is a table."""
+
+_MOST_ROWS, _MOST_COLUMNS, _MOST_CURVED, _WAVES = 2000, 150, 40, 150
 _PENALTIES = np.geomspace(1e-4, 1e4, 9)[:, None]
 _WORST = -50.0  # One row must not decide alone between families that both fail it.
 
@@ -46,8 +50,8 @@ class Trial:
 
     Parameters
     ----------
-    x
-        ``(row, feature)``, standardised.
+    rows
+        Their inputs and censoring. A large table is tried on a sample.
     bounds
         Those of the support. A row on one is scored by a probability under every family.
     flexible
@@ -58,18 +62,22 @@ class Trial:
 
     def __init__(
         self,
-        x: np.ndarray,
+        rows: Batch,
         y: np.ndarray,
         bounds: tuple[float, float],
         flexible: bool,
         offset: np.ndarray | float = 0.0,
     ) -> None:
-        self.y, self.offset, self.wild = y, offset, wild_cells(y)
+        wild = outliers(y, rows)
+        tried, x = _sample(rows, wild)
+        y, offset = y[tried], np.broadcast_to(offset, y.shape)[tried]
+        self.y, self.offset, self.wild = y, offset, wild[tried]
+        self.censored = 0 * y if rows.censored is None else rows.censored.numpy()[tried]
         self.low, self.high = y <= bounds[0], y >= bounds[1]
         self.tame = np.where(self.wild, np.median(y), y)
         self.unit = float(np.std(self.tame - offset)) or 1.0
-        self.step = resolution(self.tame)
-        self.ridges = _designs(x.clip(-6, 6), (self.tame - offset) / self.unit, flexible)
+        self.step = max(resolution(self.tame), 0.0 if (y % 1).any() else 1.0)
+        self.ridges = _designs(x, (self.tame - offset) / self.unit, flexible)
 
     def _predicted(self, values: np.ndarray) -> np.ndarray:
         each = [ridge.fit(values)[0] for ridge in self.ridges]
@@ -110,11 +118,8 @@ class Trial:
             return (stats.t, (2 + np.exp(p[3] + 1), loc, sd)) if heavy else (stats.norm, (loc, sd))
 
         def edges(family: Any, arguments: Any, scores: np.ndarray, half: float) -> np.ndarray:
-            for rows, tail, sign in ((self.low, family.logcdf, 1), (self.high, family.logsf, -1)):
-                if rows.any():
-                    own = [a[rows] if np.ndim(a) else a for a in arguments]
-                    scores[rows] = tail(self.y[rows] + sign * half, *own)
-            return scores
+            scores = _tails(family, arguments, scores, self.high - 1 * self.low, self.y, -half)
+            return _tails(family, arguments, scores, self.censored, self.y, half)
 
         def terms(p: np.ndarray) -> np.ndarray:
             family, arguments = law(p)
@@ -147,9 +152,11 @@ class Trial:
 
         def terms(p: np.ndarray) -> np.ndarray:
             family, arguments = law(p)
-            return family.logpdf(self.y, *arguments)[some]
+            scores = family.logpdf(self.y, *arguments)
+            return _tails(family, arguments, scores, self.censored, self.y, 0)[some]
 
-        scores = self._cells(*law(_best(terms, 6)))
+        best = law(_best(terms, 6))
+        scores = _tails(*best, self._cells(*best), self.censored, self.y, self.step / 2)
         if some.all():
             return scores.clip(_WORST)
         gate = _best(lambda p: self._with_zeros(p, np.where(some, 0, -np.inf)), 2)
@@ -163,7 +170,9 @@ class Trial:
 
         def terms(p: np.ndarray) -> np.ndarray:
             mean, size = np.exp((logs[:, 0] + basis @ p[:3]).clip(-30, 30)), np.exp(1 + 2 * p[3])
-            scores = stats.nbinom.logpmf(self.y, size, size / (size + mean))
+            arguments = size, size / (size + mean)
+            scores = stats.nbinom.logpmf(self.y, *arguments)
+            scores = _tails(stats.nbinom, arguments, scores, self.censored, self.y, 0.5)
             return self._with_zeros(p[4:] - [2, 0], scores) if inflated else scores
 
         return terms(_best(terms, 4 + 2 * inflated)).clip(_WORST)
@@ -174,7 +183,8 @@ class Trial:
 
     def _with_zeros(self, p: np.ndarray, scores: np.ndarray) -> np.ndarray:
         logit = p[0] + p[1] * self._zeros
-        zero = np.where(self.y == 0, special.log_expit(logit), -np.inf)
+        may_be_zero = np.where(self.censored == 0, self.y == 0, self.censored < 0)
+        zero = np.where(may_be_zero, special.log_expit(logit), -np.inf)
         return np.logaddexp(zero, special.log_expit(-logit) + scores)
 
     def _cells(self, family: Any, arguments: Any) -> np.ndarray:
@@ -184,6 +194,44 @@ class Trial:
             return density
         lower, upper = (family.cdf(self.y + s * self.step / 2, *arguments) for s in (-1, 1))
         return np.where(upper - lower > 1e-10, np.log((upper - lower).clip(1e-10)), density)
+
+
+def _tails(
+    family: Any, arguments: Any, scores: np.ndarray, side: np.ndarray, y: np.ndarray, gap: float
+) -> np.ndarray:
+    """`scores`, but log P(Y > y + gap) where `side` is 1, and log P(Y ≤ y − gap) where it is −1."""
+    for sign, tail in ((-1, family.logcdf), (1, family.logsf)):
+        if (rows := side == sign).any():
+            own = [a[rows] if np.ndim(a) else a for a in arguments]
+            scores[rows] = tail(y[rows] + sign * gap, *own)
+    return scores
+
+
+def outliers(y: np.ndarray, rows: Batch) -> np.ndarray:
+    """The wild cells of y, but for a far group that the inputs tell from the rest.
+
+    Such a group is signal. Taken for outliers, it would be missed by its whole distance.
+    """
+    wild = wild_cells(y)
+    if wild.sum() < 2 or EXPAND not in rows.extras:
+        return wild
+    tried, x = _sample(rows, wild)
+    far = wild[tried]
+    # One code for missing may fill whole rows, and then predicts itself.
+    if np.ptp(y[wild]) == 0 and np.apply_along_axis(wild_cells, 0, x)[far].any(1).all():
+        return wild
+    guesses = (ridge.fit(1.0 * far)[0][far] for ridge in _designs(x, 1.0 * far, flexible=True))
+    if max(map(np.median, guesses)) > 0.5:
+        wild[wild] = wild_cells(y[wild])
+    return wild
+
+
+def _sample(rows: Batch, wild: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Positions at random, with the `wild` ones up to half of them, and those rows' features."""
+    keys = np.random.default_rng(0).random(len(wild))
+    keys[np.flatnonzero(wild)[keys[wild].argsort()[: _MOST_ROWS // 2]]] = -1
+    tried = np.sort(keys.argsort()[:_MOST_ROWS])
+    return tried, rows.extras[EXPAND](rows.x[tried]).double().numpy()
 
 
 def clearly_better(scores: np.ndarray, others: np.ndarray) -> bool:
@@ -206,6 +254,7 @@ def _best(terms: Callable[[np.ndarray], np.ndarray], n: int) -> np.ndarray:
 
 def _designs(x: np.ndarray, y: np.ndarray, flexible: bool) -> list[Ridge]:
     """Straight lines; then a curve for each column; then waves, for their interactions."""
+    x = x.clip(-6, 6)
     x = x - x.mean(0)
     related = abs(x.T @ (y - y.mean())) / np.linalg.norm(x, axis=0).clip(1e-9)
     x = x[:, np.argsort(-related, kind="stable")[:_MOST_COLUMNS]]

@@ -114,3 +114,28 @@ def test_what_worked_on_a_gaussian_still_works(name):
         assert np.isfinite(uq.recalibrate(pred, y, "isotonic")(pred).log_prob(y)).all()
     lower, upper = uq.conformalize(pred, y)(pred)
     assert ((lower <= y) & (y <= upper)).mean() >= 0.9
+
+
+def test_a_far_group_that_an_input_marks_is_no_outlier():
+    far = np.arange(N) % 7 == 0
+    x, y = np.c_[X, far], A + 0.3 * NOISE + 60 * far
+    assert chosen(y, x) == ("Heteroscedastic", "")
+    robust = uq.BNN(hidden=[], head=uq.heads.StudentT())
+    assert robust.bind(x, y).target.scale[0] == pytest.approx(y.std())
+    assert robust.bind(X, y).target.scale[0] == pytest.approx(y[~far].std())
+    assert robust.bind(x, np.r_[y[:-1], 1e6]).target.scale[0] == pytest.approx(y[:-1].std())
+    missing = np.where(far[:, None], -9999, X), np.where(far, -9999, y)
+    assert robust.bind(*missing).target.scale[0] == pytest.approx(y[~far].std())
+
+
+def test_a_limit_of_censoring_is_no_bound_and_hides_no_tail():
+    amounts = np.exp(A + 1.2 * NOISE)
+    for limit in (0.9, 1.0):
+        bound = uq.BNN(hidden=[]).bind(X, amounts.clip(None, limit), censored=amounts > limit)
+        assert isinstance(bound.head.head, uq.heads.LogNormal | uq.heads.Gamma)
+    tobit = chosen((A + NOISE).clip(0), censored=-1 * (A + NOISE < 0))[0]
+    assert tobit == "Censored Heteroscedastic"
+
+
+def test_two_whole_numbers_are_not_taken_for_counts_that_may_be_any():
+    assert "NegativeBinomial" not in chosen(3 + SOME)[0]
