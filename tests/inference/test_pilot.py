@@ -13,7 +13,9 @@ from pyrouq.core.isolation import isolated
 from pyrouq.inference.guides.family import Start
 from pyrouq.inference.guides.layerwise import Layerwise
 from pyrouq.inference.mcmc.sampler import collapsed_chains
+from pyrouq.inference.method import Pushforward
 from pyrouq.inference.nets import noise_sites
+from pyrouq.inference.restarts import mixed, one_of
 from tests.inference import conjugate
 
 RNG = np.random.default_rng(0)
@@ -123,3 +125,28 @@ def test_laplace_fits_a_linear_model_with_more_columns_than_rows():
     y = 2 * x[:, 0] - x[:, 1] + 0.1 * np.random.default_rng(1).normal(size=530)
     fit = uq.fit(uq.BNN(hidden=()), x[:30], y[:30], method="laplace", seed=0)
     assert uq.score(fit.predict(x[30:]), y[30:], metrics=["coverage_90"])["coverage_90"] > 0.8
+
+
+def test_restarts_are_drawn_in_their_shares():
+    parts = [Pushforward(1, lambda noise, i=i: {"part": i + 0 * noise[:, 0]}) for i in range(3)]
+    shares = [0.6, 0.37, 0.03]
+    with isolated(0):
+        drawn = mixed(parts, shares).draw(torch.randn(20_000, 2))["part"].long()
+        picked = torch.tensor([one_of(range(3), shares) for _ in range(4000)])
+    for found in (drawn, picked):
+        np.testing.assert_allclose(found.bincount() / len(found), shares, rtol=0.1, atol=0.005)
+
+
+@pytest.mark.slow
+def test_a_tempered_guide_keeps_the_untempered_one_for_its_tails(tmp_path):
+    y = np.sin(5 * X) + 0.1 * np.random.default_rng(1).normal(size=len(X))
+    fit = uq.fit(uq.BNN(), X, y, method="svi", seed=0)
+    assert fit.info["temperature"] < 1
+    assert fit.info["shares"] == pytest.approx([0.2425] * 4 + [0.03])
+    fit.save(tmp_path / "fit.nc")
+    sds = [
+        one.predict(NEW, sampling="sobol", draws=2048).sd
+        for one in (fit, uq.load(tmp_path / "fit.nc"))
+    ]
+    np.testing.assert_allclose(*sds, rtol=0.05)
+    assert sds[0].median() < 0.25

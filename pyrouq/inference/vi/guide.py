@@ -83,7 +83,8 @@ class GuideChoice:
         elbo, restarts = self._elbo(posterior), unpacked(posterior.arrays)
 
         def guide(batch: Batch) -> Any:
-            with elbo.parameters.using(one_of(restarts) | posterior.points):
+            arrays = one_of(restarts, posterior.info.get("shares"))
+            with elbo.parameters.using(arrays | posterior.points):
                 return elbo.guided.draw(batch, self.model.example)
 
         return guide
@@ -113,7 +114,8 @@ class GuideChoice:
                 )
             return held.constrain(z)
 
-        return mixed([Pushforward(size, partial(draw, one)) for one in unpacked(posterior.arrays)])
+        parts = [Pushforward(size, partial(draw, one)) for one in unpacked(posterior.arrays)]
+        return mixed(parts, posterior.info.get("shares"))
 
 
 def _users_guide(factory: Callable[..., Any], program: Callable[..., Any]) -> Callable[..., Any]:

@@ -42,6 +42,9 @@ from pyrouq.protocols.abilities import layers_of
 ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
 _NET_BATCH, _REFINING_RATE = 128, 0.002
 _RESTARTS, _RESTART_STEPS = 4, 2000
+# Tempered guides are too sure of the noise, and put a rare row many sds out. So the untempered one
+# stays in their mixture with this share, as a defensive component (Hesterberg 1995).
+_DEFENSIVE_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -229,7 +232,7 @@ class _Stages:
         before = steps * schedule.particles + (init.evaluations if init else 0)
         info = self._info(schedule, trained, before)
         start = init.start if family and init else None
-        return replace(self._posterior(problem, [trained], start), info=info, problems=(*problems,))
+        return self._posterior(problem, [trained], start, info, problems)
 
     def _restarted(self, density: Density, pilot: Pilot) -> Posterior:
         """A small net's guide, from several starts. They share one compiled ELBO."""
@@ -239,23 +242,25 @@ class _Stages:
         schedule = replace(self._schedule(), steps=length)
         problem = self._problem(density, init, schedule, self.settings.batch_size or _NET_BATCH)
         if self._may_temper:
-            weight, first, steps = tempering.match_pilot(problem, schedule, pilot)
-            schedule, steps = replace(schedule, temperature=weight), steps - length
-            if weight < 1:
-                _mention_temperature(weight, "so that its noise is that of short pilot chains")
+            trials = tempering.match_pilot(problem, schedule, pilot)
         else:
-            first, steps = problem.train(schedule), 0
+            trials = {schedule.temperature: problem.train(schedule)}
+        schedule, first = replace(schedule, temperature=min(trials)), trials[min(trials)]
         fits, layout = [first], problem.elbo.layout
         for centre in init.start.centres[1:]:
             values = layout.split(problem.first) | family.centred_at(centre, init.start)
             moved = replace(problem, first=layout.join(values, self.model.dtype))
             fits.append(moved.train(schedule))
-        steps += length * (len(fits) - 1)
+        steps = length * (len(trials) + len(fits) - 2)
         before = steps * schedule.particles + init.evaluations + pilot.evaluations
         info = self._info(schedule, first, before) | {"restarts": len(fits)}
+        if len(trials) > 1:
+            _mention_temperature(min(trials), "so that its noise is that of short pilot chains")
+            info["shares"] = [(1 - _DEFENSIVE_SHARE) / len(fits)] * len(fits) + [_DEFENSIVE_SHARE]
+            fits.append(trials[1.0])
         # Whether they went on for long enough shows against the pilot, in the diagnosis.
         problems = _problems(replace(first, converged=True), None, None)
-        return replace(self._posterior(problem, fits, init.start), info=info, problems=(*problems,))
+        return self._posterior(problem, fits, init.start, info, problems)
 
     def _refine(self, density: Density) -> Posterior:
         """On a net, a richer guide sets out from a mean-field fit, whose gradients are quieter."""
@@ -267,10 +272,8 @@ class _Stages:
         problem = self._problem(density, init, schedule, self.settings.batch_size or _NET_BATCH)
         trained = problem.train(schedule)
         info = self._info(schedule, trained, init.evaluations)
-        problems = tuple(dict.fromkeys([*first.problems, *_problems(trained, None, None)]))
-        return replace(
-            self._posterior(problem, [trained], init.start), info=info, problems=problems
-        )
+        problems = list(dict.fromkeys([*first.problems, *_problems(trained, None, None)]))
+        return self._posterior(problem, [trained], init.start, info, problems)
 
     def _info(self, schedule: Schedule, trained: Trained, evaluations: int) -> dict[str, Any]:
         flow = self.settings.guide == "flow" or isinstance(self.settings.guide, Layerwise)
@@ -315,14 +318,27 @@ class _Stages:
         gradient = elbo.compiled((schedule.steps or 3000) * schedule.particles, batch_size)
         return Problem(elbo, gradient, elbo.layout.join(first, model.dtype), self.run)
 
-    def _posterior(self, problem: Problem, fits: list[Trained], start: Start | None) -> Posterior:
+    def _posterior(
+        self,
+        problem: Problem,
+        fits: list[Trained],
+        start: Start | None,
+        info: dict[str, Any],
+        problems: list[str],
+    ) -> Posterior:
         model, points = problem.elbo.model, problem.points(fits[0].z)
         every = [problem.elbo.layout.split(trained.z) for trained in fits]
         arrays = packed([{k: v for k, v in one.items() if k not in points} for one in every])
         if start is not None:
             arrays |= start_arrays(start)
         posterior = Posterior(
-            "approximation", {}, points=points, arrays=arrays, losses=fits[0].losses
+            "approximation",
+            {},
+            points=points,
+            arrays=arrays,
+            losses=fits[0].losses,
+            info=info,
+            problems=(*problems,),
         )
         size = sum(math.prod(site.shape) for site in model.sites.values())
         count = draw_count(self.settings.draws, size)

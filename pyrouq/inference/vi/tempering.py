@@ -55,21 +55,19 @@ def choose_temperature(
     return first_good(trials, _MARGIN).result[0], sum(one.result[1] for one in trials)
 
 
-def match_pilot(problem: Problem, schedule: Schedule, pilot: Pilot) -> tuple[float, Trained, int]:
-    """The warmest at which the guide finds little more noise than the pilot does.
+def match_pilot(problem: Problem, schedule: Schedule, pilot: Pilot) -> dict[float, Trained]:
+    """Ever colder fits, to the first that finds little more noise than the pilot does.
 
-    Also its fit, and the steps that all the trials took. Too warm a guide takes signal for noise,
-    and too cold a one noise for signal.
+    Too warm a guide takes signal for noise, and too cold a one noise for signal.
     """
-    model, steps = problem.elbo.model, 0
+    model, fits = problem.elbo.model, {}
     draws = {name: value.flatten(0, 1) for name, value in pilot.posterior.samples.items()}
     wanted = _log_noise(pilot.model, draws) + math.log(_MORE_NOISE)
     for temperature in _PILOTED_TEMPERATURES:
-        trained = problem.train(replace(schedule, temperature=temperature))
-        steps += trained.steps
+        fits[temperature] = trained = problem.train(replace(schedule, temperature=temperature))
         if not _log_noise(model, problem.draws(trained.z, _DRAWS)) > wanted:
             break
-    return temperature, trained, steps
+    return fits
 
 
 def _log_noise(model: BoundModel, draws: Draw) -> float:
