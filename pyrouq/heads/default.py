@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import torch
+from scipy import special
 from torch import Tensor
 
 from pyrouq.data.batch import Batch
@@ -171,7 +172,7 @@ def _measurements(bounds: tuple[float, float], heavy: bool = False) -> _Choice:
 
 
 def _bounds(y: np.ndarray, censored: np.ndarray | int = 0) -> tuple[float, float]:
-    """0 and 1, where the values keep within them and come near them.
+    """0 and 1, where the values keep within them, come near them, and seem held back by them.
 
     The limit of a censored row is no bound: the truth is past it.
     """
@@ -181,7 +182,10 @@ def _bounds(y: np.ndarray, censored: np.ndarray | int = 0) -> tuple[float, float
     if len(y) < _LEAST_ROWS or _passes_zero(y, censored) or not 1e-12 < reach < 1e12:
         return _UNBOUNDED
     share = y.max() <= 1 and tame.max() + reach > 1 and np.max(censored) <= 0
-    return 0.0 if share or tame.min() < reach else -math.inf, 1.0 if share else math.inf
+    # Values whose own tail ends short of 0 may be positive by chance, and the next one negative.
+    missing = special.ndtr(-tame.mean() / tame.std())
+    held = tame.min() < reach and (y.min() == 0 or missing > min(0.01, 3 / len(y)))
+    return 0.0 if share or held else -math.inf, 1.0 if share else math.inf
 
 
 def _passes_zero(y: np.ndarray, censored: np.ndarray | int) -> bool:

@@ -139,3 +139,11 @@ def test_a_limit_of_censoring_is_no_bound_and_hides_no_tail():
 
 def test_two_whole_numbers_are_not_taken_for_counts_that_may_be_any():
     assert "NegativeBinomial" not in chosen(3 + SOME)[0]
+
+
+def test_values_that_are_positive_by_chance_get_no_bound():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=300)
+    y = x + 0.3 * rng.normal(size=300)
+    fit = uq.fit(uq.BNN(hidden=[]), x, y + 0.1 - y.min(), method="laplace", seed=0)
+    assert fit.predict([-5.0]).mean.item() == pytest.approx(-4.9 - y.min(), abs=0.3)
