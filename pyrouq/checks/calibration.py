@@ -24,7 +24,7 @@ from pyrouq.fitting.loo import check_fit, leave_one_out
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.pit import jitter_for, jittered_cdf, pit_values
 from pyrouq.prediction.prediction import check_prediction
-from pyrouq.protocols.abilities import Conditioned, UserProgram
+from pyrouq.protocols.abilities import UserProgram
 
 _GRID = (0.01, *(np.arange(1, 20) / 20).tolist(), 0.99)
 
@@ -90,10 +90,7 @@ def loo_pit(fit: Fit, *, output: str | None = None, alpha: float = ALPHA, seed: 
 
     def at(jitter: Tensor) -> np.ndarray:
         rows = (y, jitter, weights) + (() if censored is None else (censored,))
-        if isinstance(bound, Conditioned):
-            with loo.draws.running():
-                return weighted(bound.left_out(loo.draws.values), *rows).numpy()
-        chunks = loo.draws.prediction(bound.batch, bound.index).chunks
+        chunks = loo.prediction().chunks
         return chunks.map(lambda m, *rest: weighted(m.component, *rest), *rows).numpy()
 
     if loo.counts.max() > 1 and not (loo.counts % 1).any():  # Each repeat has its own jitter.

@@ -1,6 +1,6 @@
 """Compare fits on the same rows: with each other, or with a baseline that ignores the inputs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,13 @@ from pyrouq.data.pairing import same_targets
 from pyrouq.data.rows import PER_ROW, row_index, take_rows, with_per_row
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting import Fit
-from pyrouq.fitting.loo import check_fit, leave_one_out
+from pyrouq.fitting.loo import check_fit, comparable, leave_one_out
 from pyrouq.prediction import Prediction
+from pyrouq.prediction.footing import comparable_log_probs, gives_probabilities
 from pyrouq.prediction.prediction import check_prediction
 from pyrouq.program.model import BoundProgram
 from pyrouq.protocols.abilities import group_levels
+from pyrouq.protocols.component import attempt
 from pyrouq.supervised import Supervised, noisy_inputs_of
 
 _RANKED_BY = ("nll", "crps", "interval_score", "rmse", "brier")
@@ -47,7 +49,9 @@ def compare(
     """One table of scores, best first, with each fit's paired difference from the best.
 
     ``diff`` is how much worse a fit is for each row, and ``diff_se`` its standard error, from the
-    same rows for both. A difference of under two standard errors decides nothing.
+    same rows for both. A difference of under two standard errors decides nothing. Where
+    one fit gives a row a probability, as of a count, another's density is summed over what rounds
+    to that count, or over all that is past a bound such as 0.
 
     Parameters
     ----------
@@ -210,10 +214,17 @@ def _held_out(
     if len({p.classes is None for p in predictions.values()}) > 1:
         raise InputError("Some fits predict classes and others numbers: compare each kind apart.")
     terms = {name: row_terms(pred, y, level) for name, pred in predictions.items()}
-    if _mixes_kinds(predictions.values()):
-        warn("Some fits give probabilities of counts and others densities, so nll is left out.")
-        terms = {name: {k: v for k, v in t.items() if k != "nll"} for name, t in terms.items()}
-    return terms, predictions[name]
+    pred, scored = predictions[name], {k: p for k, p in predictions.items() if "nll" in terms[k]}
+    if pred.classes is None:
+        values = pred.rows.read(y)
+        found = attempt(lambda: comparable_log_probs(list(scored.values()), values))
+        mixed = len(set(map(gives_probabilities, scored.values()))) > 1
+        if found is None or (mixed and (values % 1).any()):
+            warn("Some fits give probabilities of counts and others densities, so nll is left out.")
+            return {k: {s: v for s, v in t.items() if s != "nll"} for k, t in terms.items()}, pred
+        for name, cells in zip(scored, found, strict=True):
+            terms[name] |= {} if cells is None else {"nll": -cells.numpy()}
+    return terms, pred
 
 
 def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any], np.ndarray]:
@@ -238,13 +249,8 @@ def _by_loo(fits: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any], np
         )
     if any((loo.counts > 0).sum() > shared.sum() for loo in loos.values()):
         warn(f"The fits count different rows, and are compared on the {shared.sum():,} they share.")
-    terms = {name: {"nll": -loo.log_density[-n:][shared]} for name, loo in loos.items()}
-    by_row = [fit.evaluator.thinned(1) for fit in fits.values() if fit.bound.observed is not None]
-    if _mixes_kinds(one.prediction(one.bound.batch, one.bound.index) for one in by_row):
-        raise InputError(
-            "Some fits give probabilities and others densities, so their LOO scores cannot be "
-            "compared. Give held-out rows, and rank by the CRPS."
-        )
+    scores = zip(loos, comparable(list(loos.values())), strict=True)
+    terms = {name: {"nll": -log_prob[-n:][shared]} for name, log_prob in scores}
     for name, loo in loos.items():
         loo.doubt(repr(name))
     return terms, extra, counts[0, shared]
@@ -264,11 +270,6 @@ def _require_same_targets(*named: tuple[Any, Fit]) -> None:
             f"{first!r} and {second!r} were fitted to different {why}, so their LOO scores "
             "cannot be compared. Give held-out rows."
         )
-
-
-def _mixes_kinds(predictions: Iterable[Prediction]) -> bool:
-    """Whether some give probabilities and others densities, whose logs cannot be compared."""
-    return len({bool(p.classes) or p.chunks.first.component.discrete for p in predictions}) > 1
 
 
 def as_measured(fit: Any, per_row: Mapping[str, Any]) -> dict[str, Any]:
@@ -342,6 +343,12 @@ def against_marginal(
 ) -> Check:
     """As `baseline`, given `pred`'s `row_terms`, and the training targets as numbers or codes."""
     column, alpha = output_column(pred.target, output), check_probability(alpha, "alpha")
+    if pred.censored_rows(pred.rows.read(y)) is not None:
+        raise UnsupportedError(
+            "The baseline is judged by the CRPS, which needs exact values of y, and some of these "
+            "are censored. Fit a model with a constant x, and set it beside this one in "
+            "uq.compare, whose log score allows for censoring."
+        )
     values = pred.rows.read(y).numpy().reshape(len(pred), -1)[:, column]
     known = known.reshape(len(known), -1)[:, column]
     if pred.classes:

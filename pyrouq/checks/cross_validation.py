@@ -23,11 +23,13 @@ from pyrouq.data.tensors import map_parts
 from pyrouq.errors import DiagnosisWarning, InputError, UnsupportedError, warn
 from pyrouq.fitting import Fit, bind, fit_bound
 from pyrouq.fitting.fit import fit
+from pyrouq.heads.censoring import Censored
 from pyrouq.inference.registry import resolve
 from pyrouq.prediction import Prediction
 from pyrouq.prediction.composite import JoinedRows
 from pyrouq.program.signature import Signature
 from pyrouq.protocols import BoundModel, Component, Model
+from pyrouq.supervised import Supervised
 
 # Arguments of `fit` that say how it runs, and not what is fitted.
 _OF_THE_RUN = {*inspect.signature(fit_bound).parameters, "distributed", "init"}
@@ -58,7 +60,8 @@ def cross_validate(
     """Predict each row from a fit that did not see it (Stone 1974).
 
     Any score or check then applies, as in ``uq.score(cross_validate(model, x, y), y)``. By default
-    the folds are random, and balanced by class, which suits rows that are independent.
+    the folds are random, and balanced by class, which suits rows that are independent. A head that
+    is left to the model is chosen once, from all the rows.
 
     Parameters
     ----------
@@ -138,6 +141,9 @@ def cross_validate(
             own["checkpoint"] = f"{own['checkpoint']}.{k}"
         own |= data(rows_of(rows), take_rows(y, rows))
         jobs.append(_Fold(own.pop("x"), own.pop("y"), own | {"seed": own_seed}))
+    if isinstance(whole, Supervised) and whole.chose_head:
+        head = whole.head.head if isinstance(whole.head, Censored) else whole.head
+        model = replace(whole.source, head=head)
     run = partial(_refit, model, resolve(method, whole))
     fits = run_jobs(run, jobs, "folds", progress, executor)
     if any(one.bound.target.classes != whole.target.classes for one in fits):
@@ -240,15 +246,11 @@ def _split(
 def _joined(
     preds: Sequence[Prediction], held: Sequence[np.ndarray], index: pd.Index, whole: BoundModel
 ) -> Prediction:
-    if len({pred.chunks.first.component.discrete for pred in preds}) > 1:
-        raise InputError(
-            "Some folds read y as counts and others as measurements, whose scores cannot be "
-            "joined. Name the head, as in uq.BNN(head=uq.heads.NegativeBinomial())."
-        )
     predicted = np.sort(np.concatenate(held))
     places = [predicted.searchsorted(rows) for rows in held]
     coupled, size = any(pred.coupled for pred in preds), min(p.chunks.size for p in preds)
-    source = partial(_from_folds, [pred.chunks.source for pred in preds], places)
+    chosen = isinstance(whole, Supervised) and whole.chose_head
+    source = partial(_from_folds, [pred.chunks.source for pred in preds], places, chosen)
     index = index if len(predicted) == len(index) else index[predicted]
     joined = Prediction(source, index, whole.target, preds[0].n_draws, None, coupled, size)
     joined.censoring = partial(_censoring, preds, places)
@@ -265,7 +267,10 @@ def _censoring(preds: Sequence[Prediction], places: Sequence[np.ndarray], y: Ten
 
 
 def _from_folds(
-    sources: Sequence[Callable[[slice], Component]], held: Sequence[np.ndarray], rows: slice
+    sources: Sequence[Callable[[slice], Component]],
+    held: Sequence[np.ndarray],
+    chosen: bool,
+    rows: slice,
 ) -> Component:
     """The components of some rows, each from its own fold."""
     parts = []
@@ -273,4 +278,6 @@ def _from_folds(
         start, stop = own.searchsorted([rows.start, rows.stop]).tolist()
         if stop > start:
             parts.append((source(slice(start, stop)), own[start:stop] - rows.start))
-    return JoinedRows(parts)
+    joined = JoinedRows(parts)
+    joined.chosen = chosen
+    return joined

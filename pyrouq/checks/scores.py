@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from pyrouq.core.settings import check_count, check_probability
-from pyrouq.errors import InputError, UnsupportedError
+from pyrouq.data.frames import row_at
+from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.prediction import Prediction, integrals
 from pyrouq.prediction.decomposition import class_entropy
 from pyrouq.prediction.mixture import Mixture
@@ -117,6 +118,13 @@ def row_terms(
         return {name: term(name) for name in wanted if name in rules}
 
     found = {k: v.double().numpy() for k, v in pred.chunks.collect(chunk, values).items()}
+    if pred.chunks.first.component.chosen and np.isinf(found.get("nll", 0)).any():
+        at = int(np.isinf(found["nll"]).argmax())
+        warn(
+            f"y in {row_at(pred.index, at)} is impossible under the head that was chosen from the "
+            "training rows, so nll is infinite. If that value is right, fit with a head that allows "
+            "it, such as head=uq.heads.Heteroscedastic()."
+        )
     for name in set(wanted) & set(binned):
         whole = partial(binned[name], pred.probs.to_numpy(), values.numpy(), bins)
         if (result := whole() if metrics else attempt(whole)) is not None:

@@ -11,6 +11,7 @@ from pyrouq.core.storable import Storable
 from pyrouq.data.dates import looks_like_date, parse_dates
 from pyrouq.data.frames import counted, empty_cells, fold, fold_name, listing, row_at, show
 from pyrouq.data.limits import MAX_CATEGORIES
+from pyrouq.data.scaling import median
 from pyrouq.errors import InputError, notice, warn
 
 Kind = Literal["number", "date", "duration", "category"]
@@ -52,7 +53,9 @@ class Column(Storable, stored_as="data.Column"):
     zoned: bool = False
 
     @classmethod
-    def learn(cls, name: str, cells: pd.Series) -> "Column | None":
+    def learn(
+        cls, name: str, cells: pd.Series, weights: np.ndarray | None = None
+    ) -> "Column | None":
         """Learn from training cells. None, with a notice, for a column that is left out."""
         what, empty = f"Column {name!r}", empty_cells(cells)
         values = cells[~empty]
@@ -60,6 +63,9 @@ class Column(Storable, stored_as="data.Column"):
         if reason := _why_left_out(name, values, kind) if len(values) else "it is empty":
             notice(f"{what} is left out: {reason}.")
             return None
+        counts = np.ones(len(values))
+        if weights is not None and weights[~empty].any():
+            counts = weights[~empty]
         if kind == "category":
             column = cls(name, kind, levels_of(values))
             if len(column.levels) > MAX_CATEGORIES:
@@ -68,11 +74,11 @@ class Column(Storable, stored_as="data.Column"):
                     f"{MAX_CATEGORIES:,}, since each is a feature. Merge the rare ones, drop the "
                     "column, or pass integer codes to a net with an nn.Embedding."
                 )
-            shares = np.bincount(codes_of(values, column.levels)) / len(values)
+            shares = np.bincount(codes_of(values, column.levels), counts) / counts.sum()
             fill = tuple(shares[column._first :].tolist())
         else:
             column = cls(name, kind, zoned=isinstance(cells.dtype, pd.DatetimeTZDtype))
-            fill = (float(np.median(column._numbers(values))),)
+            fill = (median(column._numbers(values), counts),)
         if empty.any():
             used = "the training shares" if kind == "category" else "the training median"
             notice(

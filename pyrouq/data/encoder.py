@@ -226,7 +226,8 @@ class Encoder(Storable, stored_as="data.Encoder"):
 def _of_table(frame: pd.DataFrame, standardize: bool, weights: np.ndarray | None = None) -> Encoder:
     given = column_names(_with_rows(frame, "x"), "x")
     match_columns(given, given, "x")
-    learnt = [(Column.learn(n, frame.iloc[:, i]), frame.iloc[:, i]) for i, n in enumerate(given)]
+    named = zip(given, (cells for _, cells in frame.items()), strict=True)
+    learnt = [(Column.learn(name, cells, weights), cells) for name, cells in named]
     kept = [(column, cells) for column, cells in learnt if column is not None]
     if not kept:
         raise InputError(

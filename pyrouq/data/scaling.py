@@ -47,6 +47,14 @@ def moments(
     return (loc * unit).squeeze(axis), np.where(varies, sd * unit, 1.0).squeeze(axis)
 
 
+def median(values: np.ndarray, counts: np.ndarray) -> float:
+    """Of the values, each repeated `counts` times."""
+    order = values.argsort()
+    below = counts[order].cumsum()
+    lower, upper = (below.searchsorted(below[-1] / 2, side) for side in ("left", "right"))
+    return float(values[order[lower]] / 2 + values[order[upper]] / 2)
+
+
 def wild_cells(values: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Which of a column's values lie 8 times as far from its median as all of the rest do.
 
@@ -57,13 +65,13 @@ def wild_cells(values: np.ndarray, weights: np.ndarray | None = None) -> np.ndar
     wild = np.zeros(len(values), bool)
     if len(counted) < _LEAST_ROWS:
         return wild
-    median = np.quantile(counted, 0.5, method="lower")
-    away = np.sort(np.abs(counted[counted != median] / 2 - median / 2))
+    middle = np.quantile(counted, 0.5, method="lower")
+    away = np.sort(np.abs(counted[counted != middle] / 2 - middle / 2))
     first = max(len(away) * 3 // 4, 3)
     for at in first + np.flatnonzero(away[first:] / _WILD_GAP > away[first - 1 : -1]):
         # Among a few distinct values, such as doses of 0, 1 and 10, a gap is no surprise.
         if len(np.unique(away[:at])) >= 4 or away[at] / 100 > away[at - 1]:
-            return np.abs(values / 2 - median / 2) >= away[at]
+            return np.abs(values / 2 - middle / 2) >= away[at]
     return wild
 
 

@@ -1,9 +1,11 @@
 """Leave-one-out weights of a fit, by Pareto-smoothed importance sampling (Vehtari et al. 2017)."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from scipy import special
 
 from pyrouq.errors import InputError, UnsupportedError, warn
@@ -11,6 +13,10 @@ from pyrouq.fitting.arviz_compat import smoothed_weights
 from pyrouq.fitting.draws import Draws
 from pyrouq.fitting.left_out import left_out_terms
 from pyrouq.fitting.result import Fit
+from pyrouq.prediction import Prediction
+from pyrouq.prediction.footing import comparable_log_probs, gives_probabilities
+from pyrouq.protocols.abilities import Conditioned
+from pyrouq.protocols.component import attempt
 
 _LEAST_DRAWS = 50
 
@@ -31,6 +37,15 @@ class Loo(NamedTuple):
     def unreliable(self) -> int:
         """How many rows have weights too uneven to trust (Vehtari et al. 2024)."""
         return int((~(self.pareto_k <= min(0.7, 1 - 1 / np.log10(len(self.draws))))).sum())
+
+    def prediction(self) -> Prediction:
+        """Of the training rows, under draws that `log_weights` have yet to weigh."""
+        bound, draws = self.draws.bound, self.draws
+        if not isinstance(bound, Conditioned):
+            return draws.prediction(bound.batch, bound.index)
+        with draws.running():
+            component = bound.left_out(draws.values)
+        return Prediction(lambda _: component, bound.index, bound.target, len(draws), coupled=True)
 
     def doubt(self, name: str) -> None:
         if self.unreliable:
@@ -70,6 +85,32 @@ def leave_one_out(fit: Fit, summed: bool = True) -> Loo:
     log_weights = special.log_softmax(log_weights.T, 0)
     log_density = special.logsumexp(log_weights + log_likelihood, 0)
     return Loo(draws.without_row_effects(), log_weights, log_density, k, terms.counts.numpy())
+
+
+def comparable(loos: Sequence[Loo]) -> list[np.ndarray]:
+    """Each `log_density`, summed over a row's cell where another fit gives it a probability."""
+    own = [loo.log_density for loo in loos]
+    ones = [loo.draws.thinned(1) for loo in loos if loo.draws.bound.observed is not None]
+    quick = attempt(lambda: [one.prediction(one.bound.batch, one.bound.index) for one in ones])
+    if not quick:
+        return own
+    targets: list[Any] = [one.bound.observed for one in ones]
+    mixed = len(set(map(gives_probabilities, quick))) > 1
+    if len(quick) < len(own) or len({len(rows) for rows in (*own, *quick, *targets)}) > 1:
+        if mixed:
+            raise InputError(
+                "Some fits give probabilities and others densities, of different rows, so their "
+                "LOO scores cannot be compared. Give held-out rows."
+            )
+        return own
+    y = targets[0].double()
+    for other in targets:  # Standardising moves a 0 or a count in its last digits.
+        y = y.round() if mixed else y.where((other != 0) & (other != 1), other)
+    if all(found is None for found in comparable_log_probs(quick, y)):
+        return own
+    log_weights = [torch.from_numpy(loo.log_weights.T) for loo in loos]
+    cells = comparable_log_probs([loo.prediction() for loo in loos], y, log_weights)
+    return [old if new is None else new.numpy() for old, new in zip(own, cells, strict=True)]
 
 
 def _psis(log_likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 import xarray as xr
 
 from pyrouq.core.isolation import resolve_seed
@@ -36,7 +37,8 @@ def conformalize(
 
     That holds for any model, on average over new rows that are exchangeable with these, which the
     fit must not have seen (Vovk et al. 2005). Several targets are each covered on their own. With
-    too few rows the bound is infinite, with a warning.
+    too few rows the bound is infinite, with a warning. Intervals are cut to the range that the head
+    allows, such as 0 and up for counts, unless one of these y is outside it.
 
     Parameters
     ----------
@@ -85,7 +87,8 @@ def conformalize(
         lower, upper, unit = _base_interval(pred, method, level)
         scores = np.maximum(lower - values, values - upper) / unit
         limits = [threshold(scores[codes == g], name) for g, name in enumerate(names)]
-        result = ConformalIntervals(pred.target, method, level, np.array(limits), found)
+        within = bool((values.clip(*_support(pred)) == values).all())
+        result = ConformalIntervals(pred.target, method, level, np.array(limits), found, within)
     else:
         method = check_choice(method or _SETS[0], "method", _SETS, "for classes, ")
         jitter = np.random.RandomState(seed % 2**32).random(len(pred))
@@ -136,6 +139,8 @@ class Conformal(Learned, stored_as="posthoc.Conformal"):
 
 @dataclass(frozen=True, eq=False)
 class ConformalIntervals(Conformal, stored_as="posthoc.ConformalIntervals"):
+    within_support: bool = False
+
     def __call__(self, pred: Prediction, groups: Any = None) -> tuple[xr.DataArray, xr.DataArray]:
         limits = self._limits(pred, groups)
         lower, upper, unit = _base_interval(pred, self.method, self.level)
@@ -148,8 +153,9 @@ class ConformalIntervals(Conformal, stored_as="posthoc.ConformalIntervals"):
             left_out = (np.nextafter(found, np.inf) - base) / unit <= limits
             return found + np.where(left_out, _ROUNDING * (np.abs(base) + np.abs(margin)), 0)
 
-        label = pred.rows.labelled
-        return label(0.0 - end(-lower), "lower"), label(end(upper), "upper")
+        ends = np.stack([0.0 - end(-lower), end(upper)])
+        ends = ends.clip(*_support(pred)) if self.within_support else ends
+        return pred.rows.labelled(ends[0], "lower"), pred.rows.labelled(ends[1], "upper")
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +179,13 @@ def _base_interval(pred: Prediction, method: str, level: float) -> tuple[Any, An
         return lower.to_numpy(), upper.to_numpy(), 1.0
     mean = pred.mean.to_numpy()
     return mean, mean, pred.sd.to_numpy().clip(1e-150) if method == "normalized" else 1.0
+
+
+def _support(pred: Prediction) -> np.ndarray:
+    """``(2, row)``, with an ``output`` axis for several targets: the least and greatest y."""
+    like = torch.zeros(len(pred), len(pred.target.names), dtype=torch.float64).squeeze(1)
+    ends = pred.chunks.map(lambda m, like: m.component.bounds(like).movedim(0, -1), like)
+    return ends.movedim(-1, 0).numpy()
 
 
 def _class_scores(p: np.ndarray, method: str, jitter: np.ndarray) -> np.ndarray:

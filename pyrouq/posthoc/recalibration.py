@@ -324,6 +324,9 @@ class _Mapped(_Pooled):
         self.stated = [np.r_[knots[0] - 99, knots, knots[-1] + 99] for knots in stated]
         self.observed = np.r_[observed[0] - 99, observed, observed[-1] + 99]
 
+    def bounds(self, like: Tensor) -> Tensor:
+        return self.base.component.bounds(like)
+
     def _normal_scores(self, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
         z = special.ndtri(self.base.cdf(y).numpy()).reshape(len(y), -1)
         pairs = zip(z.T, self.stated, strict=True)
@@ -445,6 +448,9 @@ class _Stretched(_Pooled):
 
     def __init__(self, base: Mixture, shift: float, factor: float) -> None:
         self.base, self.shift, self.factor = base, shift, factor
+
+    def bounds(self, like: Tensor) -> Tensor:
+        return self.base.component.bounds(like)
 
     def _normal_score(self, y: Tensor) -> Tensor:
         return (_normal_score(self.base, y) - self.shift) / self.factor

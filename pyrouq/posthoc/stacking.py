@@ -18,6 +18,7 @@ from pyrouq.fitting import Fit, fit
 from pyrouq.posthoc.learned import derived, describe, same_target
 from pyrouq.prediction import rows_per_chunk
 from pyrouq.prediction.composite import JoinedDraws
+from pyrouq.prediction.footing import comparable_log_probs
 from pyrouq.prediction.prediction import Prediction, check_prediction
 from pyrouq.protocols import Component
 
@@ -139,8 +140,9 @@ def stack(
         warn("A fit was trained on this y, so the stack will favour overfitting. Give new rows.")
     if meta is not None:
         return Stack(parts, None, _meta_fit(meta, preds, y, method, seed))
-    _mix(preds, [1.0] * len(preds)).chunks.first  # noqa: B018 - refuses counts beside densities
-    return Stack(parts, best_weights(np.stack([pred.log_prob(y).values for pred in preds])))
+    pairs = zip(preds, comparable_log_probs(preds, values), strict=True)
+    each = [pred.log_prob(y).values if cells is None else cells for pred, cells in pairs]
+    return Stack(parts, best_weights(np.stack(each)))
 
 
 def _checked(fits: Any) -> tuple[Fit | Stack, ...]:
@@ -228,22 +230,27 @@ def best_weights(log_density: np.ndarray, repeats: np.ndarray | None = None) -> 
 
 def _left_out(parts: Sequence[Fit | Stack]) -> np.ndarray:
     """``(fit, row)``: the log density of each training row, had it been left out."""
-    from pyrouq.fitting.loo import leave_one_out
+    from pyrouq.fitting.loo import comparable, leave_one_out
 
     if not _same_rows(parts):
         raise InputError(
             "weights='loo' needs fits of the same rows in the same order. Give x and y."
         )
-    rows = []
+    loos = []
     for i, part in enumerate(parts):
+        for leaf in leaves([part]):
+            loos.append(leave_one_out(leaf))
+            loos[-1].doubt(f"fits[{i}]")
+    each = iter(comparable(loos))
+
+    def joined(part: Fit | Stack, i: int) -> np.ndarray:
         if isinstance(part, Fit):
-            (loo := leave_one_out(part)).doubt(f"fits[{i}]")
-            rows.append(loo.log_density)
-        elif part.weights is None:
+            return next(each)
+        if part.weights is None:
             raise InputError(f"fits[{i}] has a meta-model, and so no LOO density. Give x and y.")
-        else:
-            rows.append(special.logsumexp(_left_out(part.fits), 0, part.weights[:, None]))
-    return np.stack(rows)
+        return special.logsumexp([joined(own, i) for own in part.fits], 0, part.weights[:, None])
+
+    return np.stack([joined(part, i) for i, part in enumerate(parts)])
 
 
 def _meta_fit(meta: Any, preds: Sequence[Prediction], y: Any, method: Any, seed: int | None) -> Fit:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.data.target import Target
-from pyrouq.errors import InputError
+from pyrouq.prediction.footing import as_counts, log_probs_alike
 from pyrouq.protocols.component import Component, Composite
 
 
@@ -40,19 +40,23 @@ class JoinedRows(_Joined):
         each = [part.parameters() for part, _ in self.parts]
         return {name: self._join([found[name] for found in each]) for name in each[0]}
 
+    def bounds(self, like: Tensor) -> Tensor:
+        return self._join([part.bounds(like[places]) for part, places in self.parts])
+
     def _join(self, values: list[Tensor]) -> Tensor:
         return torch.cat(values, 1)[:, self.order]
 
 
 class JoinedDraws(_Joined):
-    """The draws of several components, one after another. `sizes` are their numbers."""
+    """The draws of several components, one after another. `sizes` are their numbers.
+
+    Beside counts, a measurement is rounded.
+    """
 
     def __init__(self, parts: Sequence[Component], sizes: Sequence[int], target: Target) -> None:
         if len({part.discrete for part in parts}) > 1:
-            raise InputError(
-                "Some of the fits give probabilities of counts and others densities, which cannot "
-                "be mixed or compared. Stack fits of one kind."
-            )
+            parts = [part if target.classes else as_counts(part) for part in parts]
+        self.chosen = any(part.chosen for part in parts)
         self.parts, self.sizes, self.discrete = parts, sizes, parts[0].discrete
         self.of_classes = target.classes is not None
         self.axes = 2 + (len(target.names) > 1 and not self.of_classes)
@@ -71,8 +75,17 @@ class JoinedDraws(_Joined):
         pairs = zip(self.parts, pieces, strict=True)
         return self._join([getattr(part, method)(piece) for part, piece in pairs], axis)
 
+    def log_prob(self, y: Tensor) -> Tensor:
+        if y.ndim > 1 or self.of_classes:
+            return self.forward("log_prob", y)
+        return self._join(log_probs_alike(self.parts, y))
+
     def sample(self) -> Tensor:
         return torch.cat([part.sample() for part in self.parts])
+
+    def bounds(self, like: Tensor) -> Tensor:
+        lower, upper = torch.stack([part.bounds(like) for part in self.parts], 1)
+        return torch.stack([lower.amin(0), upper.amax(0)])
 
     def parameters(self) -> dict[str, Tensor]:
         """Those that all the parts have, with the same axes."""
@@ -146,6 +159,9 @@ class AverageOverInputs(Average):
         values = self.members("sample")
         draws, rows = values.shape[:2]
         return values[torch.arange(draws)[:, None], torch.arange(rows), self.choose(draws, rows)]
+
+    def bounds(self, like: Tensor) -> Tensor:
+        return self.inner.bounds(like.repeat_interleave(self.copies, 0))[:, :: self.copies]
 
     def choose(self, draws: int, rows: int) -> Tensor:
         """``(draw, row)``: one of the copies, at random."""

@@ -117,19 +117,19 @@ def sum_over(f: Callable[[Tensor], Tensor], start: Tensor, stop: Tensor) -> Tens
 
 def is_unbounded(component: Component) -> bool:
     """Whether y may be any real number, as far as the component says."""
-    fn = _family(component)
+    fn = family_of(component)
     support = None if fn is None else elementwise(fn.support)
     return not component.discrete and support in (None, torch.distributions.constraints.real)
 
 
 def _is_gaussian(component: Component) -> bool:
-    fn = _family(component)
+    fn = family_of(component)
     return (
         isinstance(fn, torch.distributions.Normal) and attempt(component.aleatoric_var) is not None
     )
 
 
-def _family(component: Component) -> Any:
+def family_of(component: Component) -> Any:
     """The Pyro distribution under any rescaling, or None."""
     while isinstance(component, Rescaled):
         component = component.inner

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from pyrouq.core.handlers import unwrapped
+from pyrouq.core.handlers import elementwise, unwrapped
 from pyrouq.core.isolation import cached_property
 from pyrouq.data.target import Target
 from pyrouq.errors import UnsupportedError
@@ -75,6 +75,17 @@ class Component:
 
     def sample(self) -> Tensor:
         return self.distribution().sample()
+
+    def bounds(self, like: Tensor) -> Tensor:
+        """``(2, *like.shape)``, for `like` shaped as y: values that it passes under no draw."""
+        fn = attempt(self.distribution)
+        support = None if fn is None else elementwise(fn.support)
+        support = td.constraints.unit_interval if support is td.constraints.simplex else support
+        ends = []
+        for name, sign in (("lower_bound", -1), ("upper_bound", 1)):
+            end = sign * (torch.zeros_like(like) + getattr(support, name, sign * torch.inf))
+            ends.append(sign * end.reshape(-1, *like.shape).amax(0))
+        return torch.stack(ends)
 
     def mean(self) -> Tensor:
         self._missing("mean")
@@ -246,7 +257,7 @@ def just_below(y: Tensor) -> Tensor:
 
 def cdf_below(component: Component, y: Tensor) -> Tensor:
     """P(Y < y), which is less than the cdf for a count, and at a bound that has a probability."""
-    return component.cdf(y - 1 if component.discrete else just_below(y))
+    return component.cdf(y.ceil() - 1 if component.discrete else just_below(y))
 
 
 def censored_log_prob(component: Component, y: Tensor, censored: Tensor | None) -> Tensor:
@@ -256,7 +267,7 @@ def censored_log_prob(component: Component, y: Tensor, censored: Tensor | None) 
         return exact
     tail = cdf_below(component, y).where(censored < 0, 1 - component.cdf(y))
     # A cdf within 1e-16 of 1 has no digits left, and must not make a possible row impossible.
-    return exact.where(censored == 0, tail.clamp_min(1e-300).log().maximum(exact.clamp_max(-37)))
+    return exact.where(censored == 0, tail.clamp_min(0).log().maximum(exact.clamp_max(-37)))
 
 
 class Composite(Component, ABC):
@@ -269,6 +280,7 @@ class Composite(Component, ABC):
     def copy_attributes(self, inner: Component) -> None:
         self.reason, self.caveat, self.discrete = inner.reason, inner.caveat, inner.discrete
         self.quantile_range, self.own_axes = inner.quantile_range, inner.own_axes
+        self.chosen = inner.chosen
 
     def log_prob(self, y: Tensor) -> Tensor:
         return self.forward("log_prob", y)
@@ -318,6 +330,9 @@ class Rescaled(Composite):
 
     def quantile(self, q: float) -> Tensor:
         return self.loc + self.scale * self.inner.quantile(q)
+
+    def bounds(self, like: Tensor) -> Tensor:
+        return self.loc + self.scale * self.inner.bounds(like)
 
     def distribution(self) -> Any:
         base = self.inner.distribution()

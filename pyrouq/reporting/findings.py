@@ -136,7 +136,8 @@ def sharpness(
     fit: Fit, pred: Prediction, y: Any, terms: Mapping[str, np.ndarray], output: str | None
 ) -> Iterator[Finding]:
     known = training_target(fit)
-    if known is None or (pred.classes and known.ndim > 1):
+    limits = fit.bound.batch.censored is not None and fit.bound.batch.censored.any()
+    if known is None or limits or (pred.classes and known.ndim > 1):
         known = pred.rows.read(y)
     check = against_marginal(pred, y, terms, known.numpy(), output, ALPHA)
     cure = "To beat the baseline, look for more telling inputs, more rows or a more flexible model."

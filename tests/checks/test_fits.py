@@ -91,18 +91,6 @@ def test_the_likelihood_that_is_power_scaled_has_the_fit_s_weights(data, exact):
     np.testing.assert_allclose(found, expected, 1e-6)
 
 
-def test_loo_does_not_rank_probabilities_against_densities():
-    rng = np.random.default_rng(0)
-    x, y = rng.normal(size=200), rng.poisson(2, 200)
-    heads = {"counts": uq.heads.Poisson(), "numbers": uq.heads.Gaussian()}
-    method = uq.Laplace(steps=50, draws=400)
-    fits = {
-        k: uq.fit(uq.BNN(hidden=[], head=h), x, y, method=method, seed=0) for k, h in heads.items()
-    }
-    with pytest.raises(uq.InputError, match="probabilities and others densities"):
-        uq.compare(fits)
-
-
 def test_the_default_net_keeps_its_layers_when_it_gets_less_data(monkeypatch):
     widths, refit = [], disentangling.refit
 

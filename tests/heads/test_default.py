@@ -147,3 +147,12 @@ def test_values_that_are_positive_by_chance_get_no_bound():
     y = x + 0.3 * rng.normal(size=300)
     fit = uq.fit(uq.BNN(hidden=[]), x, y + 0.1 - y.min(), method="laplace", seed=0)
     assert fit.predict([-5.0]).mean.item() == pytest.approx(-4.9 - y.min(), abs=0.3)
+
+
+def test_weights_count_as_repeats_in_a_table_with_levels_and_gaps():
+    x = pd.DataFrame({"a": pd.Series(A).mask(NOISE > 1), "soil": np.digitize(X[:, 1], [0, 1])})
+    x, weights = x.astype({"soil": "category"}), (A > 0) * (1 + (X[:, 1] > 0))
+    model, rows = uq.BNN(head=uq.heads.Gaussian()), np.repeat(np.arange(N), weights)
+    weighted = model.bind(x, NOISE, weights=weights).encoder
+    repeated = model.bind(x.iloc[rows], NOISE[rows]).encoder
+    np.testing.assert_allclose([weighted.loc, weighted.scale], [repeated.loc, repeated.scale])
