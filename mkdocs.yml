@@ -1,8 +1,12 @@
 site_name: pyrouq
 site_description: Uncertainty quantification on Pyro
 # The site loads nothing from the network, and its pages open from disk: site/index.html.
-# Formulas are Unicode text, so they need no script, and read the same in help() and on a git host.
+# The manual's formulas are Unicode text, which reads the same in help() and on a git host. Those of
+# the course are LaTeX, typeset as MathML by the build. Neither needs a script.
 use_directory_urls: false
+hooks: [docs/.hooks/pages.py, docs/.hooks/formulas.py]
+extra_css: [stylesheets/course.css]
+watch: [tutorials, models]
 
 theme:
   name: material
@@ -28,6 +32,7 @@ markdown_extensions:
   - admonition
   - tables
   - toc: {permalink: true}
+  - pymdownx.arithmatex: {generic: true, inline_syntax: [dollar], block_syntax: [dollar]}
   - pymdownx.highlight
   - pymdownx.superfences
 
@@ -53,12 +58,33 @@ plugins:
             show_root_heading: true
             show_source: false
 
+# Each is linked from its lesson, or from the gallery's table.
+not_in_nav: |
+  /tutorials/solutions/*.md
+  /models/*.md
+
 nav:
   - Start:
       - index.md
       - getting-started.md
       - choosing.md
       - sharp-bits.md
+  - Course:
+      - Outline: tutorials/README.md
+      - tutorials/01_kinds_of_uncertainty.md
+      - tutorials/02_predicting_a_distribution.md
+      - tutorials/03_a_bnn_by_hand.md
+      - tutorials/04_your_own_priors.md
+      - tutorials/05_one_model_every_method.md
+      - tutorials/06_diagnostics.md
+      - tutorials/07_classes.md
+      - tutorials/08_evidential_heads.md
+      - tutorials/09_gaussian_processes.md
+      - tutorials/10_a_trained_net.md
+      - tutorials/11_calibration_and_conformal.md
+      - tutorials/12_a_whole_study.md
+      - tutorials/13_your_own_model.md
+      - tutorials/teaching.md
   - How to:
       - data.md
       - real-data.md
@@ -67,6 +93,7 @@ nav:
       - heads.md
       - gaussian-processes.md
       - pyro-models.md
+      - models/README.md
       - extending.md
       - predictions.md
       - answers.md

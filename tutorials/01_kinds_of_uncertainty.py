@@ -39,20 +39,24 @@
 # Throw $x$ dice and call their sum $y$. We know the answer: the mean is $3.5x$ and the variance is
 # $35x/12$. A small neural net does not, and must learn it from 25, 100 or 400 throws.
 #
-# For now, read `uq.fit` as "draw 400 plausible nets". `quick` is a sampler with short chains, which
-# this course uses to keep you from waiting.
+# For now, read `uq.fit` as "draw 400 plausible nets". The sampler is **MCLMC**, microcanonical
+# Langevin Monte Carlo. A point travels at constant speed through the space of the net's weights.
+# The gradient turns it towards nets that fit, so it spends its time among the plausible ones.
+# `quick` sends out 4 such *chains*. Each settles for 2,000 steps, and then keeps every 30th net
+# until it has 100. Lesson 5 says more.
 
 # %%
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from course import check
 
 import pyrouq as uq
 
 quick = uq.MCLMC(chains=4, draws=100, warmup=2000, thin=30)
-model = uq.BNN(hidden=[8])
+noisy = uq.BNN(hidden=[8], head=uq.heads.Heteroscedastic())  # It predicts a mean and an sd.
 dice = uq.datasets.dice(400)
-fits = {n: uq.fit(model, dice.x[:n], dice.y[:n], method=quick, seed=0) for n in (25, 100, 400)}
+fits = {n: uq.fit(noisy, dice.x[:n], dice.y[:n], method=quick, seed=0) for n in (25, 100, 400)}
 
 grid = np.linspace(1, 10, 46)
 _, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
@@ -93,7 +97,7 @@ entropy = {}
 for name, reveal in {"x3 hidden": False, "x3 measured": True}.items():
     train = uq.datasets.hidden_variable(400, reveal=reveal)
     test = uq.datasets.hidden_variable(300, seed=1, reveal=reveal)
-    pred = uq.fit(model, train.x, train.y, method=quick, seed=0).predict(test.x)
+    pred = uq.fit(uq.BNN(hidden=[8]), train.x, train.y, method=quick, seed=0).predict(test.x)
     entropy[name] = pred.decompose().to_dataframe().mean()
 entropy = pd.DataFrame(entropy).T
 print(entropy.round(3))
@@ -114,9 +118,8 @@ print(entropy.round(3))
 rng = np.random.default_rng(0)
 x = np.linspace(-2, 2, 200)
 y = np.sin(2 * x) + 0.05 * rng.normal(size=200)
-line = uq.fit(uq.BNN(hidden=[], head=uq.heads.Gaussian()), x, y, method="laplace", seed=0).predict(
-    x
-)
+straight = uq.BNN(hidden=[], head=uq.heads.Gaussian())
+line = uq.fit(straight, x, y, method="laplace", seed=0).predict(x)
 
 line_sd = line.decompose().to_dataframe().mean() ** 0.5
 print(f"Aleatoric sd {line_sd.aleatoric_var:.2f}, where the true noise is 0.05")
@@ -130,9 +133,31 @@ plt.show()
 #
 # ## Exercises
 #
-# 1. Derive the split of the variance at the top of this lesson.
-# 2. Ask the model with 400 throws about 20 dice. Which part should grow? Does the prediction cover
-#    the truth?
-# 3. Measure $x_3$ with an error of sd 0.2. Predict the aleatoric entropy, roughly, and then fit it.
+# Put your answer in place of each `...`, and run the cell. `check` says whether it is right, and if
+# not, what is wrong.
 #
+# **1.1** Derive the split of the variance at the top of this lesson. Then write it: given each
+# draw's mean and sd for one row, return the aleatoric and the epistemic variance.
+
+
+# %%
+def split(means, sds): ...
+
+
+check("1.1", split=split)
+
+# %% [markdown]
+# **1.2** Ask the model with 400 throws about 5 dice and about 20. By what factor does each variance
+# grow? Does the interval for the mean cover the truth?
+
+# %%
+check("1.2", aleatoric=..., epistemic=...)
+
+# %% [markdown]
+# **1.3** Measure $x_3$ with an error of sd 0.2. Guess the mean aleatoric entropy, and then fit it.
+
+# %%
+check("1.3", entropy=...)
+
+# %% [markdown]
 # [Worked solutions](solutions/01_kinds_of_uncertainty.ipynb)

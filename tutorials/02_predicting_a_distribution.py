@@ -33,8 +33,9 @@
 # noise everywhere. Set $\sigma$ free, and the first term pays for raising it where errors are
 # large, while the second charges for it. No row needs a label for its noise.
 #
-# This lesson is all about aleatoric uncertainty, so we fit just one net at a time, with `uq.MAP`.
-# It warns where a net has few rows for each weight, and the last section shows why.
+# Given no head, `uq.BNN` chooses one from the target, and says which. Here we choose by hand. This
+# lesson is all about aleatoric uncertainty, so we fit just one net at a time, with `uq.MAP`. It
+# warns where a net has few rows for each weight, and the last section shows why.
 #
 # ## Noise that changes
 
@@ -42,6 +43,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from course import check
 
 import pyrouq as uq
 
@@ -159,7 +161,7 @@ print(pd.DataFrame(missed).T)
 # that.
 
 # %%
-loose = uq.BNN(hidden=[16], prior=uq.priors.Normal(scale=20.0))
+loose = uq.BNN(hidden=[16], head=uq.heads.Heteroscedastic(), prior=uq.priors.Normal(scale=20.0))
 few = uq.fit(loose, toy.x[:15], toy.y[:15], method=uq.MAP(steps=1500), seed=0)
 covered = uq.score(few.predict(test.x), test.y)["coverage_90"]
 print(f"The 90% band holds {covered:.0%} of new rows")
@@ -172,10 +174,30 @@ plt.show()
 #
 # ## Exercises
 #
-# 1. Show that the expected pinball loss is least at the $\tau$ quantile.
-# 2. The constant-noise band holds about 90% of rows overall. Use `uq.checks.by_group` to show that
-#    it is wrong all the same.
-# 3. Add 5 to one target in twenty. Compare the `Heteroscedastic` and `StudentT` heads by their
-#    distance from the true curve.
-#
+# **2.1** Write the pinball loss for an array `y`. Then show on paper that its expectation is least
+# at the $\tau$ quantile.
+
+
+# %%
+def pinball(y, q, tau): ...
+
+
+check("2.1", pinball=pinball)
+
+# %% [markdown]
+# **2.2** The constant-noise band holds about 90% of the test rows overall. What share does it hold
+# in each third of $x$, from left to right? `uq.checks.by_group` will help.
+
+# %%
+check("2.2", coverage=[..., ..., ...])
+
+# %% [markdown]
+# **2.3** Add 5 to one target in twenty of `toy`, and fit the `Heteroscedastic` and `StudentT`
+# heads. Give the rms distance of each one's median from the true curve, which is
+# `test.truth().mean`.
+
+# %%
+check("2.3", gaussian=..., student=...)
+
+# %% [markdown]
 # [Worked solutions](solutions/02_predicting_a_distribution.ipynb)

@@ -41,6 +41,7 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
+from course import check
 
 import pyrouq as uq
 
@@ -87,8 +88,8 @@ for name in ("w1", "b1", "w2", "b2", "y"):
     print(f"{name:3} shape {tuple(site['value'].shape)!s:8} log p = {site['log_prob_sum']:.1f}")
 
 # %% [markdown]
-# Random weights explain the data terribly, so the last term dwarfs the others. A sampler finds
-# weights that do better. `uq.fit` takes the function as it is.
+# Random weights explain the data terribly, so the last term dwarfs the others. A sampler, here the
+# MCLMC of lesson 1, finds weights that do better. `uq.fit` takes the function as it is.
 
 # %%
 sampler = uq.MCLMC(chains=4, draws=100, warmup=2000, thin=200)
@@ -136,9 +137,10 @@ for ax, (name, fit) in zip(axes, {"by hand": by_hand, "uq.BNN": packaged}.items(
 plt.show()
 
 # %% [markdown]
-# They differ only by the luck of the draws. In daily use the whole line is `uq.fit(uq.BNN(), x,
-# y)`. It also standardises the data, sizes the net, learns the noise and picks the method.
-# `uq.BNN(net)` takes any PyTorch module of yours.
+# They differ only by the luck of the draws. In daily use the whole line is
+# `uq.fit(uq.BNN(), x, y)`. It also standardises the data, sizes the net, chooses a head, learns the
+# noise and the width of the prior, and picks the method. `uq.BNN(net)` takes any PyTorch module of
+# yours.
 #
 # ## What goes wrong
 #
@@ -171,9 +173,33 @@ print(sds.round(2))
 # %% [markdown]
 # ## Exercises
 #
-# 1. With noise sd $\sigma$ and a prior sd $s$, which weight decay $\lambda$ in
-#    $\sum_i (y_i - f(x_i))^2 + \lambda \sum w^2$ gives the MAP estimate?
-# 2. Suppose that the noise is unknown. Give it a prior in `network`, and infer it.
-# 3. Add five rows in the gap. Where does the epistemic sd fall?
-#
+# **3.1** With noise sd $\sigma$ and a prior sd $s$, which weight decay $\lambda$ in
+# $\sum_i (y_i - f(x_i))^2 + \lambda \sum w^2$ gives the MAP estimate?
+
+
+# %%
+def decay(noise_sd, prior_sd): ...
+
+
+check("3.1", decay=decay)
+
+# %% [markdown]
+# **3.2** Suppose that the noise is unknown. Copy `network`, give the noise's sd a prior in a site
+# named `noise`, and infer it.
+
+
+# %%
+def noisy_network(x, y=None): ...
+
+
+check("3.2", model=noisy_network)
+
+# %% [markdown]
+# **3.3** Add five rows from −0.5 to 0.5. Give the epistemic sd after, divided by that before, at
+# $x = 0$ and at $x = 3.5$.
+
+# %%
+check("3.3", gap=..., outside=...)
+
+# %% [markdown]
 # [Worked solutions](solutions/03_a_bnn_by_hand.ipynb)

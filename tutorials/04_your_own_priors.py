@@ -9,13 +9,13 @@
 # ---
 
 # %% [markdown]
-# # 4. Your own priors
+# # 4. Priors on functions
 #
 # After this lesson you can:
 #
 # - see what a prior claims, by simulating from it;
-# - give a net a prior of your own, including one that picks out inputs;
-# - detect a prior that fights the data.
+# - tell a net what you know of the function: how fast it changes, which way, and where it starts;
+# - find which answers depend on the prior, and detect one that fights the data.
 #
 # The way of working is that of Gabry et al. (2019). The horseshoe is that of Piironen and Vehtari
 # (2017).
@@ -38,8 +38,10 @@
 # %%
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
+from course import check
 
 import pyrouq as uq
 
@@ -90,37 +92,93 @@ plt.show()
 # activation is part of the prior too: tanh curves are smooth, and ReLU curves are made of straight
 # pieces.
 #
-# ## Letting the data set the width
+# ## Say it about the function
 #
-# A prior can be a function of a parameter's name and shape, and can sample sites of its own. Here
-# all weights share an unknown width $\tau$. Its lower bound keeps the sampler out of a trap near
-# zero, the funnel of lesson 6; the ready `uq.priors.Hierarchical` needs none. We set it against a
-# fixed prior that is much too tight.
-
+# Tuning a scale until the curves look right is a roundabout way to state what you know. Suppose
+# that we measured a drug's response at doses from 3 to 7, and know three things besides:
+#
+# | We know that the response | We write |
+# |---|---|
+# | changes slowly, over some 3 units of dose | `prior=uq.priors.FromGP(kernel)` |
+# | never falls as the dose rises | `monotone={"dose": 1}` |
+# | is 0 at dose 0, give or take 0.05 | `beliefs=[uq.priors.Belief(...)]` |
+#
+# Doses and responses are in our own units. Only the kernel's variance is relative: 1 means that of
+# the target. `FromGP` tunes the prior on the weights until the net's curves have the covariance of
+# the kernel (lesson 9). `uq.plots.functions` shows the curves before any fit.
 
 # %%
-def shared_width(name, shape):
-    return dist.Normal(0.0, pyro.sample("tau", dist.Uniform(0.5, 5.0)))
-
-
 rng = np.random.default_rng(0)
-x = rng.uniform(-2, 2, 40)
-y = np.sin(2 * x) + 0.1 * rng.normal(size=40)
+x = pd.DataFrame({"dose": rng.uniform(3, 7, 25)})
+y = (2 / (1 + np.exp(5 - x["dose"])) + rng.normal(0, 0.2, 25)).rename("response")
 
-quick = uq.MCLMC(chains=4, draws=100, warmup=2000, thin=30)
-priors = {"sd 0.1": dist.Normal(0.0, 0.1), "learned width": shared_width}
-fits = {}
-_, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
-for ax, (name, prior) in zip(axes, priors.items(), strict=True):
-    model = uq.BNN(hidden=[16], head=uq.heads.Gaussian(), prior=prior)
-    fits[name] = uq.fit(model, x, y, method=quick, seed=0)
-    uq.plots.bands(fits[name].predict(grid), grid, data=(x, y), ax=ax).set_title(name)
+head = uq.heads.Gaussian()
+_, axes = plt.subplots(1, 2, figsize=(10, 3.5), sharey=True, layout="constrained")
+for ax, length in zip(axes, (3.0, 1.0), strict=True):
+    kernel = uq.kernels.SquaredExponential(lengthscale=length, variance=1.0)
+    smooth = uq.BNN(hidden=[16], head=head, prior=uq.priors.FromGP(kernel))
+    uq.plots.functions(smooth, x, y, column="dose", draws=12, seed=0, ax=ax)
+    ax.set_title(f"lengthscale {length:g}")
 plt.show()
-print(f"Posterior median of tau: {fits['learned width'].posterior['tau'].median():.2f}")
 
 # %% [markdown]
-# Under the tight prior the net cannot bend, so it calls the wave noise. Left to choose, the data
-# ask for a width about ten times that, or more.
+# The left prior says what we meant. The right one expects turns that no pharmacologist would.
+#
+# The other two statements matter most where there are no rows. `monotone=` builds the net so that
+# every draw rises. A belief multiplies the prior by a Gaussian in the function's value:
+#
+# $$p(w) \propto p_0(w)\, \mathcal{N}(f_w(0) \mid 0, 0.05^2).$$
+
+# %%
+none_at_zero = uq.priors.Belief({"dose": 0.0}, mean=0.0, sd=0.05)
+models = {
+    "nothing said": uq.BNN(hidden=[8], head=head),
+    "monotone": uq.BNN(hidden=[8], head=head, monotone={"dose": 1}),
+    "monotone, and 0 at 0": uq.BNN(
+        hidden=[8], head=head, monotone={"dose": 1}, beliefs=[none_at_zero]
+    ),
+}
+quick = uq.MCLMC(chains=4, draws=100, warmup=2000, thin=30)
+doses = pd.DataFrame({"dose": np.linspace(0, 10, 51)})
+
+priors = uq.checks.compare_priors(
+    models, x, y, contrasts={"dose": (6, 4)}, at={"dose": [1.0]}, method=quick, seed=0
+)
+
+said = {}
+_, axes = plt.subplots(1, 3, figsize=(11, 3.5), sharey=True, layout="constrained")
+for ax, (name, fit) in zip(axes, priors.details["fits"].items(), strict=True):
+    curves = fit.predict(doses).draws["mean"].values
+    ax.plot(doses["dose"], curves[::10].T, color="C0", alpha=0.3, lw=1)
+    ax.plot(x["dose"], y, "k.")
+    ax.set(title=name, xlabel="dose", ylim=(-3, 5))
+    said[name] = {
+        "curves that fall": (np.diff(curves) < -1e-4).any(1).mean(),
+        **{f"sd at {at}": curves[:, 5 * at].std() for at in (1, 5, 10)},
+    }
+axes[0].set_ylabel("response")
+plt.show()
+said = pd.DataFrame(said).T
+print(said.round(2))
+
+# %% [markdown]
+# These are posterior curves, from the MCLMC of lesson 1. Among the rows all three agree. Once told,
+# no curve falls, but a direction says little about a level. The belief removes most of the doubt at
+# low doses. At dose 10 we said nothing of the level, and the doubt rightly stays.
+#
+# ## Which answers depend on the prior?
+#
+# `compare_priors` made those three fits, and asked each two questions: how much higher the response
+# is at dose 6 than at 4, and what it is at dose 1 (`row 0`). `shift` is how far an answer is from
+# the first prior's, in half-widths of the narrowest interval.
+
+# %%
+print(priors.table.round(2))
+print(priors.message)
+
+# %% [markdown]
+# The rows settle the first question, whichever prior we take. The second is outside them, and its
+# interval is mostly the prior's work. A report should say which kind each of its numbers is.
 #
 # ## A prior that says "few inputs matter"
 #
@@ -145,7 +203,8 @@ ax.set(xlabel="input", ylabel="scale of its weights", xticks=range(10))
 plt.show()
 
 # %% [markdown]
-# The two real inputs get the two largest scales.
+# The two real inputs get the two largest scales. The default prior of `uq.BNN` also learns a scale
+# for each input, with a lighter tail.
 #
 # ## What goes wrong
 #
@@ -171,10 +230,33 @@ print(conflict)
 #
 # ## Exercises
 #
-# 1. A unit sums $n$ independent standardised inputs, with weights of sd $s$. What is the sd of the
-#    sum? Why does `uq.priors.Normal` divide by $\sqrt{n}$?
-# 2. You know that the dose cannot harm germination. Put that in the prior, and check by simulation
-#    that it did what you meant.
-# 3. Fit your model to the trays. Is the conflict gone?
-#
+# **4.1** A unit sums $n$ independent standardised inputs, with weights of sd $s$. What is the sd of
+# the sum? Why does `uq.priors.Normal` divide by $\sqrt{n}$?
+
+
+# %%
+def sd_of_sum(n, s): ...
+
+
+check("4.1", sd_of_sum=sd_of_sum)
+
+# %% [markdown]
+# **4.2** You know that the dose cannot harm germination, and that it may help a lot. Rewrite the
+# model to say so, and look at its curves. Then fit it to the trays. Is the conflict gone?
+
+
+# %%
+def helpful_dose(x, y=None): ...
+
+
+check("4.2", model=helpful_dose)
+
+# %% [markdown]
+# **4.3** A battery's capacity never rises with the column `cycles`. When new it is 100 percent,
+# give or take 2. Write a `uq.BNN` that knows both.
+
+# %%
+check("4.3", model=...)
+
+# %% [markdown]
 # [Worked solutions](solutions/04_your_own_priors.ipynb)

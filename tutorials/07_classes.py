@@ -27,7 +27,7 @@
 #
 # $$\underbrace{H(\mathrm{E}_w[p_w])}_{\text{total}}
 # = \underbrace{\mathrm{E}_w[H(p_w)]}_{\text{aleatoric}}
-# $$+ \underbrace{I(y; w)}_{\text{epistemic}}.$$
+# {} + \underbrace{I(y; w)}_{\text{epistemic}}.$$
 #
 # The gap is the *mutual information*: how much seeing the label would teach us about the weights.
 # Take two draws and two rows. On the first row both draws say "a toss-up". On the second each is
@@ -37,6 +37,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pyro.distributions as dist
+from course import check
 from sklearn.datasets import load_digits
 
 import pyrouq as uq
@@ -51,7 +52,7 @@ print(example.set_axis(["agree on a toss-up", "sure, and disagree"]).round(2))
 # ## Four Gaussians
 #
 # Classes a and b lie apart, while c and d overlap. We know their densities, so Bayes' theorem gives
-# the true entropy everywhere.
+# the true entropy everywhere. The sampler is the MCLMC of lesson 1.
 
 # %%
 toy = uq.datasets.four_gaussians(300)
@@ -71,9 +72,8 @@ axes[0].set_title("True entropy")
 plt.show()
 
 fresh = uq.datasets.four_gaussians(500, seed=1)
-agreement = np.corrcoef(fit.predict(fresh.x).decompose().aleatoric_entropy, fresh.truth().entropy)[
-    0, 1
-]
+aleatoric = fit.predict(fresh.x).decompose().aleatoric_entropy
+agreement = np.corrcoef(aleatoric, fresh.truth().entropy)[0, 1]
 print(f"Correlation of aleatoric and true entropy on new rows: {agreement:.2f}")
 
 # %% [markdown]
@@ -145,10 +145,29 @@ print(far.decompose().to_dataframe().assign(p_of_a=far.probs.values[:, 0]).round
 #
 # ## Exercises
 #
-# 1. Show that the mutual information is never negative. When is it zero?
-# 2. A person can check a tenth of the known digits. If you hand over the least sure, what is the
-#    error rate on the rest?
-# 3. Fit the digits with `uq.MAP`. How well do its epistemic and its total entropy detect 7, 8 and
-#    9?
-#
+# **7.1** Write the mutual information, in nats, for one row's probabilities in the shape (draw,
+# class). Then show on paper that it is never negative. When is it zero?
+
+
+# %%
+def information(probs): ...
+
+
+check("7.1", information=information)
+
+# %% [markdown]
+# **7.2** A person can check a tenth of the known digits. Choose which to hand over, and give True
+# for each image that the model keeps. What is the error rate on those?
+
+# %%
+check("7.2", pred=known, kept=...)
+
+# %% [markdown]
+# **7.3** Fit the digits with `uq.MAP`. Give its largest epistemic entropy on 7, 8 and 9, and the
+# AUROC with which its total entropy detects them.
+
+# %%
+check("7.3", epistemic=..., auroc=...)
+
+# %% [markdown]
 # [Worked solutions](solutions/07_classes.ipynb)

@@ -27,7 +27,7 @@
 #
 # $$\sigma^2 \sim \text{InverseGamma}(\alpha, \beta), \qquad
 # \mu \sim \mathcal{N}(\gamma, \sigma^2/\nu),
-# $$\qquad y \sim \mathcal{N}(\mu, \sigma^2).$$
+# \qquad y \sim \mathcal{N}(\mu, \sigma^2).$$
 #
 # The four numbers $\gamma, \nu, \alpha, \beta$ are functions of $x$. Think of $\nu$ as the number
 # of rows that the net claims to have seen there. The split can then be read off:
@@ -39,6 +39,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from course import check
 from scipy import stats
 
 import pyrouq as uq
@@ -101,13 +102,14 @@ print(same.round(3))
 
 # %%
 quick = uq.MCLMC(chains=4, draws=100, warmup=2000, thin=30)
+bnn = uq.BNN(hidden=[16], head=uq.heads.Heteroscedastic())
 big = uq.datasets.changing_noise(1600)
 doubt = {}
 for n in (100, 1600):
     x, y = big.x[:n], big.y[:n]
     fits = {
         "evidential": train(x, y),
-        "BNN": uq.fit(uq.BNN(hidden=[16]), x, y, method=quick, seed=0),
+        "BNN": uq.fit(bnn, x, y, method=quick, seed=0),
     }
     doubt[n] = {
         name: fit.predict(grid).decompose().epistemic_var ** 0.5 for name, fit in fits.items()
@@ -131,10 +133,30 @@ plt.show()
 #
 # ## Exercises
 #
-# 1. Show that the aleatoric and epistemic parts add up to the variance of the Student-t.
-# 2. Amini et al. add a penalty on evidence where the error is large: `Evidential(regularizer=...)`.
-#    Try 0, 0.01 and 0.3. What happens to the epistemic share?
-# 3. `uq.checks.disentanglement` runs this lesson's experiment and three more. Run it on the
-#    evidential net.
-#
+# **8.1** Show that the two parts add up to the variance of the Student-t. Then write the epistemic
+# share of that variance. It needs only one of the net's four numbers.
+
+
+# %%
+def epistemic_share(nu): ...
+
+
+check("8.1", share=epistemic_share)
+
+# %% [markdown]
+# **8.2** Amini et al. add a penalty on evidence where the error is large:
+# `Evidential(regularizer=...)`. Give the mean epistemic share on `toy` with 0, 0.01 and 0.3.
+
+# %%
+check("8.2", shares=[..., ..., ...])
+
+# %% [markdown]
+# **8.3** `uq.checks.disentanglement` runs this lesson's experiment and three more. Run it on the
+# evidential net. By what ratio does each part move when noise is added to the labels? Which of them
+# should not have?
+
+# %%
+check("8.3", aleatoric=..., epistemic=...)
+
+# %% [markdown]
 # [Worked solutions](solutions/08_evidential_heads.ipynb)

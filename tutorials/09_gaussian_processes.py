@@ -39,6 +39,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+from course import check
 from torch import nn
 
 import pyrouq as uq
@@ -145,8 +146,8 @@ table = uq.compare(
 print(table[["crps", "diff", "diff_se", "coverage_90"]].round(3))
 
 # %% [markdown]
-# The single GP ripples along the flat parts. The other two stay flat and turn sharply. Both have
-# a lower CRPS, a score for the whole distribution in the units of $y$. The net's weights have a
+# The single GP ripples along the flat parts. The other two stay flat and turn sharply. Both have a
+# lower CRPS, a score for the whole distribution in the units of $y$. The net's weights have a
 # posterior too: as point estimates (`stochastic=False`) they would chase the noise.
 #
 # Now look beyond ±1, where the deep kernel is nearly as sure as among the data. Its net maps new
@@ -156,11 +157,28 @@ print(table[["crps", "diff", "diff_se", "coverage_90"]].round(3))
 #
 # ## Exercises
 #
-# 1. The formula for the variance has no $y$ in it. What does that imply for sequential design with
-#    a fixed kernel?
-# 2. Simulate ten years of a trend with a yearly cycle. Forecast three more with the default kernel,
-#    and with one that you build from `uq.kernels`.
-# 3. Find the minimum of `experiment` with `criterion="ei"`, the expected improvement, in six more
-#    runs.
-#
+# **9.1** With the kernel and the noise fixed, double every $y$. By what factor do the posterior
+# mean and variance change? What does that imply for sequential design?
+
+# %%
+check("9.1", mean=..., variance=...)
+
+# %% [markdown]
+# **9.2** Here are ten years of a trend with a yearly cycle. Forecast the three years in `future`,
+# with a kernel that you build from `uq.kernels`.
+
+# %%
+year, future = np.split(np.arange(104) / 8, [80])
+level = 0.3 * year + np.sin(2 * np.pi * year) + 0.2 * np.random.default_rng(0).normal(size=80)
+
+check("9.2", pred=...)
+
+# %% [markdown]
+# **9.3** Start from the same four runs, and find the minimum of `experiment` in six more, with
+# `suggest(..., criterion="ei")`: the expected improvement. Give the inputs of all ten.
+
+# %%
+check("9.3", runs=...)
+
+# %% [markdown]
 # [Worked solutions](solutions/09_gaussian_processes.ipynb)

@@ -32,6 +32,7 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import torch
+from course import check
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -129,8 +130,9 @@ print(table.round(3).to_string())
 
 # %% [markdown]
 # Accuracy hardly moves, and nor does the AUROC, which sees only the order of the images. What
-# changes is the confidence: the net alone is 99% sure of many digits that it has no class for, and
-# each method lowers that share, though none removes the overlap of the two histograms.
+# changes is the confidence: the net alone is 99% sure of many digits that it has no class for.
+# Dropout and Laplace remove most of that. The ensemble removes little, since its members often make
+# the same mistake. None removes the overlap of the two histograms.
 #
 # ## The Trust Score
 #
@@ -203,10 +205,30 @@ print(pd.DataFrame({"usual scale": usual, "16 times too bright": sure}).round(2)
 #
 # ## Exercises
 #
-# 1. Why does a last-layer method report no extra doubt for an odd image whose features look
-#    ordinary?
-# 2. Try dropout rates of 0.02, 0.2 and 0.6 on the trained net. What happens to the epistemic
-#    entropy? What does that say about its scale?
-# 3. Augment with rotations of up to 5, 30 and 180 degrees. When does it stop helping, and why?
-#
+# **10.1** A logit is $w^\top \phi$, where $\phi$ is an image's features, and the last layer's $w$
+# is Gaussian with covariance $\Sigma$. Write the logit's variance. Why does a last-layer method
+# report no extra doubt for an odd image whose features look ordinary?
+
+
+# %%
+def logit_variance(features, covariance): ...
+
+
+check("10.1", variance=logit_variance)
+
+# %% [markdown]
+# **10.2** Give the mean epistemic entropy on the test images with `uq.Dropout` rates of 0.02, 0.2
+# and 0.6. What does that say about its scale?
+
+# %%
+check("10.2", entropies=[..., ..., ...])
+
+# %% [markdown]
+# **10.3** Give the accuracy after augmenting with rotations of up to 5, 30 and 180 degrees. When
+# does it stop helping, and why?
+
+# %%
+check("10.3", accuracies=[..., ..., ...])
+
+# %% [markdown]
 # [Worked solutions](solutions/10_a_trained_net.ipynb)

@@ -33,6 +33,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from course import check
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LogisticRegression
 
@@ -123,9 +124,8 @@ print(f"Sets hold {in_set:.0%} of 1000 isotopes, with {sets.sum(1).mean():.1f} l
 
 # %%
 ignorant = uq.Prediction.from_gaussians(np.full(len(test), y[train].mean()), y[train].std())
-linear = uq.fit(
-    uq.BNN(hidden=[], head=uq.heads.Gaussian()), x[train], y[train], method="laplace", seed=0
-)
+straight = uq.BNN(hidden=[], head=uq.heads.Gaussian())
+linear = uq.fit(straight, x[train], y[train], method="nuts", seed=0)
 preds = {"ignores x": ignorant, "net, recalibrated": mended, "linear": linear.predict(x[test])}
 table = uq.compare(preds, y=y[test], by="crps")
 print(table[["crps", "diff", "diff_se", "rmse", "coverage_90", "width_90"]].round(2))
@@ -138,10 +138,38 @@ print(table[["crps", "diff", "diff_se", "rmse", "coverage_90", "width_90"]].roun
 #
 # ## Exercises
 #
-# 1. How many calibration rows does a finite 90% conformal interval need? And a 99% one?
-# 2. With 20 calibration rows and with 500, how much does the coverage that you actually get vary?
-#    Simulate it.
-# 3. On `changing_noise`, conformalize a model with the right mean and a constant sd. Find its
-#    coverage where $x > 1$. Then mend that with `groups=`.
-#
+# **11.1** How few calibration rows give a finite conformal interval at a given level?
+
+
+# %%
+def fewest(level): ...
+
+
+check("11.1", fewest=fewest)
+
+# %% [markdown]
+# **11.2** Write the conformal bound $q$ for an array of scores. Then simulate: with 20 calibration
+# rows and with 500, how much does the coverage that you actually get vary?
+
+
+# %%
+def bound(scores, level): ...
+
+
+check("11.2", bound=bound)
+
+# %% [markdown]
+# **11.3** These predictions have the right mean and a constant sd. Conformalize them at 90%, and
+# find the coverage where $x > 1$. Then give bounds for the `later` rows that hold 90% both there
+# and elsewhere. See `groups=`.
+
+# %%
+earlier, later = uq.datasets.changing_noise(1000), uq.datasets.changing_noise(4000, seed=1)
+on_earlier, on_later = (
+    uq.Prediction.from_gaussians(toy.truth().mean, 1.0) for toy in (earlier, later)
+)
+
+check("11.3", lower=..., upper=...)
+
+# %% [markdown]
 # [Worked solutions](solutions/11_calibration_and_conformal.ipynb)

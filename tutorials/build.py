@@ -11,6 +11,7 @@ out of the notebooks, and shares compiled models between lessons. Cells show res
 import argparse
 import base64
 import io
+import os
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -27,13 +28,21 @@ HERE = Path(__file__).parent
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
+def caption(figure: plt.Figure) -> str:
+    """What stands for the figure where it cannot be seen: its titles and its axes' labels."""
+    texts = (text for ax in figure.axes for text in (ax.title, ax.yaxis.label, ax.xaxis.label))
+    words = dict.fromkeys(" ".join(text.get_text().split()) for text in texts)
+    return "Figure: " + "; ".join(filter(None, words))
+
+
 def picture(figure: plt.Figure) -> NotebookNode:
     """A figure as a PNG with a palette, which is a third of the size."""
     full, small = io.BytesIO(), io.BytesIO()
     figure.savefig(full, dpi=80, bbox_inches="tight")
     image = Image.open(full).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE)
     image.save(small, "png", optimize=True)
-    return new_output("display_data", {"image/png": base64.b64encode(small.getvalue()).decode()})
+    png = base64.b64encode(small.getvalue()).decode()
+    return new_output("display_data", {"image/png": png, "text/plain": caption(figure)})
 
 
 def run_cell(source: str, variables: dict[str, Any]) -> list[NotebookNode]:
@@ -41,7 +50,7 @@ def run_cell(source: str, variables: dict[str, Any]) -> list[NotebookNode]:
     with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()) as printed:
         warnings.filterwarnings("ignore", ".*non-interactive")
         exec(source, variables)
-    doubts = "".join(f"{w.category.__name__}: {w.message}\n" for w in caught)
+    doubts = "".join(dict.fromkeys(f"{w.category.__name__}: {w.message}\n" for w in caught))
     streams = {"stderr": doubts, "stdout": printed.getvalue()}
     outputs = [new_output("stream", name=name, text=text) for name, text in streams.items() if text]
     outputs += [picture(plt.figure(number)) for number in plt.get_fignums()]
@@ -79,8 +88,11 @@ def main() -> None:
     plt.switch_backend("agg")
     for script in sorted(HERE.rglob("[0-9][0-9]_*.py"), key=lambda path: path.name):
         if not arguments.lessons or int(script.name[:2]) in arguments.lessons:
-            print(script.relative_to(HERE), flush=True)
+            start = sum(os.times()[:4])  # With child processes, such as the compiler.
             build(script, reuse=arguments.changed)
+            print(
+                f"{script.relative_to(HERE)}: {sum(os.times()[:4]) - start:.0f} CPU s", flush=True
+            )
 
 
 if __name__ == "__main__":

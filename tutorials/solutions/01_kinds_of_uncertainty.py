@@ -23,23 +23,36 @@
 # = \mathrm{E}_w[\sigma_w^2] + \mathrm{Var}_w[\mu_w].$$
 #
 # Nothing here assumes a Gaussian. Variances add, and standard deviations do not.
-#
-# ## 2. Twenty dice
 
 # %%
 import numpy as np
+from course import check
 from scipy import stats
 
 import pyrouq as uq
 
+
+def split(means, sds):
+    return np.mean(sds**2), np.var(means)
+
+
+check("1.1", split=split)
+
+# %% [markdown]
+# ## 2. Twenty dice
+
+# %%
 quick = uq.MCLMC(chains=4, draws=100, warmup=2000, thin=30)
-model = uq.BNN(hidden=[8])
+model = uq.BNN(hidden=[8], head=uq.heads.Heteroscedastic())
 dice = uq.datasets.dice(400)
 pred = uq.fit(model, dice.x, dice.y, method=quick, seed=0).predict([5.0, 20.0])
 parts = pred.decompose().to_dataframe().set_axis(["5 dice", "20 dice"])
 lower, upper = pred.interval(0.9, of="mean")
 print(parts.round(2))
 print(f"90% interval for the mean of 20 dice: {lower[1]:.0f} to {upper[1]:.0f}. Truth: 70")
+
+growth = parts.loc["20 dice"] / parts.loc["5 dice"]
+check("1.2", aleatoric=growth.aleatoric_var, epistemic=growth.epistemic_var)
 
 # %% [markdown]
 # Both parts grow. Twenty dice do scatter more than five, but the epistemic part grows by far the
@@ -57,13 +70,13 @@ print(f"90% interval for the mean of 20 dice: {lower[1]:.0f} to {upper[1]:.0f}. 
 toy = uq.datasets.hidden_variable(400, reveal=True)
 x = toy.x.copy()
 x[:, 2] += np.random.default_rng(1).normal(0, 0.2, 400)
-fitted = float(
-    uq.fit(model, x, toy.y, method=quick, seed=0).predict().decompose().aleatoric_entropy.mean()
-)
+pred = uq.fit(uq.BNN(hidden=[8]), x, toy.y, method=quick, seed=0).predict()
+fitted = float(pred.decompose().aleatoric_entropy.mean())
 
 below = stats.norm(x[:, 2], 0.2).cdf
 exact = stats.bernoulli((below(1) - below(0.5)) / (below(1) - below(0))).entropy().mean()
 print(f"Aleatoric entropy: {fitted:.2f} fitted, {exact:.2f} exact")
+check("1.3", entropy=fitted)
 
 # %% [markdown]
 # The two are close, at about half a coin toss. A better instrument lowers aleatoric uncertainty by

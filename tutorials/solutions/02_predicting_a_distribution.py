@@ -22,24 +22,35 @@
 # $$\frac{d}{dq} \mathrm{E}[\ell_\tau] = (1 - \tau) F(q) - \tau (1 - F(q)) = F(q) - \tau.$$
 #
 # That rises with $q$, so the minimum is where $F(q) = \tau$.
-#
-# ## 2. Right on average, wrong in places
 
 # %%
 import numpy as np
 import pandas as pd
+from course import check
 
 import pyrouq as uq
 
 
+def pinball(y, q, tau):
+    return np.maximum(tau * (y - q), (tau - 1) * (y - q))
+
+
+check("2.1", pinball=pinball)
+
+# %% [markdown]
+# ## 2. Right on average, wrong in places
+
+
+# %%
 def train(head, x, y):
     return uq.fit(uq.BNN(hidden=[16], head=head), x, y, method=uq.MAP(steps=1500), seed=0)
 
 
 toy, test = uq.datasets.changing_noise(400), uq.datasets.changing_noise(500, seed=1)
 pred = train(uq.heads.Gaussian(), toy.x, toy.y).predict(test.x)
-check = uq.checks.by_group(pred, test.y, by=test.x[:, 0])
-print(check)
+thirds = uq.checks.by_group(pred, test.y, by=test.x[:, 0])
+print(thirds)
+check("2.2", coverage=thirds.table.observed)
 
 # %% [markdown]
 # The check cuts $x$ into thirds. The band holds nearly every row on the quiet left, and too few on
@@ -54,6 +65,7 @@ for head in (uq.heads.Heteroscedastic(), uq.heads.StudentT()):
     median = train(head, toy.x, spoiled).predict(test.x).quantile(0.5).values
     error[type(head).__name__] = np.sqrt(np.mean((median - test.truth().mean) ** 2))
 print(pd.Series(error, name="rms distance from the true curve").round(3))
+check("2.3", gaussian=error["Heteroscedastic"], student=error["StudentT"])
 
 # %% [markdown]
 # The Student-t stays much nearer. A Gaussian's loss grows with the square of an error, so far rows

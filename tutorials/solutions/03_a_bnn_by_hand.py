@@ -19,10 +19,6 @@
 # The negative log posterior is $\sum_i (y_i - f(x_i))^2 / 2\sigma^2 + \sum w^2 / 2s^2$, plus a
 # constant. Multiply by $2\sigma^2$ to get $\lambda = \sigma^2 / s^2$, which is 0.01 in the lesson.
 # Noisier data or a tighter prior both mean more decay.
-#
-# ## 2. Unknown noise
-#
-# It is one more site. All rows share it, so it goes outside the plate.
 
 # %%
 import numpy as np
@@ -30,10 +26,24 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
+from course import check
 
 import pyrouq as uq
 
 
+def decay(noise_sd, prior_sd):
+    return noise_sd**2 / prior_sd**2
+
+
+check("3.1", decay=decay)
+
+# %% [markdown]
+# ## 2. Unknown noise
+#
+# It is one more site. All rows share it, so it goes outside the plate.
+
+
+# %%
 def weights(name, *shape):
     return pyro.sample(name, dist.Normal(0.0, 1.0).expand(shape).to_event(len(shape)))
 
@@ -46,16 +56,18 @@ def network(x, y=None):
         return pyro.sample("y", dist.Normal(mean, noise), obs=y)
 
 
+check("3.2", model=network)
+
 rng = np.random.default_rng(0)
 x = np.concatenate([rng.uniform(-2, -0.8, 20), rng.uniform(0.8, 2, 20)])[:, None]
 y = np.sin(2 * x[:, 0]) + 0.1 * rng.normal(size=40)
 sampler = uq.MCLMC(chains=4, draws=100, warmup=2000, thin=200)
 fit = uq.fit(network, x, y, method=sampler, seed=0)
-low, high = fit.posterior["noise"].quantile([0.005, 0.995]).values
-print(f"99% interval for the noise sd: {low:.3f} to {high:.3f}")
+noise = fit.posterior["noise"]
+print(f"Noise sd: {noise.mean():.2f} ± {noise.std():.2f}")
 
 # %% [markdown]
-# The interval holds the true 0.1.
+# The true 0.1 is within about two sds.
 #
 # ## 3. Filling the gap
 
@@ -71,6 +83,8 @@ sds = pd.DataFrame(
     ["in the gap", "outside"],
 )
 print(sds.round(2))
+gap, outside = sds.after / sds.before
+check("3.3", gap=gap, outside=outside)
 
 # %% [markdown]
 # It falls by more than half in the gap, and stays large outside. Rows inform their own

@@ -9,7 +9,7 @@
 # ---
 
 # %% [markdown]
-# # Solutions to lesson 5. One model, every method
+# # Solutions to lesson 5. When can an approximation be trusted?
 #
 # The exercises are at the end of [the lesson](../05_one_model_every_method.ipynb). This notebook
 # runs by itself.
@@ -21,6 +21,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pyro
 import pyro.distributions as dist
+from course import check
 
 import pyrouq as uq
 
@@ -39,14 +40,19 @@ def enzyme(x, y=None):
 reference = uq.fit(enzyme, x, y, method=uq.NUTS(target_accept=0.95), seed=0).posterior
 
 
+def sd_share(rho):
+    return np.sqrt(1 - rho**2)
+
+
 def share_of_sd(guide):
     posterior = uq.fit(enzyme, x, y, method=uq.SVI(guide), seed=0).posterior
     return float(posterior["log_v"].std() / reference["log_v"].std())
 
 
 rho = np.corrcoef(reference["log_v"].values.ravel(), reference["log_k"].values.ravel())[0, 1]
-predicted, found = np.sqrt(1 - rho**2), share_of_sd("meanfield")
+predicted, found = sd_share(rho), share_of_sd("meanfield")
 print(f"Correlation {rho:.3f}, so we expect {predicted:.2f}. Mean-field has {found:.2f}.")
+check("5.1", share=sd_share)
 
 # %% [markdown]
 # The rule gives the right order of size. It errs on the high side, since the ridge's bend lowers
@@ -66,6 +72,7 @@ for ax, step in zip(axes, (0.005, 0.2, 10.0), strict=True):
     ax.plot(fit.posterior["log_v"].values.T, lw=0.6)
     ax.set(title=f"step {step:g}: {ess[step]} effective draws", xlabel="draw", ylabel="log V")
 plt.show()
+check("5.2", ess=list(ess.values()))
 
 # %% [markdown]
 # Tiny steps are accepted, and go nowhere. Huge steps nearly all land off the ridge, so the chain
@@ -73,12 +80,17 @@ plt.show()
 # proposal suits a thin ridge badly. Left to itself, `uq.Metropolis` learns the proposal's shape in
 # warm-up.
 #
-# ## 3. A Gaussian that can tilt
+# ## 3. Better data
 
 # %%
+x = np.linspace(0.05, 8, 12)
+y = x / (1 + x) + 0.05 * rng.normal(size=12)
+reference = uq.fit(enzyme, x, y, seed=0).posterior
 tilted = share_of_sd("fullrank")
 print(f"Full-rank has {tilted:.2f} of the sd")
+check("5.3", share=tilted)
 
 # %% [markdown]
-# It recovers much more than mean-field, and still not all. A straight ellipse has to stop where the
-# ridge curves away from it.
+# Nearly all of it. The curve now levels off within the data, so both parameters are pinned down,
+# and the posterior is close to a Gaussian. Whether an approximation can be trusted depends on the
+# data as much as on the model.

@@ -22,17 +22,28 @@
 #
 # A KL divergence is never negative, and is zero only between equal distributions. So the mutual
 # information is zero just when all draws give the same probabilities.
-#
-# ## 2. Setting the least sure aside
 
 # %%
 import matplotlib.pyplot as plt
 import numpy as np
 import pyro.distributions as dist
+from course import check
+from scipy import stats
 from sklearn.datasets import load_digits
 
 import pyrouq as uq
 
+
+def information(probs):
+    return stats.entropy(probs.mean(0)) - stats.entropy(probs, axis=1).mean()
+
+
+check("7.1", information=information)
+
+# %% [markdown]
+# ## 2. Setting the least sure aside
+
+# %%
 images, labels = load_digits(return_X_y=True)
 order = np.random.default_rng(0).permutation(len(labels))
 images, labels = images[order] / 16, labels[order]
@@ -47,6 +58,7 @@ pred = uq.fit(model, x[:300], y[:300], method=quick, seed=0).predict(x[300:])
 wrong, doubt = pred.label.values != y[300:], pred.entropy().values
 kept = doubt <= np.quantile(doubt, 0.9)
 print(f"Errors: {wrong.mean():.1%} of all, {wrong[kept].mean():.1%} of those kept")
+check("7.2", pred=pred, kept=kept)
 uq.plots.risk_coverage(pred, y[300:])
 plt.show()
 
@@ -62,6 +74,7 @@ known, unknown = point.predict(x[300:]), point.predict(unseen)
 largest = float(unknown.decompose().epistemic_entropy.max())
 auroc = uq.checks.ood_detection(known, unknown, by="total").details["auroc"]
 print(f"Largest epistemic entropy: {largest:.3f}. AUROC of total entropy: {auroc:.2f}")
+check("7.3", epistemic=largest, auroc=auroc)
 
 # %% [markdown]
 # One net cannot disagree with itself, so its epistemic part is zero and detects nothing. Its total

@@ -24,15 +24,20 @@
 #
 # The epistemic share is $1 / (1 + \nu)$. It depends only on the one number that the likelihood
 # leaves free.
-#
-# ## 2. The penalty
 
 # %%
 import matplotlib.pyplot as plt
 import pandas as pd
+from course import check
 
 import pyrouq as uq
 
+check("8.1", share=lambda nu: 1 / (1 + nu))
+
+# %% [markdown]
+# ## 2. The penalty
+
+# %%
 toy = uq.datasets.changing_noise(400)
 method = uq.MAP(steps=1500)
 share = {}
@@ -41,6 +46,7 @@ for strength in (0.0, 0.01, 0.3):
     parts = uq.fit(model, toy.x, toy.y, method=method, seed=0).predict().decompose()
     share[strength] = float((parts.epistemic_var / parts.total_var).mean())
 print(pd.Series(share, name="epistemic share").round(2))
+check("8.2", shares=list(share.values()))
 
 # %% [markdown]
 # The share rises with the penalty, on the very same rows. The penalty pushes $\nu$ down, and the
@@ -50,9 +56,11 @@ print(pd.Series(share, name="epistemic share").round(2))
 
 # %%
 model = uq.BNN(hidden=[16], head=uq.heads.Evidential())
-check = uq.checks.disentanglement(model, toy.x, toy.y, method=method)
-print(check)
-uq.plots.disentanglement(check)
+split = uq.checks.disentanglement(model, toy.x, toy.y, method=method)
+print(split)
+noisier = split.table.loc["label noise"]
+check("8.3", aleatoric=noisier.aleatoric_ratio, epistemic=noisier.epistemic_ratio)
+uq.plots.disentanglement(split)
 plt.show()
 
 # %% [markdown]

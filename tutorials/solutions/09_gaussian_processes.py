@@ -16,21 +16,27 @@
 #
 # ## 1. A design that needs no results
 #
-# With a fixed kernel, the uncertainty depends only on where you measured. So the whole design could
-# be planned before the first run. Results matter only through what they teach about the kernel, or
-# where the criterion uses the mean, as in exercise 3.
-#
+# The mean is linear in $y$, and the variance has no $y$ in it. With a fixed kernel, the uncertainty
+# depends only on where you measured. So the whole design could be planned before the first run.
+# Results matter only through what they teach about the kernel, or where the criterion uses the
+# mean, as in exercise 3.
+
+# %%
+import matplotlib.pyplot as plt
+import numpy as np
+from course import check
+
+import pyrouq as uq
+
+check("9.1", mean=2, variance=1)
+
+# %% [markdown]
 # ## 2. A kernel that knows the season
 #
 # A sum of kernels is the prior for a sum of functions.
 
 # %%
-import matplotlib.pyplot as plt
-import numpy as np
-
-import pyrouq as uq
-
-year = np.linspace(0, 13, 104)
+year = np.arange(104) / 8
 level = 0.3 * year + np.sin(2 * np.pi * year) + 0.2 * np.random.default_rng(0).normal(size=104)
 past = year < 10
 models = {
@@ -47,6 +53,7 @@ for ax, (name, model) in zip(axes, models.items(), strict=True):
     ax.axvline(10, color="grey")
     ax.set_title(f"{name}: forecast RMSE {rmse[name]:.2f}")
 plt.show()
+check("9.2", pred=fit.predict(year[~past]))
 
 # %% [markdown]
 # The default kernel has one lengthscale. It spends it on the trend, and calls the cycle noise. The
@@ -71,6 +78,7 @@ for _ in range(3):
 found, least = experiment(runs).min(), experiment(candidates).min()
 print("New runs:", runs[4:].round(2))
 print(f"Lowest value found: {found:.3f}. True minimum: {least:.3f}")
+check("9.3", runs=runs)
 
 # %% [markdown]
 # It finds the minimum, near −0.36. Unlike the lesson's design, it does not try to learn the

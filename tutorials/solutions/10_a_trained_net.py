@@ -16,21 +16,26 @@
 #
 # ## 1. The last layer sees only features
 #
-# Every draw computes the same features $\phi(x)$, and differs only in what it does with them. Two
-# inputs with the same features get the same prediction from every draw. Whatever the earlier layers
-# discard, no posterior on the last can recover.
-#
-# ## 2. The dropout rate
+# The variance is $\phi^\top \Sigma \phi$, so the image enters only through $\phi$. Two inputs with
+# the same features get the same prediction from every draw. Whatever the earlier layers discard, no
+# posterior on the last can recover.
 
 # %%
 import numpy as np
 import pandas as pd
 import torch
+from course import check
 from sklearn.datasets import load_digits
 from torch import nn
 
 import pyrouq as uq
 
+check("10.1", variance=lambda features, covariance: features @ covariance @ features)
+
+# %% [markdown]
+# ## 2. The dropout rate
+
+# %%
 digits = load_digits()
 order = np.random.default_rng(0).permutation(len(digits.target))
 images = torch.tensor(digits.images[order, None] / 16).float()
@@ -51,6 +56,7 @@ for rate in (0.02, 0.2, 0.6):
     fit = uq.fit(model, x[150:300], y[150:300], method=uq.Dropout(rate, draws=200), seed=0)
     doubt[rate] = float(fit.predict(x[300:]).decompose().epistemic_entropy.mean())
 print(pd.Series(doubt, name="epistemic entropy").round(3))
+check("10.2", entropies=list(doubt.values()))
 
 # %% [markdown]
 # It grows more than tenfold, with the same net and the same data. Its scale is a setting. Choose
@@ -70,6 +76,7 @@ for degrees in (5, 30, 180):
     scores[degrees] = uq.score(pred, y[300:])
 scores = pd.DataFrame(scores).T[["accuracy", "nll"]]
 print(scores.round(3))
+check("10.3", accuracies=scores.accuracy[[5, 30, 180]])
 
 # %% [markdown]
 # A slight turn does no harm. Large turns make images unlike any that the net was trained on, and

@@ -18,27 +18,41 @@
 #
 # We need $\lceil 0.9 (n + 1) \rceil \le n$, so $n \ge 9$. For 99%, $n \ge 99$. With fewer, only the
 # whole line carries the guarantee.
-#
-# ## 2. The luck of the calibration set
-#
-# Let $y$ be standard normal. Then we know the true coverage of any interval, and need no test rows.
 
 # %%
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from course import check
 from scipy import stats
 
 import pyrouq as uq
+
+
+def fewest(level):
+    return np.ceil(round(level / (1 - level), 9))
+
+
+check("11.1", fewest=fewest)
+
+# %% [markdown]
+# ## 2. The luck of the calibration set
+#
+# Let $y$ be standard normal. Then we know the true coverage of any interval, and need no test rows.
+
+
+# %%
+def bound(scores, level):
+    return np.sort(scores)[int(np.ceil(level * (len(scores) + 1))) - 1]
+
+
+check("11.2", bound=bound)
 
 rng = np.random.default_rng(0)
 achieved = {}
 _, ax = plt.subplots(figsize=(6, 3), layout="constrained")
 for n in (20, 500):
-    pred = uq.Prediction.from_gaussians(np.zeros(n), 1.0)
-    ends = [
-        uq.conformalize(pred, rng.normal(size=n), level=0.9)(pred)[1].values[0] for _ in range(200)
-    ]
+    ends = [bound(abs(rng.normal(size=n)), 0.9) for _ in range(1000)]
     achieved[n] = 2 * stats.norm.cdf(ends) - 1
     ax.hist(achieved[n], np.linspace(0.6, 1, 41), alpha=0.6, label=f"{n} rows")
     print(f"{n} rows: mean {achieved[n].mean():.3f}, sd {achieved[n].std():.3f}")
@@ -69,6 +83,7 @@ for name, (lower, upper) in bounds.items():
     table[name] = {"all": inside.mean(), "x > 1": inside[noisy].mean()}
 table = pd.DataFrame(table).T
 print(table.round(2))
+check("11.3", lower=lower, upper=upper)
 
 # %% [markdown]
 # One bound keeps its promise overall, and falls far short on the noisy side. If future rows came

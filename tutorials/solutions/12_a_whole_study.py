@@ -14,51 +14,58 @@
 # The exercises are at the end of [the lesson](../12_a_whole_study.ipynb). This notebook runs by
 # itself.
 #
-# ## 1. The training set is a prior
+# ## 1. From a coefficient to a percentage
 #
-# The model learns $p(\text{shares} \mid \text{spectrum})$ for sources like those that it saw. It
-# will pull a nearly pure source towards the middle, and so report too little Cs-137.
-#
-# ## 2. A nearly pure source
-#
-# Expected counts are linear in the shares, so a regression of counts on shares gives the four pure
-# spectra.
+# Adding $b$ to $\log \mu$ multiplies $\mu$ by $e^b$. That is a rising function, so it carries the
+# ends of an interval over too.
 
 # %%
 import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+from course import DATA, check
 
 import pyrouq as uq
 
-toy = uq.datasets.gamma_proportions(900)
-x, y = np.sqrt(toy.x), toy.y
-sampler = uq.MCLMC(chains=4, draws=15, warmup=2000, thin=200)
-fit = uq.fit(
-    uq.BNN(hidden=[8], head=uq.heads.Proportions()), x[:400], y[:400], method=sampler, seed=0
-)
 
-pure = np.linalg.lstsq(y[:400], toy.x[:400])[0].clip(0)
-counts = np.random.default_rng(0).poisson([0.01, 0.01, 0.97, 0.01] @ pure, (50, 24))
-pred = fit.predict(np.sqrt(counts))
-estimate = float(pred.mean[:, 2].mean())
-reached = float((pred.interval(0.9)[1][:, 2] >= 0.97).mean())
-print(f"Mean estimate {estimate:.2f}; {reached:.0%} of the 90% intervals reach 0.97")
+def percent(coefficient):
+    return 100 * (np.exp(coefficient) - 1)
+
+
+check("12.1", percent=percent)
+
+people = pd.read_csv(DATA / "rand_hie.csv")
+rows = people.iloc[np.random.default_rng(0).permutation(len(people))[:1200]]
+x, y = rows.drop(columns="visits"), rows["visits"]
+model = uq.BNN(hidden=[], head=uq.heads.NegativeBinomial(), prior=dist.Normal(0.0, 1.0))
+fit = uq.fit(model, x, y, method=uq.NUTS(draws=1500, warmup=500), seed=0)
+plans = percent(fit.summary().filter(like="plan", axis=0)[["mean", "lower", "upper"]])
+print(plans.round())
 
 # %% [markdown]
-# The estimate is too low, and most intervals miss. Calibration is an average over a population of
-# sources. If nearly pure ones matter, put them in the simulation.
+# Paying 95% of the bill cuts visits by some two fifths.
 #
-# ## 3. A guarantee for each isotope
+# ## 2. Ten visits or more
 #
-# The rows that chose the model are not quite new to it, so for a strict guarantee we simulate fresh
-# ones.
+# The cdf gives the chance of *at most* a value, so we need it at 9.
 
 # %%
-fresh = uq.datasets.gamma_proportions(500, seed=1)
-bounds = uq.conformalize(fit.predict(np.sqrt(fresh.x)), fresh.y, level=0.95)
-lower, upper = bounds(fit.predict(x[700:]))
-inside = (lower.values <= y[700:]) & (y[700:] <= upper.values)
-print("Each isotope:", inside.mean(0).round(2), f"All four: {inside.all(1).mean():.2f}")
+person = pd.DataFrame([["free", "A", 55, "female", "poor", 25.0, 6.0]], columns=x.columns)
+pred = fit.predict(person)
+chance = 1 - pred.cdf(9).item()
+print(f"Mean {pred.mean.item():.1f}; the chance of 10 or more is {chance:.0%}")
+check("12.2", pred=pred, chance=chance)
 
 # %% [markdown]
-# Each holds about 95% of the time, and all four together less often. To guarantee all four at 95%,
-# ask for $1 - 0.05/4 = 98.75\%$ from each.
+# The mean alone could not have told us. The chance takes in both the scatter among such people and
+# our doubt about the coefficients.
+#
+# ## 3. Causes
+
+# %%
+check("12.3", columns=["plan"])
+
+# %% [markdown]
+# Only the plan was assigned by lot, so only the plan is unrelated to all that we did not record.
+# For any other column, a contrast compares people who may differ in other ways too. Its interval
+# has no room for that error, and more rows would not shrink it.
