@@ -223,7 +223,7 @@ plt.show()
 # | You need | Trust an approximation when |
 # |---|---|
 # | Predictions for rows like the training rows | It is calibrated on held-out rows (lesson 11) |
-# | A parameter and its interval | `diagnose()` passes, and `sampler_agreement` has a spread near 1 |
+# | A parameter and its interval | `diagnose()` passes, and `sampler_agreement` has spread near 1 |
 # | Predictions far from the data | `sampler_agreement(fit, x)` passes at those rows |
 #
 # Where a sampler is too dear, make the comparison on a smaller version of the problem.

@@ -122,8 +122,8 @@ def row_terms(
         at = int(np.isinf(found["nll"]).argmax())
         warn(
             f"y in {row_at(pred.index, at)} is impossible under the head that was chosen from the "
-            "training rows, so nll is infinite. If that value is right, fit with a head that allows "
-            "it, such as head=uq.heads.Heteroscedastic()."
+            "training rows, so nll is infinite. If that value is right, fit with a head that "
+            "allows it, such as head=uq.heads.Heteroscedastic()."
         )
     for name in set(wanted) & set(binned):
         whole = partial(binned[name], pred.probs.to_numpy(), values.numpy(), bins)
