@@ -23,8 +23,8 @@ from pyrouq.data.frames import (
     numeric_array,
 )
 from pyrouq.data.limits import require_room_for_table
-from pyrouq.data.scaling import mention_wild, moments, to_tensor, wild_cells
-from pyrouq.data.tensors import has_parts, map_parts, parts_of, plain_tensors
+from pyrouq.data.scaling import mention_wild, moments, wild_cells
+from pyrouq.data.tensors import has_parts, map_parts, parts_of, plain_tensors, to_tensor
 from pyrouq.errors import InputError, UnsupportedError
 
 MOST_INDICATORS = 32  # Past this many levels, a look-up is faster than a product with 0s and 1s.

@@ -19,9 +19,8 @@ from pyrouq.data.frames import (
     row_at,
 )
 from pyrouq.data.pairing import require_one_order
-from pyrouq.data.scaling import to_tensor
 from pyrouq.data.target import Target
-from pyrouq.data.tensors import has_parts, map_parts, parts_of
+from pyrouq.data.tensors import has_parts, map_parts, parts_of, to_tensor
 from pyrouq.errors import InputError, notice
 
 PER_ROW = ("weights", "y_sd", "offset", "censored", "trials")

@@ -1,12 +1,10 @@
-"""Centres, spreads and casts that lose no digits, and that no wild cell can move."""
+"""Centres and spreads that lose no digits, and that no wild cell can move."""
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from pyrouq.data.frames import row_at
-from pyrouq.errors import InputError, notice
+from pyrouq.errors import notice
 
 _WILD_GAP = 8
 _LEAST_ROWS = 12
@@ -94,15 +92,3 @@ def mention_wild(
             f"{rest.min():.4g} to {rest.max():.4g}. If that outlier is a slip or a code for "
             f"missing, correct it or leave the cell empty. {outcome}"
         )
-
-
-def to_tensor(array: np.ndarray, dtype: torch.dtype, what: str) -> Tensor:
-    """A copy: floats as `dtype`, integers as int64, bools as they are."""
-    if array.dtype.kind != "f":
-        return torch.from_numpy(array.astype(bool if array.dtype == bool else np.int64, order="C"))
-    wide = np.float32 if array.dtype == np.float32 else np.float64
-    tensor = torch.from_numpy(array.astype(wide, order="C")).to(dtype)
-    if not tensor.isfinite().all():
-        row = int((~torch.atleast_1d(tensor).isfinite()).nonzero()[0, 0])
-        raise InputError(f"{what} is too large for {dtype} in row {row}: check or rescale it.")
-    return tensor

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from pyrouq.data.frames import as_array, as_frame, is_table, numeric_array
-from pyrouq.data.scaling import to_tensor
 from pyrouq.errors import InputError
 
 
@@ -98,3 +97,15 @@ def _labelled(value: Any, what: str) -> Any:
         return value
     frame = as_frame(value, what)
     return frame.iloc[:, 0] if getattr(value, "ndim", 2) == 1 and frame.shape[1] == 1 else frame
+
+
+def to_tensor(array: np.ndarray, dtype: torch.dtype, what: str) -> Tensor:
+    """A copy: floats as `dtype`, integers as int64, bools as they are."""
+    if array.dtype.kind != "f":
+        return torch.from_numpy(array.astype(bool if array.dtype == bool else np.int64, order="C"))
+    wide = np.float32 if array.dtype == np.float32 else np.float64
+    tensor = torch.from_numpy(array.astype(wide, order="C")).to(dtype)
+    if not tensor.isfinite().all():
+        row = int((~torch.atleast_1d(tensor).isfinite()).nonzero()[0, 0])
+        raise InputError(f"{what} is too large for {dtype} in row {row}: check or rescale it.")
+    return tensor

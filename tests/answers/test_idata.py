@@ -18,7 +18,7 @@ def loaded(tmp_path_factory):
     x = pd.DataFrame({"dose": rng.uniform(0, 10, 60), "arm": rng.choice(list("abc"), 60)})
     y = (5 * x.dose + rng.normal(size=60)).rename("response")
     model, path = uq.BNN(hidden=[], head=uq.heads.Gaussian()), tmp_path_factory.mktemp("f") / "f.nc"
-    uq.fit(model, x, y, method=uq.Laplace(draws=200), seed=0, compile=False).save(path)
+    uq.fit(model, x, y, method=uq.Laplace(draws=200), seed=0).save(path)
     return uq.load(path)
 
 

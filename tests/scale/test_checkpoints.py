@@ -48,6 +48,8 @@ def meter(monkeypatch):
         return Gradient(at.z, at.value, at.grad, evaluate)
 
     monkeypatch.setattr(GradientKernel, "bind", counted)
+    # With chains side by side, chance would decide whether one has ended by the kill.
+    monkeypatch.setattr("pyrouq.inference.mcmc.parallel.available_cores", lambda: 1)
     monkeypatch.setattr(Checkpoint, "write", lambda c: meter.calls > meter.limit or write(c))
     monkeypatch.setattr(
         Checkpoint, "due", lambda c, period=None: c.writes and (period == 0 or next(looks) % 3 == 0)
