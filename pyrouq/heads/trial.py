@@ -1,6 +1,6 @@
 """A trial of likelihoods on held-out rows, which costs a fraction of a second.
 
-Ridge regression on fixed features predicts each row from the others, in closed form. Each family
+Ridge regression on fixed features predicts each fold of rows from the others. Each family
 then gets a few parameters, for how its location and spread follow those predictions. A row is
 scored by the probability of its rounding cell, so densities compare with the masses of counts.
 """
@@ -21,6 +21,7 @@ EXPAND = "expand"
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_CURVED, _WAVES = 2000, 150, 40, 150
 _PENALTIES = np.geomspace(1e-4, 1e4, 9)[:, None]
+_FOLDS = 5
 _WORST = -50.0  # One row must not decide alone between families that both fail it.
 
 Law = tuple[Any, tuple[Any, ...]]
@@ -28,7 +29,11 @@ Law = tuple[Any, tuple[Any, ...]]
 
 
 class Ridge:
-    """Leave-one-out predictions from one design, at the penalty with the least squared error."""
+    """Predictions of each fold from the rest, at the penalty with the least leave-one-out error.
+
+    Leave-one-out predictions would give y away to a family that follows them: each is the fit to
+    all rows, less a term in the row's own error.
+    """
 
     def __init__(self, design: np.ndarray) -> None:
         self.design = design - design.mean(0)
@@ -36,13 +41,20 @@ class Ridge:
         self.scores = self.design @ self.vectors
         self.shrink = 1 / (values.clip(0) + _PENALTIES)
         self.leverage = self.shrink @ self.scores.T**2 + 1 / len(design)
+        self.folds = np.array_split(np.random.default_rng(0).permutation(len(design)), _FOLDS)
+        self.grams = [self.scores[fold].T @ self.scores[fold] for fold in self.folds]
 
     def fit(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The predictions, and the weights."""
-        weights = self.shrink * ((y - y.mean()) @ self.scores)
-        errors = (y - y.mean() - weights @ self.scores.T) / (1 - self.leverage).clip(1e-9)
+        """The predictions, and the weights from all rows."""
+        centred, guesses = y - y.mean(), np.full(len(y), y.mean())
+        moments = centred @ self.scores
+        weights = self.shrink * moments
+        errors = (centred - weights @ self.scores.T) / (1 - self.leverage).clip(1e-9)
         best = np.square(errors).sum(1).argmin()
-        return y - errors[best], self.vectors @ weights[best]
+        for fold, gram in zip(self.folds, self.grams, strict=True):
+            own, precision = self.scores[fold], np.diag(1 / self.shrink[best]) - gram
+            guesses[fold] += own @ np.linalg.solve(precision, moments - centred[fold] @ own)
+        return guesses, self.vectors @ weights[best]
 
 
 class Trial:
@@ -132,6 +144,10 @@ class Trial:
     def amount(self, name: str) -> np.ndarray:
         """Gamma, LogNormal or Proportions, with any zeros as a class of their own."""
         logs, some = self._logs, self.y > 0
+        if not some.all() and (positive := self.tame > 0).any():  # Zeros say nothing of an amount.
+            amounts = np.log(self.tame, where=positive, out=np.full(len(some), np.nan))
+            filled = np.nan_to_num(amounts, nan=np.nanmean(amounts))
+            logs = np.column_stack([self._predicted(filled), logs[:, 1]])
         error = max(float(np.std(np.log(self.y[some]) - logs[some, 0])), 1e-4)
         basis = min(error, 1) * np.column_stack([logs[:, 0] * 0 + 1, logs - logs.mean(0)])
         basis[:, 2] -= basis[:, 1]

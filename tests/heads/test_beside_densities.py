@@ -8,6 +8,8 @@ import torch
 from scipy import stats
 
 import pyrouq as uq
+from pyrouq.fitting.arviz_compat import smoothed_weights
+from pyrouq.fitting.loo import leave_one_out
 from pyrouq.prediction.footing import Rounded
 
 rng = np.random.default_rng(0)
@@ -35,6 +37,11 @@ def cells(name, fit, x, y):
     return np.where(y == 0, law.cdf(0), law.pdf(y)), law.pdf(y)
 
 
+def best_weight(first, second):
+    grid = np.linspace(0, 1, 1001)[:, None]
+    return grid[np.log(grid * first + (1 - grid) * second).sum(1).argmax(), 0]
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_density_is_summed_over_the_cell_that_another_fit_gives_a_probability(name):
     both, x, y = fits(name), X[NEW], TARGETS[name][NEW]
@@ -44,8 +51,7 @@ def test_a_density_is_summed_over_the_cell_that_another_fit_gives_a_probability(
     np.testing.assert_allclose(table.nll[list(both)], -np.log([own, normal]).mean(1), 1e-6)
     mixed = uq.stack(list(both.values()), weights=[1, 3]).predict(x)
     np.testing.assert_allclose(np.exp(mixed.log_prob(y)), 0.25 * own + 0.75 * normal, 1e-6)
-    grid = np.linspace(0, 1, 1001)[:, None]
-    best = grid[np.log(grid * own + (1 - grid) * normal).sum(1).argmax(), 0]
+    best = best_weight(own, normal)
     assert uq.stack(list(both.values()), x, y).weights[0] == pytest.approx(best, abs=0.005)
 
 
@@ -54,9 +60,11 @@ def test_a_density_is_summed_over_the_cell_that_another_fit_gives_a_probability(
 def test_so_it_is_by_loo(name):
     both = fits(name)
     cell, density = cells(name, both["normal"], X[TRAIN], TARGETS[name][TRAIN])
-    wanted = -np.log(np.average(cell, 0, 1 / density)).mean()
-    assert uq.compare(both).nll["normal"] == pytest.approx(wanted, abs=0.005)
-    assert uq.stack(list(both.values()), weights="loo").weights[0] > 0.9
+    weights = np.exp(smoothed_weights(np.log(density).T)[0]).T
+    own, normal = np.exp(leave_one_out(both["own"]).log_density), np.average(cell, 0, weights)
+    assert uq.compare(both).nll["normal"] == pytest.approx(-np.log(normal).mean(), abs=0.005)
+    found = uq.stack(list(both.values()), weights="loo").weights[0]
+    assert found == pytest.approx(best_weight(own, normal), abs=0.005)
 
 
 def test_a_rounded_measurement_has_the_moments_of_its_whole_numbers():

@@ -5,10 +5,13 @@ from contextlib import nullcontext
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special
+import torch
+from scipy import special, stats
 
 import pyrouq as uq
+from pyrouq.data.batch import Batch
 from pyrouq.errors import listening, on_command_line
+from pyrouq.heads.trial import EXPAND, Trial
 
 rng = np.random.default_rng(0)
 N = 300
@@ -156,3 +159,18 @@ def test_weights_count_as_repeats_in_a_table_with_levels_and_gaps():
     weighted = model.bind(x, NOISE, weights=weights).encoder
     repeated = model.bind(x.iloc[rows], NOISE[rows]).encoder
     np.testing.assert_allclose([weighted.loc, weighted.scale], [repeated.loc, repeated.scale])
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.5])
+def test_no_family_scores_better_in_the_trial_than_the_truth_does(slope):
+    gains = []
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=160)
+        y = rng.poisson(np.exp(slope * x))
+        bound = uq.BNN(hidden=[]).bind(x, y)
+        assert isinstance(bound.head, uq.heads.NegativeBinomial)
+        rows = Batch(torch.tensor(x)[:, None], extras={EXPAND: torch.clone})
+        scores, _ = Trial(rows, 1.0 * y, (0, np.inf), flexible=False).measurement(heavy=False)
+        gains.append(np.mean(scores - stats.poisson.logpmf(y, np.exp(slope * x))))
+    assert np.mean(gains) < 0.02
