@@ -241,23 +241,23 @@ class _Stages:
         length = self.settings.steps or max(_RESTART_STEPS, 2 * self.settings.warmup)
         schedule = replace(self._schedule(), steps=length)
         problem = self._problem(density, init, schedule, self.settings.batch_size or _NET_BATCH)
+        trials: list[Trained] = []
         if self._may_temper:
-            trials = tempering.match_pilot(problem, schedule, pilot)
-        else:
-            trials = {schedule.temperature: problem.train(schedule)}
-        schedule, first = replace(schedule, temperature=min(trials)), trials[min(trials)]
+            weight, trials = tempering.match_pilot(problem, schedule, pilot)
+            schedule = replace(schedule, temperature=weight)
+        first = trials.pop() if len(trials) == 1 else problem.train(schedule)
         fits, layout = [first], problem.elbo.layout
         for centre in init.start.centres[1:]:
             values = layout.split(problem.first) | family.centred_at(centre, init.start)
             moved = replace(problem, first=layout.join(values, self.model.dtype))
             fits.append(moved.train(schedule))
-        steps = length * (len(trials) + len(fits) - 2)
+        steps = length * (len(trials) + len(fits) - 1)
         before = steps * schedule.particles + init.evaluations + pilot.evaluations
         info = self._info(schedule, first, before) | {"restarts": len(fits)}
-        if len(trials) > 1:
-            _mention_temperature(min(trials), "so that its noise is that of short pilot chains")
+        if trials and weight < 1:
+            _mention_temperature(weight, "so that its noise is that of short pilot chains")
             info["shares"] = [(1 - _DEFENSIVE_SHARE) / len(fits)] * len(fits) + [_DEFENSIVE_SHARE]
-            fits.append(trials[1.0])
+            fits.append(trials[0])
         # Whether they went on for long enough shows against the pilot, in the diagnosis.
         problems = _problems(replace(first, converged=True), None, None)
         return self._posterior(problem, fits, init.start, info, problems)

@@ -30,7 +30,7 @@ _TRIAL_STEPS, _DRAWS = 3000, 100
 # so a small gain does not justify it.
 _MARGIN = 0.05
 _FAR_BEHIND = 0.25
-_MORE_NOISE, _NOISE_ROWS = 1.15, 300
+_WIDER, _NOISE_ROWS, _SIMULATIONS = 1.15, 300, 20
 
 
 def choose_temperature(
@@ -55,29 +55,42 @@ def choose_temperature(
     return first_good(trials, _MARGIN).result[0], sum(one.result[1] for one in trials)
 
 
-def match_pilot(problem: Problem, schedule: Schedule, pilot: Pilot) -> dict[float, Trained]:
-    """Ever colder fits, to the first that finds little more noise than the pilot does.
+def match_pilot(problem: Problem, schedule: Schedule, pilot: Pilot) -> tuple[float, list[Trained]]:
+    """The warmest at which the guide's noise, or its whole spread, is little over the pilot's.
 
-    Too warm a guide takes signal for noise, and too cold a one noise for signal.
+    Also the ever colder fits that bracket it, from the untempered one. Too warm a guide takes
+    signal for noise, and too cold a one noise for signal.
     """
-    model, fits = problem.elbo.model, {}
     draws = {name: value.flatten(0, 1) for name, value in pilot.posterior.samples.items()}
-    wanted = _log_noise(pilot.model, draws) + math.log(_MORE_NOISE)
+    wanted = _log_spreads(pilot.model, draws) + math.log(_WIDER)
+    fits, excess = [], []
     for temperature in _PILOTED_TEMPERATURES:
-        fits[temperature] = trained = problem.train(replace(schedule, temperature=temperature))
-        if not _log_noise(model, problem.draws(trained.z, _DRAWS)) > wanted:
+        fits.append(problem.train(replace(schedule, temperature=temperature)))
+        found = _log_spreads(problem.elbo.model, problem.draws(fits[-1].z, _DRAWS))
+        excess.append(float((found - wanted).min()))
+        if not excess[-1] > 0:
             break
-    return fits
+    if len(fits) > 1 and excess[-1] < 0:
+        warmer = _PILOTED_TEMPERATURES[len(fits) - 2]
+        temperature *= (warmer / temperature) ** (excess[-1] / (excess[-1] - excess[-2]))
+    return round(temperature, 2), fits
 
 
-def _log_noise(model: BoundModel, draws: Draw) -> float:
-    """The entropy of y given a draw, on the training rows: log sd plus a constant, for any head."""
+def _log_spreads(model: BoundModel, draws: Draw) -> Tensor:
+    """The entropy of y on the training rows, given a draw and over them all.
+
+    For any head, each is a log sd plus a constant.
+    """
     rows = model.batch.take(slice(None, None, -(-model.batch.n_rows // _NOISE_ROWS)))
+    weights = torch.ones(rows.n_rows) if rows.weights is None else rows.weights
     with torch.no_grad():
         component = model.predictive(model.outputs, draws, rows)
-        entropy = -component.log_prob(component.sample()).nan_to_num(0.0, 0.0, 0.0).mean(0)
-    weights = torch.ones(rows.n_rows) if rows.weights is None else rows.weights
-    return float((entropy * weights).sum() / weights.sum())
+        y = component.sample()
+        some = y[:: -(-len(y) // _SIMULATIONS)]
+        whole = torch.stack([component.log_prob(one).logsumexp(0) for one in some])
+        terms = component.log_prob(y), whole - math.log(len(y))
+    entropies = torch.stack([-one.nan_to_num(0.0, 0.0, 0.0).mean(0) for one in terms])
+    return (entropies * weights).sum(1) / weights.sum()
 
 
 def behind_map(problem: Problem, z: Tensor, held_out: Batch, baseline: Tensor) -> list[str]:
