@@ -13,6 +13,7 @@ from pyrouq.compiler import Density, GradientKernel, compile_gradient
 from pyrouq.core.settings import require_counts, require_one_of, require_positive
 from pyrouq.data.limits import require_room_for_draws
 from pyrouq.inference.mcmc.hmc import pyro_chain
+from pyrouq.inference.mcmc.minor_modes import out_of_minor_modes
 from pyrouq.inference.mcmc.nutpie_driver import nutpie_chain
 from pyrouq.inference.mcmc.parallel import Chain, run_chains
 from pyrouq.inference.mcmc.sampler import Sampler, Samples, starting_points
@@ -88,7 +89,11 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         if dense and self.dense is None and threaded and cheap and long:
             dense = _is_correlated(gradient, run)
         driver = partial(self._driver(dense), draws=draws, warmup=warmup)
-        found = run_chains(driver, gradient, self.chains, run, "NUTS", draws + warmup, threaded)
+        length, later = draws + warmup, replace(run, seed=run.seeds(1, purpose=11)[0])
+        found = out_of_minor_modes(
+            run_chains(driver, gradient, self.chains, run, "NUTS", length, threaded),
+            lambda z: run_chains(driver, gradient, len(z), later, "NUTS", length, threaded, z),
+        )
         return replace(found, info=found.info | {"warmup": warmup})
 
     def is_dense(self, density: Density) -> bool:

@@ -34,12 +34,15 @@ def run_chains(
     label: str,
     length: int,
     threaded: bool = False,
+    starts: torch.Tensor | None = None,
 ) -> Samples:
     """``driver(gradient, seed, on_draw=, stop=)`` for each chain. Ctrl-C keeps the draws so far.
 
     `length` counts a chain's draws with its warm-up. The checkpoint keeps each finished chain.
     """
-    starts, evaluations = starting_points(gradient.density, chains, run)
+    evaluations = 0
+    if starts is None:
+        starts, evaluations = starting_points(gradient.density, chains, run)
     stop, seeds = threading.Event(), run.seeds(chains)
     slots = [run.checkpoint.slot(label, seed) for seed in seeds]
     results = [_restored(slot.saved) if slot.saved else None for slot in slots]
