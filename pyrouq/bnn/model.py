@@ -411,8 +411,11 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
     @property
     def is_linear(self) -> bool:
         """Whether the head's outputs are linear in the encoded inputs."""
-        curves = self.monotone.curves if self.monotone else ()
-        return len(self.widths) == 2 and all(curve.n_steps == 1 for curve in curves)
+        return len(self.widths) == 2 and not self.has_curves
+
+    @property
+    def has_curves(self) -> bool:
+        return self.monotone is not None and any(c.n_steps > 1 for c in self.monotone.curves)
 
     @property
     def pretrained(self) -> bool:

@@ -45,6 +45,11 @@ class HasLayers(ABC):
         """About how many weights cost a row nothing, as those of levels that it does not have."""
         return 0
 
+    @property
+    def has_curves(self) -> bool:
+        """Whether it ends in monotone curves, whose shapes have a very skewed posterior."""
+        return False
+
 
 def layers_of(model: BoundModel) -> tuple[Layer, ...]:
     return model.layers() if isinstance(model, HasLayers) else ()
@@ -56,6 +61,10 @@ def dropouts_of(model: BoundModel) -> tuple[DropoutLayer, ...]:
 
 def is_pretrained(model: BoundModel) -> bool:
     return isinstance(model, HasLayers) and model.pretrained
+
+
+def has_curves(model: BoundModel) -> bool:
+    return isinstance(model, HasLayers) and model.has_curves
 
 
 def row_cost(model: BoundModel, unknowns: int) -> int:

@@ -102,3 +102,14 @@ def test_a_line_has_the_posterior_of_its_softplus_slope():
 def test_what_cannot_be_monotone_is_refused(settings, y, message):
     with pytest.raises(uq.InputError, match=message):
         uq.BNN(**settings).bind(X.assign(site=np.resize(list("pqr"), 120)), y)
+
+
+@pytest.mark.slow
+def test_laplace_has_the_samplers_mean_curve():
+    """At the mode, its draws would blur the S-curve by over 0.1."""
+    rng, grid = np.random.default_rng(100), np.linspace(0.5, 9.5, 30)
+    x = rng.uniform(0, 10, 30)
+    y = 2 / (1 + np.exp(1.2 * (4 - x))) + 0.5 * rng.normal(size=30)
+    model = uq.BNN(head=uq.heads.Gaussian(), monotone={0: 1})
+    ours, exact = (uq.fit(model, x, y, method=m, seed=0).predict(grid) for m in ("laplace", "nuts"))
+    assert abs(ours.mean - exact.mean).max() < 0.05

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
-from pyrouq.compiler import Density
+from pyrouq.compiler import Density, compile_gradient
 from pyrouq.core.settings import require_counts, require_one_of
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch
@@ -32,17 +32,17 @@ from pyrouq.inference.method import (
     with_draws,
 )
 from pyrouq.inference.nets import given_mode, has_default_prior, noise_direction
-from pyrouq.inference.optimize import find_modes
+from pyrouq.inference.optimize import find_modes, minimise
 from pyrouq.inference.pilot import Pilot, learns_scales, pilot_info, pilot_of, with_pilot
 from pyrouq.inference.restarts import mixed, one_of, packed, unpacked
 from pyrouq.inference.vi import SVI
 from pyrouq.protocols import BoundModel, Outputs, Posterior
-from pyrouq.protocols.abilities import UserProgram, is_pretrained, layers_of, own_guide
+from pyrouq.protocols.abilities import UserProgram, has_curves, is_pretrained, layers_of, own_guide
 
 MAX_DENSE = 10_000
 """Latent values in a dense covariance: 0.8 GB a copy in float64, and about 3 GB at the peak."""
 _DENSE_BY_DEFAULT = 3_000
-_MODES = 5
+_MODES, _CENTRING_DRAWS = 5, 128
 
 
 @dataclass(frozen=True)
@@ -277,6 +277,26 @@ class _Approximation(NamedTuple):
         return self.log_density - float(peak)
 
 
+def _recentred(gaussian: Gaussian, density: Density) -> tuple[Gaussian, int]:
+    """Moved to where its ELBO is greatest (van Niekerk and Rue 2024), and the gradients it took.
+
+    Around the mode of a skewed posterior, half of the draws fall down its steep side.
+    """
+    half = torch.randn(_CENTRING_DRAWS // 2, len(gaussian.mode), dtype=torch.float64)
+    shifts = gaussian.push(torch.cat([half, -half])) - gaussian.mode
+    gradient = compile_gradient(density, 100 * _CENTRING_DRAWS)
+    at = gradient.bind((gaussian.mode + shifts).to(density.model.dtype))
+
+    def loss(centre: np.ndarray) -> tuple[float, np.ndarray]:
+        at.z.copy_(torch.from_numpy(centre) + shifts)
+        at.evaluate()
+        return -at.value.mean().item(), -at.grad.mean(0).double().numpy()
+
+    best = minimise(loss, gaussian.mode.double().numpy(), 200)
+    centre = torch.from_numpy(best.x).to(gaussian.mode)
+    return replace(gaussian, mode=centre), best.nfev * _CENTRING_DRAWS
+
+
 class _Centre(NamedTuple):
     z: Tensor
     losses: np.ndarray | None = None
@@ -303,6 +323,9 @@ class _ModeSearch:
                 held = density.holding(points)
             centre = self._mode(held, 3)
         gaussian, value = at_mode(held, centre.z)
+        if has_curves(held.model):
+            gaussian, more = _recentred(gaussian, held)
+            before += more
         density.kernels.update(held.kernels)
         info = {"gradient_evaluations": before + centre.evaluations}
         return _Approximation(gaussian, value, dict(held.fixed), centre.losses, info, [])
