@@ -90,10 +90,10 @@ def cross_validate(
         raise InputError(f"{min(unknown)}= is no argument of cross_validate or of uq.fit.")
     if by is not None and time is not None:
         raise InputError("Give by= or time=, and not both.")
-    signature, own_list = None, [options.pop(name, None) for name in ("args", "kwargs")]
-    if any(part is not None for part in own_list):
-        signature = _signature(model, x, y, *own_list, options.get("target"))
-        x, y = signature.split(*own_list)
+    signature, args, kwargs = None, options.pop("args", None), options.pop("kwargs", None)
+    if args is not None or kwargs is not None:
+        signature = _signature(model, x, y, args, kwargs, options.get("target"))
+        x, y = signature.split(args, kwargs)
     elif y is None:
         raise InputError("cross_validate needs x and y, or args= and kwargs= in their place.")
 

@@ -96,7 +96,7 @@ def comparable(loos: Sequence[Loo]) -> list[np.ndarray]:
         return own
     targets: list[Any] = [one.bound.observed for one in ones]
     mixed = len(set(map(gives_probabilities, quick))) > 1
-    if len(quick) < len(own) or len({len(rows) for rows in (*own, *quick, *targets)}) > 1:
+    if len(quick) < len(own) or len({*map(len, own), *map(len, quick), *map(len, targets)}) > 1:
         if mixed:
             raise InputError(
                 "Some fits give probabilities and others densities, of different rows, so their "

@@ -98,6 +98,7 @@ def _limit(training: Batch, rows: Batch, side: int) -> Tensor:
     One that y did not reach is drawn from the Kaplan–Meier estimate of the limits past that y.
     """
     assert training.y is not None and training.censored is not None and rows.y is not None
+    assert rows.censored is not None
     first = (training.censored == side).int().argsort()  # A limit lies past an exact y on it.
     values, order = (side * training.y)[first].sort(stable=True)
     stopped = (training.censored == side)[first][order]

@@ -113,10 +113,10 @@ def functions(
 def _neutral(bound: BoundModel, batch: Batch) -> tuple[Batch, np.ndarray, str]:
     """The rows and the observed values as a belief has them, and words for that."""
     observed, own, words = np.asarray(bound.observed, dtype=float), bound.batch, ""
-    if own.trials is not None:
+    if own.trials is not None and batch.trials is not None:
         batch, words = batch._replace(trials=torch.ones_like(batch.trials)), " per trial"
         observed = observed / own.trials.numpy().clip(1)
-    if own.offset is not None and isinstance(bound, Supervised):
+    if own.offset is not None and batch.offset is not None and isinstance(bound, Supervised):
         batch, words = batch._replace(offset=0 * batch.offset), f"{words}, at offset 0"
         link, offset = link_of(bound.head).words, own.offset.numpy().ravel()
         if link.startswith("the log of"):

@@ -31,7 +31,7 @@ def in_minor_mode(z: np.ndarray, log_prob: np.ndarray) -> np.ndarray:
     best = int(log_prob.mean(1).argmax())
     low = log_prob < log_prob[best].min()
     found = low.sum(1) >= max(_DRAWS_PER_UNKNOWN * z.shape[2], _LEAST_SHARE * z.shape[1])
-    for chain in np.flatnonzero(found):
+    for chain in np.flatnonzero(found).tolist():
         found[chain] = log_mass(chain, low[chain]) < log_mass(best, slice(None)) - _NEGLIGIBLE
     return found
 
