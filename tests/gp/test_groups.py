@@ -67,6 +67,7 @@ def test_a_new_level_is_drawn_once_from_its_population(inducing, method):
     assert sorted(fit.suggest(NEW, 2)["clinic"]) == ["x", "y"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["exact", "stack", "deep kernel"])
 def test_every_kind_takes_groups_and_reloads(name, tmp_path):
     model = {

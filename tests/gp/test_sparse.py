@@ -238,6 +238,7 @@ def test_a_narrow_layer_starts_from_the_principal_components():
     np.testing.assert_array_equal(skips[1], [[1, 0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES | VARIANTS)
 def test_every_head_fits_and_predicts_behind_a_stack(name):
     case = (CASES | VARIANTS)[name]

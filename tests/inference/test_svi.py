@@ -29,6 +29,7 @@ def assert_meanfield(w, mean=MEAN, sd=MEANFIELD_SD):
     np.testing.assert_allclose(w.std(0), sd, rtol=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", [AutoNormal, AutoNormalMessenger, lambda model: by_hand, None])
 def test_any_guide_is_compiled_and_kept_apart_from_the_store(guide):
     before = set(pyro.get_param_store().keys())

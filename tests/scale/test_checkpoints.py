@@ -57,6 +57,7 @@ def meter(monkeypatch):
     return meter
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_two_kills_change_nothing_and_the_work_is_kept(name, meter, tmp_path):
     model, method = METHODS[name]

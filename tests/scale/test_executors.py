@@ -17,6 +17,7 @@ from tests.scale.cases import METHODS, Counting, assert_same_draws, linear_model
 X, Y = table(100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, (_, m) in METHODS.items() if m.parallel])
 def test_processes_give_the_local_draws_bit_for_bit(name, pool):
     model, method = METHODS[name]

@@ -19,6 +19,7 @@ def alive():
     return len(objects), tensors, threading.active_count()
 
 
+@pytest.mark.slow
 def test_twenty_fits_leave_nothing_behind():
     def five_fits(seed):
         x, y = table(100, seed)

@@ -168,6 +168,7 @@ save(numpy.ones(10**5), sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_a_kill_during_save_leaves_the_old_file_whole(path):
     before = path.read_bytes()
     assert subprocess.run([sys.executable, "-c", KILLED, path]).returncode == -signal.SIGKILL
