@@ -23,8 +23,8 @@ QUICK = {
 LINEAR = uq.BNN(hidden=(), head=uq.heads.Gaussian())
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": (
-        "Weights scale the likelihood exactly, but standardisation, on whose scale the priors are "
-        "stated, counts each row once."
+        "It asks two fits to agree to seven digits on a table with more columns than rows, which "
+        "the optimiser does not reach."
     ),
 }
 _rng = np.random.default_rng(0)

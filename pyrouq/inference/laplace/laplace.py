@@ -278,7 +278,7 @@ class _Approximation(NamedTuple):
 
 
 def _recentred(gaussian: Gaussian, density: Density) -> tuple[Gaussian, int]:
-    """Moved to where its ELBO is greatest (van Niekerk and Rue 2024), and the gradients it took.
+    """Moved to where its ELBO is greatest, and the gradients it took.
 
     Around the mode of a skewed posterior, half of the draws fall down its steep side.
     """

@@ -43,7 +43,7 @@ ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout":
 _NET_BATCH, _REFINING_RATE = 128, 0.002
 _RESTARTS, _RESTART_STEPS = 4, 2000
 # Tempered guides are too sure of the noise, and put a rare row many sds out. So the untempered one
-# stays in their mixture with this share, as a defensive component (Hesterberg 1995).
+# stays in their mixture with this share, for its tails.
 _DEFENSIVE_SHARE = 0.03
 
 
