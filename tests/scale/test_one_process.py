@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pyro
+import pytest
 import torch
 
 import pyrouq as uq
