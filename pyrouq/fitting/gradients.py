@@ -20,7 +20,8 @@ from pyrouq.protocols import BoundModel
 from pyrouq.protocols.sites import central_value
 
 _TRIES = 3
-_STEP, _TOLERANCE = 1e-6, 1e-3
+# A kink or rounding spoils some steps, and not all. The last is for a float32 on the way.
+_STEPS, _TOLERANCE = (1e-6, 3e-5, 3e-3), 1e-3
 
 
 def check_gradients(model: BoundModel, method: Method) -> tuple[str, ...]:
@@ -102,8 +103,8 @@ class _Probe:
             slack = _TOLERANCE * parts.abs().sum() + 1e-11 * up.abs()
             return bool(((up - down) / 2 - parts.sum()).abs() > slack)
 
-        def always(names: list[str]) -> bool:  # A kink or rounding spoils one step, and not both.
-            return differs(names, _STEP) and differs(names, 30 * _STEP)
+        def always(names: list[str]) -> bool:
+            return all(differs(names, step) for step in _STEPS)
 
         names = list(self.first)
         return [name for name in names if always([name])] if names and always(names) else []

@@ -36,6 +36,7 @@ from pyrouq.protocols import BoundModel, Draw
 from pyrouq.protocols.sites import central_value
 
 _SUM = "_summed out"
+_SUMMED = "_summed"  # In the `infer` of such a site.
 _MOST_RUNS = 256
 # Stands for log 0, whose sums have no gradient.
 _IMPOSSIBLE = -1e30
@@ -119,6 +120,7 @@ class _Enumerate(EnumMessenger):
     def _pyro_sample(self, msg: Message) -> None:
         if msg["name"] in self.names:
             msg["infer"].update(enumerate="parallel", expand=False, num_samples=None)
+            msg["infer"][_SUMMED] = True
         elif "enumerate" in msg["infer"]:
             del msg["infer"]["enumerate"]
         super()._pyro_sample(msg)
@@ -348,7 +350,7 @@ def _random_run(
     def choose(site: Message) -> Tensor:
         if site["name"] not in names:
             return draw[site["name"]] if site["name"] in draw else central_value(site, jitter=1.0)
-        fn = site["fn"]
+        fn, site["infer"][_SUMMED] = site["fn"], True
         values = fn.enumerate_support(expand=False).reshape(-1, *fn.event_shape)
         site["infer"]["_position"] = position = torch.randint(len(values), fn.batch_shape)
         return values[position]
@@ -374,7 +376,14 @@ def _require_same_terms(
 
 
 def _weighed(site: Message, cells: Tensor) -> Tensor:
-    return dist.util.scale_and_mask(cells, site["scale"], site["mask"])
+    """As in Pyro's `TraceEnum_ELBO`, a mask leaves a summed site its own distribution.
+
+    That sums to 1 where nothing reads it. With no term at all, each value would count in full.
+    """
+    mask = site["mask"]
+    if mask is not None and _SUMMED in site["infer"]:
+        mask = ~cells.isnan() | mask
+    return dist.util.scale_and_mask(cells, site["scale"], mask)
 
 
 def _log_probs(sites: dict[str, Message], floor: float) -> dict[str, Tensor]:
@@ -396,7 +405,7 @@ def _log_probs(sites: dict[str, Message], floor: float) -> dict[str, Tensor]:
         held = [_held(sites[name]["fn"]) for name in names]
         fn = type(fn)(**{key: torch.stack([one[key] for one in held])[before] for key in held[0]})
         values = torch.stack([sites[name]["value"] for name in names])
-        cells = fn.log_prob(values[(slice(None), *(None,) * (ndim - value.ndim))])
+        cells = _log_prob(fn, values[(slice(None), *(None,) * (ndim - value.ndim))])
         found |= dict(zip(names, cells.clamp_min(floor).unbind(), strict=True))
     return {name: found[name] for name in sites}
 
@@ -407,9 +416,18 @@ def _held(fn: Any) -> dict[str, Tensor]:
     return dict(list(held.items())[:1]) if held.keys() >= {"probs", "logits"} else held
 
 
+def _log_prob(fn: Any, value: Tensor) -> Tensor:
+    """A discrete site may switch a Poisson's rate to 0, where torch's gradient is NaN."""
+    if type(fn) is not dist.Poisson:
+        return fn.log_prob(value)
+    off = fn.rate == 0
+    cells = value * fn.rate.where(~off, 1.0).log() - fn.rate - (value + 1).lgamma()
+    return cells.where(~(off & (value > 0)), -torch.inf)
+
+
 def _bounded(fn: Any, value: Tensor) -> Tensor:
     """A formula carries on past its support, and a discrete site may move that."""
-    cells = fn.log_prob(value)
+    cells = _log_prob(fn, value)
     if isinstance(fn, dist.Unit | dist.MaskedDistribution):
         return cells
     moves = tensors_in(vars(handlers.elementwise(fn.support)))
@@ -505,6 +523,8 @@ class _OneAtATime(SummedOut):
             ):
                 program()
             runs.append(_terms(seen.trace))
+            for name in runs[-1].keys() & set(self.hidden):
+                runs[-1][name]["infer"] = runs[-1][name]["infer"] | {_SUMMED: True}
             if changing := runs[-1].keys() ^ runs[0].keys():
                 raise InputError(
                     f"The model samples {min(changing)!r} for some values of {self.hidden[0]!r} "

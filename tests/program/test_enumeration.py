@@ -15,6 +15,7 @@ import pyrouq as uq
 from pyrouq.compiler import Density
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.fitting import bind
+from pyrouq.fitting.gradients import check_gradients
 from pyrouq.fitting.left_out import left_out_terms
 from pyrouq.fitting.reformulation import form_for
 from pyrouq.program.reformulated import recovered
@@ -189,6 +190,64 @@ def test_capture_and_recapture():
     form = summed(model, seen, None)
     assert form.independent_rows
     assert log_density(form, 0.0) == pytest.approx(np.log(each).sum() + np.log(1 / 4))
+
+
+@pytest.mark.parametrize("copies", [1, 2])  # Of one animal alone, `float` works.
+def test_animals_that_are_masked_until_their_first_capture(copies):
+    def model(seen):
+        survival = pyro.sample("survival", dist.Uniform(0.0, 1.0))
+        alive, marked = torch.ones(len(seen)), torch.zeros(len(seen)).bool()
+        with pyro.plate("animal", len(seen)):
+            for t in pyro.markov(range(3)):
+                with pyro.poutine.mask(mask=marked):
+                    chance = marked.float() * survival * alive + (1 - marked.float())
+                    alive = pyro.sample(f"alive{t}", dist.Bernoulli(chance))
+                    alive = torch.tensor([float(alive)]) if copies == 1 else alive
+                    pyro.sample(f"seen{t}", dist.Bernoulli(0.6 * alive), obs=seen[:, t])
+                marked = marked | seen[:, t].bool()
+
+    form = summed(model, np.array([[0.0, 1.0, 0.0]] * copies), None)
+    assert log_density(form, 0.0) == pytest.approx(copies * np.log(1 - 0.5 * 0.6) + np.log(1 / 4))
+    assert not check_gradients(form, uq.SVI())
+
+
+def test_a_masked_site_is_drawn_from_its_own_distribution():
+    def model(x, y):
+        a = shift()
+        with pyro.plate("row", len(x)), pyro.poutine.mask(mask=x > 0):
+            pyro.sample("y", dist.Normal(a * pyro.sample("z", dist.Bernoulli(0.1)), 1.0), obs=y)
+
+    assert_shares(draws_at(summed(model), 1.7)["z"][:, 0].mean().item(), 0.1)
+
+
+def test_a_mask_may_follow_a_site():
+    def model(x, y):
+        a = shift()
+        with pyro.plate("row", len(x)):
+            z = pyro.sample("z", dist.Bernoulli(0.3))
+            with pyro.poutine.mask(mask=z == 1):
+                pyro.sample("kind", dist.Categorical(torch.ones(3)))
+            pyro.sample("y", dist.Normal(a * z, 1.0), obs=y)
+
+    wanted = of_mixture(likelihoods(1.7)) + stats.norm.logpdf(1.7, 2)
+    assert log_density(summed(model), 1.7) == pytest.approx(wanted)
+
+
+def test_a_site_may_switch_a_poisson_off():
+    def model(x, y):
+        a = shift()
+        with pyro.plate("row", len(x)):
+            pyro.sample("y", dist.Poisson(pyro.sample("z", dist.Bernoulli(0.3)) * a.exp()), obs=y)
+
+    def oracle(a):
+        rows = 0.3 * stats.poisson.pmf(T % 4, np.exp(a)) + 0.7 * (T % 4 == 0)
+        return np.log(rows).sum() + stats.norm.logpdf(a, 2)
+
+    fit = uq.fit(model, T, T % 4, method="map", seed=0)
+    grid = np.linspace(0, 1.5, 301)
+    best = grid[np.argmax([oracle(a) for a in grid])]
+    assert fit.posterior["shift"].item() == pytest.approx(best, abs=0.01)
+    assert log_density(summed(model, T, T % 4), 0.5) == pytest.approx(oracle(0.5))
 
 
 def test_nested_sites_and_a_continuous_one_that_reads_them():
