@@ -454,9 +454,14 @@ class BoundProgram(BoundModel, UserProgram, stored_as="handwritten.Handwritten")
 
     @cached_property
     def _selection(self) -> tuple[str, Tensor] | None:
+        """Away from the central values, at which ``y - b * x`` and ``y / s`` are y."""
         assert self.target_site is not None
         with self._quietly():
-            return selection(self, self.central_draw, self.example, self.target_site)
+            anywhere = handlers.Choose(lambda site: central_value(site, jitter=1.0))
+            points = {k: v * (1 + 1e-2) + 1e-2 for k, v in self.points.initial().items()}
+            nodes = self.trace(anywhere, points, self.example).nodes
+            draw = points | {name: nodes[name]["value"] for name in self.sites}
+            return selection(self, draw, self.example, self.target_site)
 
     def _rows(self, batch: Batch) -> int:
         lag = self.account[self.target_site].lag if self.target_site else 0

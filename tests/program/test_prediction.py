@@ -205,6 +205,18 @@ def test_a_transformed_target_is_pointed_out():
         fit.predict(x)
 
 
+@pytest.mark.parametrize("point", [False, True])
+def test_an_observed_residual_is_pointed_out(point):
+    def model(x, y=None):
+        b = pyro.param("b", torch.zeros(())) if point else pyro.sample("b", dist.Normal(0.0, 2.0))
+        with pyro.plate("row", len(x)):
+            pyro.sample("y", dist.Normal(0.0, 1.0), obs=None if y is None else y - b * x)
+
+    fit = uq.fit(model, *line_data(), method="map")
+    with pytest.warns(uq.UQWarning, match="other than y"):
+        fit.predict([1.0])
+
+
 def branching_sites():
     if pyro.sample("a", dist.Normal(0.0, 1.0)) > 0:
         pyro.sample("b", dist.Normal(0.0, 1.0))
