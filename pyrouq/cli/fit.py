@@ -1,10 +1,12 @@
 """``pyrouq fit``."""
 
+import os
 import sys
+import tempfile
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,15 +54,40 @@ def run(arguments: Namespace) -> None:
         saved = _fit(chosen, table, arguments) if refit else fit
         report = uq.report(fit, x, y, title=title, notes=[note], **per_row)
     except (Exception, KeyboardInterrupt):
-        _with_formats(saved, schema, chosen).save(spare := arguments.out / "unchecked.nc")
-        notice(f"There is no report, so the fit is kept as {spare}. Earlier results are unchanged.")
+        kept = _keep(_with_formats(saved, schema, chosen), arguments.out / "unchecked.nc")
+        notice(f"There is no report. {kept} Earlier results are unchanged.")
         raise
-    # Both are whole on the disk before either takes the place of an earlier one.
-    with replacing(page) as new_page:
-        new_page.write_bytes(report.html.encode())
-        _with_formats(saved, schema, chosen).save(file)
+    saved = _with_formats(saved, schema, chosen)
+    try:
+        # Both are whole on the disk before either takes the place of an earlier one.
+        with replacing(page) as new_page:
+            new_page.write_bytes(report.html.encode())
+            saved.save(file)
+    except (OSError, InputError) as error:
+        raise OSError(f"{str(error).rstrip('.')}. {_keep(saved)}") from error
+    except KeyboardInterrupt:
+        notice(_keep(saved))
+        raise
     print(report.verdict, note, "", report.scores, "", fit.diagnose(), sep="\n")
     print(f"\nWrote {file} and {page}")
+
+
+def _keep(fit: Any, spare: Path | None = None) -> str:
+    """Save to `spare`, or else under the temporary or the home folder, and say where."""
+    if spare is not None:
+        with suppress(OSError, InputError):
+            fit.save(spare)
+            return f"The fit is kept as {spare}."
+    for parent in (None, os.path.expanduser("~")):
+        with suppress(OSError):
+            folder = Path(tempfile.mkdtemp(prefix="pyrouq-", dir=parent))
+            try:
+                fit.save(folder / "fit.nc")
+            except OSError:
+                folder.rmdir()
+            else:
+                return f"The fit is kept as {folder / 'fit.nc'}."
+    return "The fit is lost: neither the temporary folder nor the home folder could hold it."
 
 
 def _refuse_two_roles(arguments: Namespace) -> None:

@@ -1,7 +1,10 @@
 """A write that runs out of room raises, and leaves the earlier file whole and nothing else."""
 
+import errno
 import signal
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -65,6 +68,10 @@ def test_a_save_can_be_tried_again(fit, tmp_path):
 def earlier(tmp_path, monkeypatch):
     """The arguments of a command that has run once. Its fit and its report are made only once."""
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "temporary").mkdir()
+    (tmp_path / "home").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
     pd.DataFrame({"x": X, "y": Y}).to_csv("rows.csv", index=False)
     monkeypatch.setattr(command, "_fit", once(command._fit))
     monkeypatch.setattr(uq, "report", once(uq.report))
@@ -87,6 +94,37 @@ def test_the_commands_keep_earlier_results(earlier, tmp_path, capsys):
             status = main(arguments)
         assert status == 2 and contents(out) == before
         assert ".partial" not in capsys.readouterr().err
+
+
+def test_a_fit_that_its_folder_cannot_hold_is_kept_elsewhere(
+    earlier, tmp_path, monkeypatch, capsys
+):
+    before, write, full = contents(tmp_path / "out"), Path.write_bytes, {"out"}
+
+    def write_bytes(path, data):
+        if len(data) > 1 and full & set(path.relative_to(tmp_path).parts):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, data)
+
+    def no_report(*args, **kwargs):
+        raise uq.FitError("no report")
+
+    def kept_under(folder, status):
+        assert main(earlier) == status and contents(tmp_path / "out") == before
+        (file,) = (tmp_path / folder).glob("*/fit.nc")
+        assert f"kept as {file}." in capsys.readouterr().err
+        assert uq.load(file).posterior.equals(uq.load("out/fit.nc").posterior)
+        file.unlink(), file.parent.rmdir()
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    kept_under("temporary", 2)
+    full.add("temporary")
+    kept_under("home", 2)
+    monkeypatch.setattr(uq, "report", no_report)
+    kept_under("home", 1)
+    full.add("home")
+    assert main(earlier) == 1 and "The fit is lost" in capsys.readouterr().err
+    assert not [*(tmp_path / "temporary").iterdir(), *(tmp_path / "home").iterdir()]
 
 
 def test_bad_test_tables_and_folders_are_found_before_the_fit(
