@@ -21,6 +21,7 @@ _SCORES = np.linspace(-6, 6, 4001)
 _MASS = special.softmax(-(_SCORES**2) / 2)
 _KNOTS, _CELLS = special.ndtr(np.linspace(-6, 6, 17)), 16
 _FAR = np.abs(_SCORES) > 5
+_HALVINGS, _BEND = 16, 2e-3
 _WIDENINGS, _ZOOMS = 30, 6
 
 
@@ -35,7 +36,8 @@ def cost_table(costs: Any, classes: Sequence[Any], actions: Any) -> pd.DataFrame
                 f"A table of costs has the true classes {list(classes)} as its index, and the "
                 "actions as its columns, in place of actions=."
             )
-        costs, actions = costs.reindex(list(classes)), list(costs.columns)
+        lines = [list(costs.index).index(label) for label in classes]  # 1 stands for True.
+        costs, actions = costs.iloc[lines], list(costs.columns)
     values = numeric_array(costs, "loss").astype(np.float64)
     actions = list(classes) if actions is None else actions
     if values.shape != (len(classes), len(actions)):
@@ -75,10 +77,33 @@ def _values_of_y(mixture: Mixture) -> np.ndarray:
     grid = (knots[:-1, None] + shares * knots.diff(dim=0)[:, None]).flatten(0, 1)
     grid = torch.cat([grid, knots[-1:]])
     grid = grid.floor() if mixture.component.discrete else grid
-    scores = special.ndtri(torch.stack([mixture.cdf(y) for y in grid]).numpy()).clip(-8, 8)
-    pairs = zip(np.maximum.accumulate(scores).T, grid.numpy().T, strict=True)
+    grid, scores = _refined(mixture, grid)
+    pairs = zip(scores.numpy().T, grid.numpy().T, strict=True)
     values = np.stack([np.interp(_SCORES, at, y) for at, y in pairs])
     return np.ceil(values) if mixture.component.discrete else values
+
+
+def _refined(mixture: Mixture, grid: Tensor) -> tuple[Tensor, Tensor]:
+    """The grid and its normal scores, with cells halved where those bend, as at a mode's edge."""
+
+    def scores_of(points: Tensor) -> Tensor:
+        return torch.special.ndtri(torch.stack([mixture.cdf(y) for y in points])).clamp(-8, 8)
+
+    discrete, scores = mixture.component.discrete, scores_of(grid).cummax(0).values
+    finest = 1.0 if discrete else 1e-9 * (grid[-1] - grid[0])
+    for _ in range(_HALVINGS):
+        width, rise = grid.diff(dim=0), scores.diff(dim=0)
+        slope = rise / width.clamp_min(1e-200)
+        turn = slope.diff(dim=0, prepend=slope[:1], append=slope[-1:]).abs()
+        bend = (width * turn[:-1].maximum(turn[1:])).minimum(rise) * (width > finest)
+        worst, cells = (bend * (-scores[1:].square() / 4).exp()).topk(_CELLS, 0)
+        if worst.max() < _BEND:
+            break
+        middles = grid.gather(0, cells) + width.gather(0, cells) / 2
+        middles = middles.floor() if discrete else middles
+        grid, order = torch.cat([grid, middles]).sort(dim=0)
+        scores = torch.cat([scores, scores_of(middles)]).gather(0, order).cummax(0).values
+    return grid, scores
 
 
 def _losses(loss: Loss, y: np.ndarray, action: Any) -> np.ndarray:

@@ -44,6 +44,17 @@ def test_named_actions_under_two_modes():
     assert found.expected_loss.item() == pytest.approx(0.3, abs=1e-3)
 
 
+@pytest.mark.parametrize("far, share", [(20.0, 1 / 3), (1000.0, 0.4), (300.0, 0.01)])
+def test_a_narrow_mode_far_from_another(far, share):
+    weights = [share, 1 - share]
+    pred = uq.Prediction.from_gaussians([[-far], [0.0]], sd=[[0.1], [1.0]], weights=weights)
+    found = pred.decide(lambda y, a: (y - a) ** 2)
+    assert found.decision.item() == pytest.approx(-far * share, abs=1e-3 * far)
+    assert found.expected_loss.item() == pytest.approx(pred.sd.item() ** 2, rel=5e-3)
+    missed = pred.decide(lambda y, a: abs(y - a) > 0.2, [-far]).expected_loss.item()
+    assert missed == pytest.approx(1 - share * (1 - 2 * stats.norm.sf(2)), abs=2e-3)
+
+
 def test_counts():
     pred = of(dist.Poisson(torch.tensor([[3.5]], dtype=torch.float64)))
     assert pred.decide(pinball).decision.item() == stats.poisson.ppf(0.9, 3.5)
@@ -65,6 +76,8 @@ def test_a_cost_table_is_read_by_its_labels():
     assert found.decision.values.tolist() == ["treat", "wait"]
     np.testing.assert_allclose(found.expected_loss, [0.8, 0.5])
     assert pred.decide(lambda y, a: y != a).decision.values.tolist() == ["well", "well"]
+    flags = uq.Prediction.from_probs([[0.8, 0.2]], [False, True])
+    assert flags.decide(costs.set_axis([1, 0])).expected_loss.item() == pytest.approx(0.8)
     with pytest.raises(uq.InputError, match="true classes"):
         pred.decide(costs.T)
     with pytest.raises(uq.InputError, match="actions="):
