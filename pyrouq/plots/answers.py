@@ -122,6 +122,9 @@ def _rug(ax: Axes, cells: pd.Series) -> None:
     else:
         ordered = cells.dropna().sort_values()
         picks = np.linspace(0, len(ordered) - 1, min(len(ordered), _MOST_TICKS)).round().astype(int)
+        # Thinning must not empty a stretch of the axis that has rows, as in a long tail.
+        stretch = ((ordered - ordered.iloc[0]) / (ordered.iloc[-1] - ordered.iloc[0])).to_numpy()
+        picks = np.union1d(picks, np.unique((stretch * _MOST_TICKS).round(), return_index=True)[1])
         at, heights = pd.Index(ordered.iloc[picks]), np.full(len(picks), 0.04)
     bottom, top = ax.get_ylim()
     width = 3 if len(counts) <= 40 else 0.7

@@ -63,9 +63,10 @@ def calibration(
         check = checks.reliability(pred, y)
         found = _from_check(check, "Calibration", cure, output)
         named = check.details["class"]
+        named = "the predicted class" if named is None else f"the class '{named}'"
         why = (
             f" That is the mean gap in this plot's {counted(len(check.table), 'bin')} of equal "
-            f"mass, for {'the predicted class' if named is None else named}. The ece among the "
+            f"mass, for {named}. The ece among the "
             f"scores, {terms['ece'].mean():.1%}, is for the predicted class in 15 bins of equal "
             "width. Chance alone keeps both above zero."
         )

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 import pyrouq as uq
 from benchmarks.check_power import ClosedForm, fit, linear, linear_data
 from pyrouq import checks, plots
+from pyrouq.plots import answers
 
 gaussians, probs = uq.Prediction.from_gaussians, uq.Prediction.from_probs
 X, Y = linear_data(np.random.default_rng(0), 60)
@@ -105,3 +106,12 @@ def test_overlaid_curves_differ_in_more_than_colour():
     plots.coverage(gaussians(0 * Y, 3.0), Y, label="_two", ax=ax)
     assert [text.get_text().strip() for text in ax.get_legend().texts][1:] == ["one", "_two"]
     assert ax.lines[-1].get_marker() != ax.lines[-2].get_marker()
+
+
+@pytest.mark.parametrize("dated", [False, True])
+def test_the_ticks_for_rows_leave_out_no_part_of_a_long_tail(dated):
+    cells = pd.Series([*np.linspace(0, 1, 5000), 30.0, 55.0, 70.0, 100.0])
+    ax = Figure().subplots()
+    answers._rug(ax, pd.to_datetime(cells, unit="D") if dated else cells)
+    ticks = [segment[0, 0] for segment in ax.collections[0].get_segments()]
+    assert len(ticks) < 1000 and ticks[-4:] == pytest.approx([30, 55, 70, 100])
