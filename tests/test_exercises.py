@@ -5,6 +5,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer.reparam import LocScaleReparam
 from scipy import stats
 
 import pyrouq as uq
@@ -54,6 +55,28 @@ def slopes(each):
     return model
 
 
+def correlated(learned_mean=True, learned_sd=True):
+    def model(x, y=None):
+        mu = pyro.sample("mu", dist.Normal(torch.zeros(2), 2.0).to_event(1)) * learned_mean
+        tau = pyro.sample("tau", dist.HalfNormal(torch.ones(2)).to_event(1)) ** int(learned_sd)
+        root = tau[:, None] * pyro.sample("root", dist.LKJCholesky(2, 2.0))
+        with pyro.plate("farm", x["n_farm"]):
+            own = pyro.sample("own", dist.MultivariateNormal(mu, scale_tril=root))[x["farm"]]
+        pyro.sample("crop", dist.Normal(own[:, 0] + own[:, 1] * x["nitrogen"], 1.0), obs=y)
+
+    return model
+
+
+def log_noise(x, y=None):
+    noise = pyro.deterministic("noise", pyro.sample("log", dist.Normal(0.0, 1.0)).exp())
+    pyro.sample("y", dist.Normal(x[:, 0], noise), obs=y)
+
+
+def one_sided():
+    v, z = pyro.sample("v", dist.Normal(0.0, 3.0)), pyro.sample("z", dist.HalfNormal(1.0))
+    pyro.deterministic("w", (v / 2).exp() * z)
+
+
 def gaussians(mean):
     return uq.Prediction.from_gaussians(mean, 1.0)
 
@@ -80,6 +103,7 @@ MISTAKES = [
     ("1.3", {"entropy": 0.36 / np.log(2)}, "nats"),
     ("2.1", {"pinball": lambda y, q, t: np.maximum(t * (q - y), (t - 1) * (q - y))}, "swapped"),
     ("2.1", {"pinball": lambda y, q, t: t * abs(y - q)}, "1 - tau for each unit"),
+    ("2.1", {"pinball": lambda y, q, t: np.mean(t * abs(y - q))}, "1 - tau for each unit"),
     ("2.2", {"coverage": [100, 98, 72]}, "shares"),
     ("2.2", {"coverage": [0.72, 0.98, 1]}, "left third first"),
     ("2.2", {"coverage": [0.88, 0.87, 0.89]}, "constant noise"),
@@ -119,6 +143,7 @@ MISTAKES = [
     ("6.3", {"model": unfunnelled(0.0)}, "another model"),
     ("6.3", {"model": unfunnelled(1.0)}, "exp(v / 2)"),
     ("6.3", {"model": unfunnelled(0.5, sd=1.0)}, "sd of 3"),
+    ("6.3", {"model": one_sided}, "centred on 0"),
     ("7.1", {"information": lambda p: stats.entropy(p.mean(0))}, "total entropy"),
     ("7.1", {"information": lambda p: stats.entropy(p, axis=1).mean()}, "aleatoric part, the"),
     ("7.2", {"pred": IMAGES, "kept": RANK[:90]}, "not positions"),
@@ -148,6 +173,7 @@ MISTAKES = [
     ("11.1", {"fewest": lambda level: level / (1 - level)}, "Round up"),
     ("11.2", {"bound": np.quantile}, "plain quantile"),
     ("11.2", {"bound": lambda scores, level: np.sort(scores)[19]}, "counts from 0"),
+    ("11.2", {"bound": lambda s, level: np.sort(s)[int(np.ceil(level * len(s)))]}, "too high"),
     ("11.3", {"lower": CURVE - 0.4, "upper": CURVE + 0.4}, "that group by itself"),
     ("11.3", {"lower": CURVE - 9, "upper": CURVE + 9}, "Elsewhere they hold 100%"),
     ("12.1", {"percent": lambda b: 100 * b}, "exp first"),
@@ -162,6 +188,8 @@ MISTAKES = [
     ("13.2", {"model": slopes("all")}, "same slope"),
     ("13.2", {"model": slopes("field")}, "farms' plate"),
     ("13.2", {"model": slopes("farm")}, "not pooled"),
+    ("13.2", {"model": correlated(learned_mean=False)}, "not pooled"),
+    ("13.2", {"model": correlated(learned_sd=False)}, "not pooled"),
     ("13.3", {"paths": 19 + STEPS, "chance": 0.1}, "unrelated"),
     ("13.3", {"paths": PATHS, "chance": np.mean(PATHS < 18)}, "share of dry months"),
     ("13.3", {"paths": PATHS, "chance": 1 - (PATHS >= 18).mean(0).prod()}, "not independent"),
@@ -179,6 +207,24 @@ def test_a_mistake_gets_its_hint(number, answer, hint, capsys):
     check(number, **answer)
     printed = capsys.readouterr().out
     assert printed.startswith(f"Exercise {number}: not yet.") and hint in printed
+
+
+OTHER_WAYS = [
+    ("2.1", {"pinball": lambda y, q, t: np.maximum(t * (y - q), (t - 1) * (y - q)).mean()}),
+    ("2.1", {"pinball": lambda y, q, t: torch.maximum(t * (y - q), (t - 1) * (y - q)).sum()}),
+    ("3.2", {"model": log_noise}),
+    ("3.2", {"model": noisy(dist.HalfNormal(torch.ones(1)).to_event(1))}),
+    ("6.1", {"ess": torch.tensor(3600.0, requires_grad=True)}),
+    ("6.3", {"model": pyro.poutine.reparam(funnel, {"w": LocScaleReparam(0.0)})}),
+    ("7.1", {"information": lambda p: (p * (p.log() - p.mean(0).log())).sum(1).mean()}),
+    ("13.2", {"model": correlated()}),
+]
+
+
+@pytest.mark.parametrize("number, answer", OTHER_WAYS, ids=[one[0] for one in OTHER_WAYS])
+def test_a_right_answer_may_be_written_in_another_way(number, answer, capsys):
+    check(number, **answer)
+    assert capsys.readouterr().out == f"Exercise {number}: right.\n"
 
 
 def test_every_exercise_has_a_mistake_here():

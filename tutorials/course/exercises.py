@@ -55,7 +55,11 @@ def pinball_loss(pinball):
         (abs(y - q) * tau, "Rows below q are charged 1 - tau for each unit, and not tau."),
         (right * np.sign(y - q), "The loss is negative below q. It is never negative."),
     ]
-    equal(called(pinball, y, q, tau), right, "Charge tau above q, and 1 - tau below.", slips)
+    found, hint = called(pinball, y, q, tau), "Charge tau above q, and 1 - tau below."
+    if np.shape(found) == ():  # The mean over the rows will do, and so will the sum.
+        pool = np.sum if np.isclose(numbers(found), right.sum()) else np.mean
+        right, slips = pool(right), [(pool(slip), why) for slip, why in slips]
+    equal(found, right, hint, slips)
 
 
 @exercise("2.2")
@@ -91,9 +95,17 @@ def weight_decay(decay):
 def unknown_noise(model):
     found = sites(model, torch.zeros(7, 1), torch.zeros(7))
     noise, y = site(found, "noise"), site(found, "y")
-    need(not noise["is_observed"], "`noise` is unknown, so it takes no `obs=`.")
+    derived = noise["infer"].get("_deterministic")
+    need(derived or not noise["is_observed"], "`noise` is unknown, so it takes no `obs=`.")
     need(noise["value"].numel() == 1, "Each row has a noise of its own. Move it out of the plate.")
-    lowest = getattr(noise["fn"].support, "lower_bound", -1)
+    if derived:
+        runs = [sites(model, torch.zeros(7, 1), torch.zeros(7)) for _ in range(50)]
+        values = [run["noise"]["value"].item() for run in runs]
+        need(np.ptp(values) > 0, "`noise` is fixed. Give it a prior, so that the data can move it.")
+        lowest = min(values)
+    else:
+        support = noise["fn"].support
+        lowest = getattr(getattr(support, "base_constraint", support), "lower_bound", -1)
     need(lowest >= 0, "That prior allows a negative sd. Choose one on the positive numbers.")
     used = torch.allclose(y["fn"].stddev, noise["value"])
     need(used, "`noise` is sampled, but it is not the sd of `y`.")
@@ -190,12 +202,13 @@ def neals_funnel(model):
     runs = [sites(model) for _ in range(400)]
     latent = [name for name, one in runs[0].items() if not one["is_observed"]]
     for name in latent:
-        steady = all(
-            torch.equal(run[name]["fn"].stddev, runs[0][name]["fn"].stddev) for run in runs
-        )
+        densities = [run[name]["fn"].log_prob(runs[0][name]["value"]) for run in runs]
+        steady = all(torch.equal(density, densities[0]) for density in densities)
         need(steady, f"The scale of {name!r} still depends on another site: that is the funnel.")
+    need("w" in runs[0], "Keep a site named 'w', with `pyro.deterministic`.")
     v, w = (np.array([float(site(run, name)["value"]) for run in runs]) for name in "vw")
     need(2.5 < v.std() < 3.5, "`v` should still have an sd of 3.")
+    need(0.4 < np.mean(w > 0) < 0.6, "`w` should still be centred on 0.")
     power, level = np.polyfit(v, np.log(abs(w) + 1e-30), 1)
     need(power > 0.2, "`w` no longer spreads out with `v`, so this is another model.")
     need(abs(power - 0.5) < 0.1 and abs(level + 0.635) < 0.3, "The sd of `w` must be exp(v / 2).")
@@ -329,6 +342,8 @@ def conformal_bound(bound):
     hint = "Take the ceil(level * (n + 1))-th smallest score."
     equal(called(bound, scores.copy(), 0.9), 19.0, hint, slips, within=1e-6)
     equal(called(bound, 2 * scores, 0.5), 22.0, hint, within=1e-6)
+    whole = [(16.0, "One rank too high where level * (n + 1) is a whole number. Use its ceiling.")]
+    equal(called(bound, scores[scores < 20], 0.75), 15.0, hint, whole, within=1e-6)
 
 
 @exercise("11.3")
@@ -397,15 +412,20 @@ def partial_pooling(weight):
 
 @exercise("13.2")
 def varying_slopes(model):
-    x = {"nitrogen": torch.tensor([0.0, 1, 0, 1]), "farm": torch.tensor([0, 0, 1, 1]), "n_farm": 3}
-    found = sites(model, x, torch.zeros(4))
-    sizes = [one["value"].numel() for one in found.values() if not one["is_observed"]]
-    need(4 not in sizes, "Each field has a latent of its own. Sample it in the farms' plate.")
-    first, second = site(found, "crop")["fn"].mean.view(2, 2).diff().ravel()
-    need(not torch.isclose(first, second, atol=1e-5), "All farms still have the same slope.")
-    need(
-        sizes.count(1) >= 5, "The slopes are not pooled. Their mean and their sd each need a prior."
-    )
+    # Many farms, of three fields each. One run's slopes then show their population.
+    n = 200
+    nitrogen, farm = torch.tensor([0.0, 1.0, 0.0]).repeat(n), torch.arange(n).repeat_interleave(3)
+    x = {"nitrogen": nitrogen, "farm": farm, "n_farm": n}
+    runs = [sites(model, x, torch.zeros(3 * n)) for _ in range(100)]
+    sizes = [one["value"].numel() for one in runs[0].values() if not one["is_observed"]]
+    need(3 * n not in sizes, "Each field has a latent of its own. Sample it in the farms' plate.")
+    means = np.stack([numbers(site(run, "crop")["fn"].mean, 3 * n) for run in runs])
+    slopes = means[:, 1::3] - means[:, ::3]
+    centre, spread = slopes.mean(1), slopes.std(1)
+    need(np.median(spread) > 1e-4, "All farms still have the same slope.")
+    hint = "The slopes are not pooled. Their mean and their sd each need a prior."
+    need(spread.std() > 0.1 * spread.mean(), hint)
+    need(np.median(abs(centre - np.median(centre)) / (spread + 1e-9)) > 2 / n**0.5, hint)
 
 
 @exercise("13.3")

@@ -56,7 +56,7 @@ def numbers(value, *shape):
     """The value as an array of floats of this shape, in which -1 is any length."""
     hint = f"Give numbers in the shape {shape}.".replace("-1", "n") if shape else "Give one number."
     try:
-        array = np.asarray(given(value), float)
+        array = np.asarray(_detached(given(value)), float)
     except (TypeError, ValueError):
         raise Wrong(f"{hint} I got a {type(value).__name__}.") from None
     array = array if array.ndim == len(shape) else array.squeeze()
@@ -68,10 +68,26 @@ def numbers(value, *shape):
     return array
 
 
+def _detached(value):
+    if isinstance(value, list | tuple):
+        return [_detached(part) for part in value]
+    return value.detach().numpy() if torch.is_tensor(value) else value
+
+
 def called(function, *arguments):
-    """What the student's function returns. Its own errors come through, with their traceback."""
+    """What the student's function returns, for NumPy's arrays or else for torch's.
+
+    Its own errors come through, with their traceback.
+    """
     need(callable(function), "Give the function itself, and do not call it.")
-    return given(function(*arguments))
+    try:
+        value = function(*arguments)
+    except (TypeError, AttributeError) as error:
+        try:
+            value = function(*(torch.tensor(np.asarray(one)) for one in arguments))
+        except Exception:
+            raise error from None
+    return given(value)
 
 
 def equal(value, right, hint, slips=(), within=0.01):
