@@ -12,6 +12,7 @@ import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
+from pyrouq.compiler import Density
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.core.torch_internals import map_tensors
 from pyrouq.data.batch import Batch
@@ -33,6 +34,7 @@ _ROWS, _DRAWS, _CANDIDATES = 120, 160, 400
 _PARETO_K, _EVEN_WEIGHTS, _UNEVEN_WEIGHTS = 0.7, 0.4, 0.1
 _SHIFT, _STRETCH = 0.5, 1.25  # Of a site's mean, in sds, and of its sd.
 _MOST_WEIGHED, _LEAST_WEIGHED, _WEIGHED_VALUES = 2000, 200, 20_000_000
+_LEAST_SLOPES, _MOST_SLOPES = 10, 50
 
 _COMPARE = "Compare it with the sampler by uq.checks.sampler_agreement(fit)."
 
@@ -58,6 +60,7 @@ def judged(
         found = None
         if model.kind.judged_by == "parameters" and model.stream is None:
             found = _by_importance(model, method, posterior, slow)
+            found = found or _by_slopes(model, posterior)
         found = found or _by_functions(model, method, posterior, run)
     info = posterior.info | {"fidelity": found._asdict()}
     return replace(posterior, info=info, problems=(*posterior.problems, *found.problems))
@@ -133,6 +136,42 @@ def _moved(values: Tensor, weights: Tensor) -> bool:
     log_sd = (weights @ (scores - mean).square()).log() / 2
     stretched = log_sd.abs() > max(math.log(_STRETCH), error / 2**0.5)
     return bool(((mean.abs() > max(_SHIFT, error)) | stretched).any())
+
+
+# By slopes.
+
+
+def _by_slopes(model: BoundModel, posterior: Posterior) -> Finding | None:
+    """Draws with no density, such as an ensemble's, by Stein's identity. None if they pass.
+
+    Under the posterior, an entry's covariance with the slope of −log p along it is 1. Draws from
+    a Gaussian's narrower copy have the square of the ratio of their sds.
+    """
+    draws = {name: value.flatten(0, 1) for name, value in posterior.samples.items()}
+    count = min(math.prod(posterior.shape), _MOST_SLOPES)
+    smooth = not any(site.discrete for site in model.sites.values())
+    if count < _LEAST_SLOPES or model.not_a_likelihood or not smooth:
+        return None
+    density, places, slopes = Density(model, False, posterior.points), [], []
+    for i in range(count):
+        places.append(density.unconstrain({name: value[i] for name, value in draws.items()}))
+        with torch.enable_grad():
+            z = places[-1].clone().requires_grad_()
+            slopes.append(torch.autograd.grad(-density.log_prob(z), z)[0])
+    z, slope = (one - one.mean(0) for one in map(torch.stack, (places, slopes)))
+    products, wrong = density.layout.split(z * slope * count / (count - 1)), []
+    for name in model.sites:
+        each = products[name].reshape(count, -1).mean(1)
+        error = 3.5 * each.std() / count**0.5
+        if each.mean() + error < _STRETCH**-2 or each.mean() - error > _STRETCH**2:
+            wrong.append(name)
+    if not wrong:
+        return None
+    problem = (
+        "The spread of the draws is far from the posterior's. Do not trust their sds and "
+        f"intervals, above all those of {', '.join(map(repr, wrong[:4]))}. Use method='nuts'."
+    )
+    return Finding({}, [problem])
 
 
 # By functions.

@@ -35,6 +35,18 @@ def test_a_gaussian_on_a_curved_posterior_is_flagged():
         uq.fit(banana, method="laplace", seed=0)
 
 
+@pytest.mark.parametrize(("prior_sd", "ok"), [(0.1, False), (10.0, True)])
+def test_bootstrap_members_that_lack_the_priors_spread_are_flagged(prior_sd, ok):
+    def model(x, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, prior_sd))
+        with pyro.plate("row", len(x)):
+            pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    fit = uq.fit(model, np.zeros(20), np.tile([-1.0, 1.0], 10), method="ensemble", seed=0)
+    ratio = fit.posterior["level"].std().item() * (20 + prior_sd**-2) ** 0.5
+    assert (ratio > 0.6) == fit.diagnose().ok == ok
+
+
 def test_a_guide_with_no_spread_is_flagged():
     fit = uq.fit(written, DESIGN, Y, method=uq.SVI(AutoDelta, steps=24), seed=0)
     assert any("no spread" in problem for problem in fit.diagnose().problems)
