@@ -123,6 +123,9 @@ class _Enumerate(EnumMessenger):
             msg["infer"][_SUMMED] = True
         elif "enumerate" in msg["infer"]:
             del msg["infer"]["enumerate"]
+        if scope := msg["infer"].get("_markov_scope"):  # It lists sites hidden from here too.
+            known = {name: depth for name, depth in scope.items() if name in self._markov_depths}
+            msg["infer"]["_markov_scope"] = known
         super()._pyro_sample(msg)
 
     def _pyro_post_sample(self, msg: Message) -> None:
@@ -427,11 +430,11 @@ def _log_prob(fn: Any, value: Tensor) -> Tensor:
 
 def _bounded(fn: Any, value: Tensor) -> Tensor:
     """A formula carries on past its support, and a discrete site may move that."""
-    cells = _log_prob(fn, value)
-    if isinstance(fn, dist.Unit | dist.MaskedDistribution):
-        return cells
-    moves = tensors_in(vars(handlers.elementwise(fn.support)))
-    return cells.where(fn.support.check(value), -torch.inf) if moves else cells
+    plain = not isinstance(fn, dist.Unit | dist.MaskedDistribution)
+    if not (plain and tensors_in(vars(handlers.elementwise(fn.support)))):
+        return _log_prob(fn, value)
+    with validation(False):
+        return fn.log_prob(value).where(fn.support.check(value), -torch.inf)
 
 
 class _Fix(handlers.Messenger):

@@ -6,6 +6,7 @@ rows. Moving one element of a latent site shows which rows read it.
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -61,7 +62,8 @@ def find_structure(
     whole = _sites(trace(handlers.Choose(lambda site: central_value(site, jitter=1.0)), batch))
     for site in filter(handlers.is_observed, whole.values()):
         _refuse_broadcast(site)
-        if _has_fixed_support(site):  # Otherwise it is for the start of the fit to find one.
+        # Otherwise it is for the start of the fit, or a sum, to find values that allow the data.
+        if _has_fixed_support(site) and not _follows_a_count(site, whole, trace, batch):
             require_in_support(site, index)
     values = {name: s["value"].detach() for name, s in whole.items() if handlers.is_latent(s)}
     data, per_row = {_DATA + k: v for k, v in data.items()}, tuple(_DATA + k for k in per_row)
@@ -609,6 +611,24 @@ def _close(a: Tensor, b: Tensor, rough: bool = False) -> bool:
 def _has_fixed_support(site: handlers.Message) -> bool:
     support = handlers.unwrapped(site["fn"]).support
     return support.is_discrete or not tensors_in(list(vars(support).values()))
+
+
+def _follows_a_count(site: handlers.Message, whole: Sites, trace: Trace, batch: Batch) -> bool:
+    """Whether a discrete latent moves the site's bounds, as a Binomial's unknown total does."""
+
+    def bounds(one: handlers.Message) -> list[Tensor]:
+        return tensors_in(vars(handlers.elementwise(handlers.unwrapped(one["fn"]).support)))
+
+    def bounds_at(end: int) -> list[Tensor]:
+        def choose(latent: handlers.Message) -> Tensor:
+            with suppress(NotImplementedError):
+                return latent["fn"].enumerate_support()[end]
+            return central_value(latent)
+
+        return bounds(_sites(trace(handlers.Choose(choose), batch)).get(site["name"], site))
+
+    counts = any(s["fn"].has_enumerate_support for s in filter(handlers.is_latent, whole.values()))
+    return bool(counts and bounds(site)) and not all(map(torch.equal, bounds_at(0), bounds_at(-1)))
 
 
 def _refuse_broadcast(site: handlers.Message) -> None:

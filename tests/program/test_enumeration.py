@@ -250,6 +250,33 @@ def test_a_site_may_switch_a_poisson_off():
     assert log_density(summed(model, T, T % 4), 0.5) == pytest.approx(oracle(0.5))
 
 
+def test_a_site_may_be_a_binomials_total():
+    def model(x, y):
+        a = shift()
+        with pyro.plate("row", len(x)):
+            total = pyro.sample("total", dist.Categorical(torch.ones(6)))
+            pyro.sample("y", dist.Binomial(total, logits=a), obs=y)
+
+    fit = uq.fit(model, T, T % 5, method="map", seed=0)
+    assert (fit.posterior["total"].values >= T % 5).all()
+    rows = stats.binom.pmf(T[:, None] % 5, range(6), special.expit(1.7)).mean(1)
+    wanted = np.log(rows).sum() + stats.norm.logpdf(1.7, 2)
+    assert log_density(summed(model, T, T % 5), 1.7) == pytest.approx(wanted)
+
+
+def test_a_chain_with_missing_steps():
+    def model(x, y):
+        a, z = shift(), 0
+        for t in pyro.markov(range(len(x))):
+            z = pyro.sample(f"z{t}", dist.Categorical(torch.tensor(MOVES)[z]))
+            pyro.sample(f"y{t}", dist.Normal(a * z, 1.0), obs=y[t], obs_mask=~y[t].isnan())
+
+    y, cells = Y[:5].copy(), likelihoods(1.7)[:5]
+    y[2], cells[2] = np.nan, 1
+    wanted = of_chain(cells) + stats.norm.logpdf(1.7, 2)
+    assert log_density(summed(model, T[:5], y), 1.7) == pytest.approx(wanted)
+
+
 def test_nested_sites_and_a_continuous_one_that_reads_them():
     def model(y):
         means = torch.tensor([[0.0, 1.0], [2.0, 4.0]])
