@@ -35,5 +35,14 @@ def test_a_low_but_wide_mode_has_its_mass():
     sd = np.array([1.0, 100.0])[:, None, None]
     z = sd * np.random.default_rng(0).normal(size=(2, 500, 10))
     log_prob = stats.norm.logpdf(z, 0, sd).sum(-1)
-    assert not in_minor_mode(z, log_prob).any()
-    assert in_minor_mode(z, log_prob - [[0], [15]]).tolist() == [False, True]
+    assert not in_minor_mode(z, log_prob, np.negative).any()
+    assert in_minor_mode(z, log_prob - [[0], [15]], np.negative).tolist() == [False, True]
+
+
+def test_a_thin_curved_mode_is_no_heavier_than_a_round_one():
+    a, e, round_ = np.split(np.random.default_rng(0).normal(size=(1000, 12)), [3, 6], 1)
+    z = np.stack([np.hstack([a, a**2 + 0.02 * e]), round_ + 30])
+    thin = stats.norm.logpdf(a) + stats.norm.logpdf(0.02 * e, 0, 0.02)
+    log_prob = np.stack([thin.sum(1), stats.norm.logpdf(round_).sum(1)])
+    slopes = np.hstack([2 * a * e / 0.02 - a, -e / 0.02])
+    assert not in_minor_mode(z, log_prob, lambda _: slopes).any()

@@ -11,36 +11,52 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrouq.compiler import GradientKernel
 from pyrouq.errors import notice
 from pyrouq.inference.mcmc.sampler import Samples
 
 _DRAWS_PER_UNKNOWN, _LEAST_SHARE = 10, 0.05
-_NEGLIGIBLE = 10.0  # In nats, which leaves room for the error of a mass judged as a Gaussian's.
+_NEGLIGIBLE = 10.0  # In nats, which leaves room for the error of so few draws.
 
 
-def in_minor_mode(z: np.ndarray, log_prob: np.ndarray) -> np.ndarray:
+def in_minor_mode(
+    z: np.ndarray, log_prob: np.ndarray, slopes: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
     """``(chain,)`` of bool: many draws are below all of the best chain's, and hold no mass.
 
-    A low density alone is no fault, as the wide end of a funnel shows.
+    A low density alone is no fault, as the wide end of a funnel shows. The draws' covariance
+    bounds a mode's volume from above, and that of the density's `slopes` from below (Stam's
+    inequality). The best mode gets the lower, as a thin, curved one is far smaller than its spread.
     """
 
-    def log_mass(chain: int, draws: np.ndarray | slice) -> float:
-        volume = np.linalg.slogdet(np.atleast_2d(np.cov(z[chain, draws].T)))[1] / 2
-        return log_prob[chain, draws].mean() + volume
+    def log_size(values: np.ndarray) -> float:
+        return np.linalg.slogdet(np.atleast_2d(np.cov(values.T)))[1] / 2
 
     best = int(log_prob.mean(1).argmax())
     low = log_prob < log_prob[best].min()
     found = low.sum(1) >= max(_DRAWS_PER_UNKNOWN * z.shape[2], _LEAST_SHARE * z.shape[1])
+    if not found.any():
+        return found
+    least = log_prob[best].mean() + min(log_size(z[best]), -log_size(slopes(z[best])))
     for chain in np.flatnonzero(found).tolist():
-        found[chain] = log_mass(chain, low[chain]) < log_mass(best, slice(None)) - _NEGLIGIBLE
+        most = log_prob[chain, low[chain]].mean() + log_size(z[chain, low[chain]])
+        found[chain] = most < least - _NEGLIGIBLE
     return found
 
 
-def out_of_minor_modes(first: Samples, again: Callable[[Tensor], Samples]) -> Samples:
+def out_of_minor_modes(
+    first: Samples, gradient: GradientKernel, again: Callable[[Tensor], Samples]
+) -> Samples:
     """With each such chain replaced by one of ``again(starts)``."""
     if first.interrupted or "lp" not in first.stats:
         return first
-    minor = in_minor_mode(first.z.double().numpy(), first.stats["lp"])
+
+    def slopes(z: np.ndarray) -> np.ndarray:
+        at = gradient.bind(torch.from_numpy(z).to(first.z).contiguous())
+        at.evaluate()
+        return at.grad.double().numpy()
+
+    minor = in_minor_mode(first.z.double().numpy(), first.stats["lp"], slopes)
     if not (count := int(minor.sum())):
         return first
     pool = first.z[first.stats["lp"].mean(1).argmax()]

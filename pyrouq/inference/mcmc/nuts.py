@@ -92,6 +92,7 @@ class NUTS(Sampler, stored_as="inference.NUTS"):
         length, later = draws + warmup, replace(run, seed=run.seeds(1, purpose=11)[0])
         found = out_of_minor_modes(
             run_chains(driver, gradient, self.chains, run, "NUTS", length, threaded),
+            gradient,
             lambda z: run_chains(driver, gradient, len(z), later, "NUTS", length, threaded, z),
         )
         return replace(found, info=found.info | {"warmup": warmup})
