@@ -152,7 +152,7 @@ def left_out(
     n_rows, n = batch.n_rows or len(plain.counted), len(plain.counted)
     weights = torch.ones(n_rows) if batch.weights is None else batch.weights
     share = weights.clamp_max(1)
-    first = run(model, first_of(draws), batch, until=own).sites
+    first = run(model, first_of(draws), batch, until=[*own, *effects]).sites
     scaled = any(bool((Cells.of(first[k]).scale != 1).any()) for k in own if k in first)
     if not effects:
 
@@ -164,13 +164,25 @@ def left_out(
     shared = shared or {"_none": torch.zeros(count(draws))}
     data = [k for k in others if k in account.observed]
     latent = [k for k in (*effects, *others) if k not in data]
+    # Each repeat of a row has discrete sites of its own, so a weight, or a scale around those
+    # sites, multiplies the log of the row's whole sum.
+    discrete = [k for k in effects if first[k]["fn"].support.is_discrete]
+    scale = torch.as_tensor(first[discrete[0]]["scale"] if discrete else 1.0).flatten()
+    inside, outside = bool((scale == 1).all()), torch.ones(n_rows)
+    if discrete and not (inside and (weights == 1).all()):
+        if len(discrete) < len(effects):
+            raise UnsupportedError(
+                f"LOO cannot leave out one repeat of a row that has both {discrete[0]!r} and a "
+                "continuous site of its own. Repeat the rows themselves, or use held-out rows."
+            )
+        outside, weights, share = share * scale, torch.ones(n_rows), torch.ones(n_rows)
 
     def integral(kept: Tensor, added: float) -> Tensor:
         def log_density(sites: Sites) -> Tensor:
-            total = _sum(account, sites, latent, n_rows, fitted=True)
-            total = total + weights * _sum(account, sites, data, n_rows, fitted=True)
+            total = _sum(account, sites, latent, n_rows, fitted=inside)
+            total = total + weights * _sum(account, sites, data, n_rows, fitted=inside)
             if kept.any():
-                total = total + kept * _sum(account, sites, own, n_rows, fitted=True)
+                total = total + kept * _sum(account, sites, own, n_rows, fitted=inside)
             return total + _sum(account, sites, own, n_rows) if added else total
 
         parts = []
@@ -183,7 +195,8 @@ def left_out(
     without = integral(weights - share, 0)
     log_prob = (integral(weights - share, 1) - without).where(plain.counted, 0.0)
     same = not scaled and bool((share == 1).all())
-    return plain._replace(log_prob=log_prob), log_prob if same else integral(weights, 0) - without
+    removed = log_prob if same else integral(weights, 0) - without
+    return plain._replace(log_prob=log_prob), outside[-n:] * removed
 
 
 def censoring(site: handlers.Message, axis: int) -> Tensor | None:

@@ -173,6 +173,21 @@ def test_a_scale_around_a_row_counts_its_sum_twice():
     assert log_density(summed(model), 1.7) == pytest.approx(wanted)
 
 
+@pytest.mark.parametrize(("scale", "weights"), [(1.0, T % 3 + 0.5), (2.0, None)])
+def test_loo_sums_over_a_repeated_rows_site(scale, weights):
+    def model(x, y=None):
+        a = shift()
+        with pyro.plate("row", len(x)), pyro.poutine.scale(scale=scale):
+            pyro.sample("y", dist.Normal(a * pyro.sample("z", dist.Bernoulli(0.3)), 1.0), obs=y)
+
+    fit = uq.fit(model, T, Y, weights=weights, method="map", seed=0)
+    terms = left_out_terms(fit.evaluator)
+    wanted = np.log(likelihoods(fit.posterior["shift"].item()) @ [0.7, 0.3])
+    np.testing.assert_allclose(terms.log_prob[0], wanted)
+    share = scale if weights is None else np.minimum(weights, 1)
+    np.testing.assert_allclose(terms.removed[0], share * wanted)
+
+
 def test_capture_and_recapture():
     """Cormack-Jolly-Seber, for animals that are all marked on the first occasion."""
 
