@@ -28,6 +28,7 @@ from pyrouq.prediction import Prediction
 from pyrouq.reporting import answers, findings
 from pyrouq.reporting.findings import Finding, Status, if_supported
 
+_MOST_DRAWS = 1024
 _MOST_TARGETS = 6
 
 
@@ -98,7 +99,8 @@ def report(
     'On held-out rows the model is calibrated'
     """
     per_row = as_measured(check_fit(fit), per_row)
-    pred = fit.predict(x, **per_row)
+    thinned: dict[str, Any] = {"draws": _MOST_DRAWS} if len(fit.evaluator) > _MOST_DRAWS else {}
+    pred = fit.predict(x, **thinned | per_row)
     y = pred.rows.aligned(y, "y")
     terms, names = row_terms(pred, y), pred.target.names
     scores = Scores.of(terms)
