@@ -68,7 +68,7 @@ def with_pilot(model: BoundModel, run: Run, asked: bool | None) -> BoundModel:
             "pilot=True needs a likelihood with rows in memory, and no GP or pretrained net. Leave "
             "it out."
         )
-    small = _can_sample(model) and _work(model, model.batch.n_rows) <= _MOST_WORK
+    small = _can_afford(model, run) and _work(model, model.batch.n_rows) <= _MOST_WORK
     pilot = _run(model, run, 1.0) if asked or small else None
     return hold_scales(model, pilot.posterior.samples if pilot else None)
 
@@ -88,12 +88,17 @@ def pilot_of(run: Run) -> Pilot | None:
 
 def reference_for(model: BoundModel, run: Run, evaluations: int) -> Pilot | None:
     """The fit's pilot, or a new one where it takes under half as long as the fit's gradients."""
-    if "pilot" in run.done or not _can_sample(model):
+    if "pilot" in run.done or not _can_afford(model, run):
         return pilot_of(run)
     rows = model.batch.n_rows
     allowed = _AFFORDED * evaluations * _work(model, min(rows, _USUAL_BATCH))
     length = min(allowed / (_GRADIENTS * _work(model, rows)), 1.0)
     return _run(model, run, length) if length >= _LEAST_LENGTH else None
+
+
+def _can_afford(model: BoundModel, run: Run) -> bool:
+    """Uncompiled, even the smallest pilot takes minutes."""
+    return run.compile is not False and _can_sample(model)
 
 
 def _can_sample(model: BoundModel) -> bool:

@@ -150,3 +150,8 @@ def test_a_tempered_guide_keeps_the_untempered_one_for_its_tails(tmp_path):
     ]
     np.testing.assert_allclose(*sds, rtol=0.05)
     assert sds[0].median() < 0.25
+
+
+def test_an_uncompiled_fit_runs_no_pilot():
+    x, model = {"soil": np.resize(list("abc"), len(X))}, uq.BNN(hidden=[])
+    assert "pilot" not in uq.fit(model, x, X, method="laplace", compile=False, seed=0).info
