@@ -95,7 +95,8 @@ def diagnose(fit: FitState) -> Diagnosis:
         result.table |= fidelity.get("table", {})
         result.notes += filter(None, [fidelity.get("skipped")])
     if fit.info.get("unadjusted"):
-        result.notes.append("This sampler has no accept step, so its draws carry a small bias.")
+        wider = " Intervals of averages over rows may be too wide." * fit.bound.kind.overfits
+        result.notes.append(f"This sampler has no accept step, so its draws carry a bias.{wider}")
     if posterior.points and posterior.kind != "point":
         names = list(posterior.points)
         listed = ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)

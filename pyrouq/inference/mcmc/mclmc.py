@@ -146,7 +146,7 @@ class MCLMC(Sampler, stored_as="inference.MCLMC"):
     """Microcanonical Langevin chains, each started from its own MAP fit.
 
     The sampler is that of Robnik et al. (2023), and its use on nets follows Sommer et al. (2025).
-    It has no accept step, so its draws carry a small bias, which `energy_error` bounds. On a net,
+    It has no accept step, so its draws carry a bias, which `energy_error` bounds. On a net,
     each chain also stays near its own mode. `NUTS` is the exact reference.
 
     Parameters
