@@ -418,6 +418,10 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         return self.monotone is not None and any(c.n_steps > 1 for c in self.monotone.curves)
 
     @property
+    def has_kinks(self) -> bool:
+        return self.head.has_kinks
+
+    @property
     def pretrained(self) -> bool:
         return self.source.pretrained
 

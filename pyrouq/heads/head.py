@@ -62,6 +62,9 @@ class Head(ABC, Storable):
     has_symmetries: ClassVar[bool] = False
     """True where different outputs give one distribution, as a mixture's labels do."""
 
+    has_kinks: ClassVar[bool] = False
+    """True where the log density has corners, as the absolute loss does."""
+
     # What a new head writes.
 
     @property

@@ -73,6 +73,7 @@ class Laplace(Head, stored_as="heads.Laplace"):
 
     scaling = "affine"
     takes = ("offset",)
+    has_kinks = True
 
     @property
     def n_outputs(self) -> int:

@@ -54,6 +54,10 @@ class Wrapper(Head):
         return self.head.has_symmetries
 
     @property
+    def has_kinks(self) -> bool:  # type: ignore[override]
+        return self.head.has_kinks
+
+    @property
     def not_a_likelihood(self) -> str | None:
         return self.head.not_a_likelihood
 

@@ -50,6 +50,11 @@ class HasLayers(ABC):
         """Whether it ends in monotone curves, whose shapes have a very skewed posterior."""
         return False
 
+    @property
+    def has_kinks(self) -> bool:
+        """Whether its likelihood has corners, which a Hessian does not see."""
+        return False
+
 
 def layers_of(model: BoundModel) -> tuple[Layer, ...]:
     return model.layers() if isinstance(model, HasLayers) else ()
@@ -65,6 +70,10 @@ def is_pretrained(model: BoundModel) -> bool:
 
 def has_curves(model: BoundModel) -> bool:
     return isinstance(model, HasLayers) and model.has_curves
+
+
+def has_kinks(model: BoundModel) -> bool:
+    return isinstance(model, HasLayers) and model.has_kinks
 
 
 def row_cost(model: BoundModel, unknowns: int) -> int:

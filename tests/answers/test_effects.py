@@ -293,3 +293,15 @@ def test_the_plot_of_functions_is_for_one_unit_of_exposure():
     lines = {line.get_label(): line for line in uq.plots.functions(fit, draws=2, seed=0).lines}
     for name in ("posterior", "data"):
         np.testing.assert_allclose(lines[name].get_ydata(), np.exp(lines[name].get_xdata()), 0.1)
+
+
+def test_a_median_line_by_laplace_has_the_asymptotic_sds_in_the_users_units():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=800)
+    y = 1000 + 20 * x + rng.laplace(0, 30, 800)
+    model = uq.BNN(hidden=[], head=uq.heads.Laplace())
+    table = uq.fit(model, x, y, method="laplace", seed=0).summary()
+    scale = abs(y - 1000 - 20 * x).mean()
+    assert table.loc["noise_scale", "mean"] == pytest.approx(scale, rel=0.02)
+    np.testing.assert_allclose(table["mean"].iloc[:2], [1000, 20], atol=3)
+    np.testing.assert_allclose(table["sd"].iloc[:2], scale / 800**0.5, rtol=0.1)

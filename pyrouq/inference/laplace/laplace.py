@@ -37,7 +37,14 @@ from pyrouq.inference.pilot import Pilot, learns_scales, pilot_info, pilot_of, w
 from pyrouq.inference.restarts import mixed, one_of, packed, unpacked
 from pyrouq.inference.vi import SVI
 from pyrouq.protocols import BoundModel, Outputs, Posterior
-from pyrouq.protocols.abilities import UserProgram, has_curves, is_pretrained, layers_of, own_guide
+from pyrouq.protocols.abilities import (
+    UserProgram,
+    has_curves,
+    has_kinks,
+    is_pretrained,
+    layers_of,
+    own_guide,
+)
 
 MAX_DENSE = 10_000
 """Latent values in a dense covariance: 0.8 GB a copy in float64, and about 3 GB at the peak."""
@@ -230,7 +237,8 @@ class Laplace(Method, stored_as="inference.Laplace"):
         return JointGuide(lambda _: model.program(model.example), sample)
 
     def _form(self, model: BoundModel) -> str:
-        usual = None if model.not_a_likelihood or _flexible(model) else model.kind.laplace_curvature
+        unsuited = model.not_a_likelihood or _flexible(model) or has_kinks(model)
+        usual = None if unsuited else model.kind.laplace_curvature
         if form := self.curvature or usual:
             return form
         size = sum(math.prod(site.shape) for site in model.sites.values())
