@@ -237,7 +237,7 @@ guides = {
     for name, method in methods.items()
 }
 slopes = {name: fit.posterior["b"].values.reshape(1, -1)[:, :1000] for name, fit in guides.items()}
-az.plot_forest(az.convert_to_dataset(slopes), combined=True)
+az.plot_forest(az.convert_to_dataset(slopes), combined=True, textsize=10)
 plt.gcf().set_size_inches(7, 2.5)
 plt.xlabel("slope")
 plt.show()

@@ -187,7 +187,7 @@ rng = np.random.default_rng(2)
 past, future = np.split(np.arange(84.0), [60])
 true_water = 18 + rng.normal(0, 0.3, 60).cumsum()
 water = rng.normal(true_water, 0.5)
-well = uq.fit(wandering, past, water, method=uq.NUTS(target_accept=0.99), seed=0)
+well = uq.fit(wandering, past, water, method=uq.NUTS(target_accept=0.99, dense=True), seed=0)
 ahead = well.forecast(future, seed=0)
 
 _, ax = plt.subplots(figsize=(9, 3.8), layout="constrained")

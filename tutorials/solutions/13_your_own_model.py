@@ -99,7 +99,7 @@ def wandering(month, y=None):
 rng = np.random.default_rng(2)
 past, future = np.split(np.arange(84.0), [60])
 water = rng.normal(18 + rng.normal(0, 0.3, 60).cumsum(), 0.5)
-well = uq.fit(wandering, past, water, method=uq.NUTS(target_accept=0.99), seed=0)
+well = uq.fit(wandering, past, water, method=uq.NUTS(target_accept=0.99, dense=True), seed=0)
 
 paths = well.forecast(future, seed=0).sample(2000, seed=0).values
 low = paths < 18
