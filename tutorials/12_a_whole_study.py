@@ -157,7 +157,7 @@ print(f"Epistemic share of the variance: {epistemic_share:.1%}")
 print(fit.methods_paragraph())
 
 # %% [markdown]
-# The report has a reservation, which belongs in the write-up: a few people go far more often than
+# The verdict is a warning, which belongs in the write-up: a few people go far more often than
 # even the negative binomial expects. So use this model for averages, and with care for the heaviest
 # users.
 #
