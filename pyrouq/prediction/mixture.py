@@ -49,7 +49,7 @@ class Mixture(Moments):
         if (q, tolerance) not in self._quantiles:
             if len(self._quantiles) >= 16:
                 self._quantiles.clear()
-            self._quantiles[q, tolerance] = self._solve(q, tolerance)
+            self._quantiles[q, tolerance] = self._solve(q, tolerance) + 0  # Not −0.
         return self._quantiles[q, tolerance]
 
     def _solve(self, q: float, tolerance: float) -> Tensor:
