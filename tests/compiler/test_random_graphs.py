@@ -15,6 +15,10 @@ def test_random_graphs_agree_with_torch():
     assert random_graphs.failures(range(len(random_graphs.OPERATIONS))) == []
 
 
+def test_a_constant_that_ends_in_zeros_is_copied_whole():
+    assert random_graphs.failures([715, 1164, 2217]) == []
+
+
 def test_it_notices_a_division_by_the_reciprocal(monkeypatch, tmp_path):
     def by_reciprocal(call):
         return native.elementwise.apply(call, "({0} * (1 / {1}))", *call.args[:2])

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -94,7 +95,7 @@ class Library:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch, key)
             draft.with_suffix(".cpp").write_text((_HERE / "runtime.hpp").read_text() + source)
-            flags = [*_DEFAULTS, *compiler.flags, *_REQUIRED]
+            flags = [*_DEFAULTS, *compiler.flags, *_REQUIRED, *_workarounds(compiler)]
             command = [*compiler.program, *flags, f"{draft}.cpp", "-o", f"{draft}.so"]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if done.returncode:
@@ -171,15 +172,25 @@ def _temporary_folder(compiler: Compiler) -> tempfile.TemporaryDirectory[str]:
 
 
 @cache
+def _version(compiler: Compiler) -> bytes:
+    with suppress(OSError):  # The build will say what is wrong with it.
+        return subprocess.run([*compiler.program, "--version"], capture_output=True).stdout
+    return b""
+
+
+def _workarounds(compiler: Compiler) -> list[str]:
+    """In wide moves, g++ 12.2 copies a constant such as {2, 2, 0, 0} as {2, 2, 2, 2}."""
+    faulty = _X86 and re.search(rb"\) 12\..*Free Software", _version(compiler), re.DOTALL)
+    return ["-mmove-max=128", "-mstore-max=128"] if faulty else []
+
+
+@cache
 def _build_tag(compiler: Compiler) -> str:
     """Changes with the generator, torch, the compiler and the processor: clusters share homes."""
     files = [*sorted(_HERE.glob("*.[ph]*[yp]")), _HERE / "../tracing.py", _HERE / "../graph.py"]
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     features = next((s for s in lines if s.startswith(("flags", "Features"))), platform.node())
-    version = b""
-    with suppress(OSError):  # The build will say what is wrong with it.
-        version = subprocess.run([*compiler.program, "--version"], capture_output=True).stdout
     sources = [file.read_text(encoding="utf-8") for file in files]
-    parts = sources, torch.__version__, features, compiler, version
+    parts = sources, torch.__version__, features, compiler, _version(compiler)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
