@@ -22,6 +22,7 @@ from pyrouq.fitting.export import function_value
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.pilot import reference_for
 from pyrouq.protocols import BoundModel, Component, Posterior
+from pyrouq.protocols.abilities import HasProcess
 from pyrouq.protocols.component import attempt
 
 AMONG, BETWEEN, BEYOND = "among the data", "between the data", "beyond the data"
@@ -35,6 +36,7 @@ _PARETO_K, _EVEN_WEIGHTS, _UNEVEN_WEIGHTS = 0.7, 0.4, 0.1
 _SHIFT, _STRETCH = 0.5, 1.25  # Of a site's mean, in sds, and of its sd.
 _MOST_WEIGHED, _LEAST_WEIGHED, _WEIGHED_VALUES = 2000, 200, 20_000_000
 _LEAST_SLOPES, _MOST_SLOPES = 10, 50
+_TREND_ROWS, _FALSE_ALARMS = 2000, 0.01
 
 _COMPARE = "Compare it with the sampler by uq.checks.sampler_agreement(fit)."
 
@@ -215,7 +217,8 @@ class Agreement(NamedTuple):
 def _by_functions(model: BoundModel, method: Method, posterior: Posterior, run: Run) -> Finding:
     pilot = reference_for(model, run, posterior.info.get("gradient_evaluations", 0))
     if pilot is None:
-        return _unchecked("short chains on this model would add over half to the fit's time")
+        unchecked = _unchecked("short chains on this model would add over half to the fit's time")
+        return _gone_flat(model, method, posterior, run) or unchecked
     own = Draws.of(model, method.outputs(model, posterior), posterior, run.seed)
     sampled = Draws.of(pilot.model, None, pilot.posterior, run.seed)
     try:
@@ -227,6 +230,38 @@ def _by_functions(model: BoundModel, method: Method, posterior: Posterior, run: 
     table["its draws inside our 90% band"] = among["held"]
     table |= {f"spread over its, {place}": one.figures["spread"] for place, one in found.items()}
     return Finding(table, disagreements(found, model))
+
+
+def _gone_flat(model: BoundModel, method: Method, posterior: Posterior, run: Run) -> Finding | None:
+    """On a faint signal, a sparse GP's ELBO can prefer a kernel variance of nearly 0.
+
+    That needs no sampler to see: a line in one input explains more than the whole fit does.
+    """
+    batch, y = model.batch, model.observed
+    sparse = isinstance(model, HasProcess) and model.independent_rows and not model.stream
+    if not sparse or y is None or model.target.classes or batch.censored is not None:
+        return None
+    counted = torch.ones(len(y)) if batch.weights is None else batch.weights
+    some = counted.nonzero()[:: -(-len(y) // _TREND_ROWS), 0]
+    rows, n = batch.take(some), len(some)
+    if not (isinstance(rows.x, Tensor) and rows.x.ndim == 2 and rows.x.is_floating_point()):
+        return None
+    own = Draws.of(model, method.outputs(model, posterior), posterior, run.seed).thinned(16)
+    means = attempt(lambda: own.per_row(rows, function_value).mean((0, 1)).reshape(n, -1))
+    if means is None:
+        return None
+    errors, x = y[some].reshape(n, -1) - means, rows.x.double()
+    scores = ((x - x.mean(0)) / x.std(0)).nan_to_num(0.0, 0.0, 0.0)
+    slopes = (scores.T @ errors / n).abs().amax(0)
+    limit = -torch.special.ndtri(torch.tensor(_FALSE_ALARMS / 2 / x.shape[1] / len(slopes)))
+    if not ((slopes > limit * errors.std(0) / n**0.5) & (slopes > means.std(0))).any():
+        return None
+    problem = (
+        "The fit is nearly flat, and misses a trend that a straight line finds, so it takes signal "
+        "for noise. Do not trust its mean or its split. Use an exact uq.GP(), a Linear kernel "
+        "beside the others, or uq.BNN()."
+    )
+    return Finding({}, [problem])
 
 
 def disagreements(found: dict[str, Agreement], model: BoundModel) -> list[str]:

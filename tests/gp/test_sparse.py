@@ -250,3 +250,12 @@ def test_every_head_fits_and_predicts_behind_a_stack(name):
         assert np.isfinite(pred.log_prob(case.y[:5])).all()
         epistemic = pred.decompose()["epistemic_entropy" if pred.classes else "epistemic_var"]
         assert (epistemic > 0).all()
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.5])
+def test_a_fit_that_has_gone_flat_fails_its_diagnosis_if_there_was_a_trend(slope):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 3))
+    model = uq.GP(uq.kernels.SquaredExponential(variance=1e-5), inducing=5)
+    fit = uq.fit(model, x, slope * x[:, 1] + rng.normal(size=200), method=uq.SVI(steps=200), seed=0)
+    assert ("nearly flat" in str(fit.diagnose())) == (slope > 0)
