@@ -1,6 +1,7 @@
 """Imports run down the list of layers, never up or in a circle; public names are documented."""
 
 import ast
+import re
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -101,3 +102,8 @@ def test_each_public_name_has_a_docstring_of_its_own(path):
     # A dataclass with no docstring is given its signature as one.
     assert text and not text.startswith(f"{value.__name__}(")
     assert text.splitlines()[0].endswith((".", "?"))
+
+
+def test_no_module_uses_the_cached_property_that_can_deadlock():
+    files = Path(__file__).parents[1].glob("pyrouq/**/*.py")
+    assert not [f for f in files if re.search("functools import .*cached_pr", f.read_text("utf-8"))]

@@ -1,13 +1,13 @@
 """What the first layer of the default MLP reads: features, looked-up levels, and ranks."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.storable import Storable
 from pyrouq.data.batch import Batch
 from pyrouq.data.encoder import Encoder

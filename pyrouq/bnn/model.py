@@ -9,7 +9,6 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
 from itertools import pairwise
 from numbers import Integral
 from typing import Any, Self
@@ -35,6 +34,7 @@ from pyrouq.bnn.monotone import Monotone, check_monotone
 from pyrouq.bnn.network import Network, copy_with, reinitialised, tensors_of
 from pyrouq.bnn.priors import FromGP, Normal, Prior, assign, check_prior
 from pyrouq.bnn.weights import Selection, Weight
+from pyrouq.core.cached import cached_property
 from pyrouq.core.handlers import SharedSites
 from pyrouq.core.isolation import isolated
 from pyrouq.core.settings import require_each, require_one_of

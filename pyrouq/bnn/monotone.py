@@ -14,7 +14,6 @@ after them. So it stays monotone under a method that linearises or perturbs the 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations
 from typing import Any
 
@@ -27,6 +26,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from pyrouq.beliefs import mean_of, require_one_mean
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.core.storable import Storable
 from pyrouq.data.batch import Batch

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from pyrouq.bnn.layers import LayerHooks, final_layers
 from pyrouq.bnn.network import Network
+from pyrouq.core.cached import cached_property
 from pyrouq.errors import InputError
 
 Role = Literal["weight", "bias", "gain", "embedding"]

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch.distributions import biject_to, constraints
 
 from pyrouq.compiler.compile import Compile, Kernel
 from pyrouq.core import handlers
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import validation
 from pyrouq.core.torch_internals import tensors_in
 from pyrouq.core.vectorize import map_draws

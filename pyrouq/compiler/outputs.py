@@ -6,12 +6,12 @@ generated function takes a few rows through the whole model under one draw, whil
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from pyrouq.compiler import Kernel, compile_kernel
+from pyrouq.core.cached import cached_property
 from pyrouq.core.torch_internals import map_tensors, tensors_in
 from pyrouq.data.batch import Batch, row_chunks
 from pyrouq.protocols import BoundModel, Draw

@@ -9,13 +9,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import torch
 from torch import Tensor, distributed
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.errors import InputError, listening, notice
 

@@ -42,8 +42,7 @@ else:
     class cached_property(functools.cached_property):
         """For a value that runs Pyro code, and may be asked for from any thread.
 
-        It takes our lock first. Python 3.11's holds a lock of its own, for all instances, and to
-        wait for ours under that one is a deadlock.
+        It is computed under our lock, which is taken before any of Python's own.
         """
 
         def __get__(self, instance, owner=None):

@@ -7,7 +7,6 @@ how that is shared among rows, by ``own_correlation`` and ``jointly``.
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from numbers import Real
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import isolated, resolve_seed
 from pyrouq.core.settings import check_count
 from pyrouq.core.torch_internals import tensors_in

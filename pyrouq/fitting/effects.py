@@ -5,7 +5,6 @@ The average is taken within each posterior draw, so an interval is that of the a
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import validation
 from pyrouq.core.settings import check_count, check_probability
 from pyrouq.data.batch import Batch, row_chunks

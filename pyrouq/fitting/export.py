@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from pyrouq import __version__
 from pyrouq.core import handlers
+from pyrouq.core.cached import cached_property
 from pyrouq.data.rows import PER_ROW, row_index
 from pyrouq.errors import InputError, UnsupportedError, warn
 from pyrouq.fitting.arviz_compat import container

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.data.batch import Batch
 from pyrouq.data.columns import codes_of
 from pyrouq.data.frames import match_columns

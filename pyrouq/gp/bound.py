@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyrouq.core import handlers
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import default_dtype, isolated, validation
 from pyrouq.core.torch_internals import tensors_in
 from pyrouq.data.batch import Batch

@@ -6,7 +6,6 @@ See Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, sect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import pyro
@@ -15,6 +14,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.data.batch import Batch
 from pyrouq.data.groups import Groups
 from pyrouq.gp import means

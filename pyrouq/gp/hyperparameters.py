@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.core import handlers
+from pyrouq.core.cached import cached_property
 from pyrouq.core.storable import Storable
 from pyrouq.data.frames import listing
 from pyrouq.errors import InputError

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyro
@@ -12,6 +11,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.storable import Storable
 from pyrouq.gp.hyperparameters import Space, log_normal
 from pyrouq.gp.inducing import Basis, Grid, InducingPoints, Residual

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pyro
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrouq.bnn.network import Network, copy_with, tensors_of
+from pyrouq.core.cached import cached_property
 from pyrouq.gp.hyperparameters import log_normal
 
 _SQUARINGS = 3

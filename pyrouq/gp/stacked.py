@@ -9,13 +9,13 @@ Inference for Deep Gaussian Processes), and just once under methods that need a 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import pyro
 import torch
 from pyro import poutine
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import validation
 from pyrouq.data.batch import Batch
 from pyrouq.gp.bound import RESIDUAL_DRAWS, BoundGP

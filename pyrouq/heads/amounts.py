@@ -1,13 +1,13 @@
 """Heads for positive amounts, whose errors are in proportion to their size."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from pyrouq.core.cached import cached_property
 from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
 from pyrouq.heads import families

@@ -6,7 +6,6 @@ units, and the head inside them keeps its own standardised scale.
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.handlers import unwrapped
 from pyrouq.data.batch import Batch
 from pyrouq.data.frames import as_frame

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -14,6 +13,7 @@ import xarray as xr
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.settings import require_counts, require_one_of
 from pyrouq.data.batch import Batch
 from pyrouq.data.columns import levels_of

@@ -1,13 +1,13 @@
 """What heads share: the shapes, the units and the least noise of the target's columns."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from pyrouq.core.cached import cached_property
 from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
 

@@ -1,7 +1,6 @@
 """Heads for counts: of events at some rate, or of successes in some number of trials."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 import pyro
@@ -9,6 +8,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.handlers import unwrapped
 from pyrouq.core.settings import require_counts
 from pyrouq.data.batch import Batch

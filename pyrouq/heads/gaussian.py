@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 import pyro
@@ -10,6 +9,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.handlers import unwrapped
 from pyrouq.core.settings import require_one_of, require_positive
 from pyrouq.data.batch import Batch

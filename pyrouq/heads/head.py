@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.handlers import elementwise
 from pyrouq.core.isolation import validation
 from pyrouq.core.storable import Storable

@@ -2,12 +2,12 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.data.batch import Batch
 from pyrouq.data.target import Target
 from pyrouq.heads.head import Head

@@ -1,13 +1,13 @@
 """The mixture density network."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.handlers import unwrapped
 from pyrouq.core.settings import require_counts
 from pyrouq.data.batch import Batch

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from numbers import Real
 from typing import Any, ClassVar
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.handlers import unwrapped
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError

@@ -6,12 +6,12 @@ scored by the probability of its rounding cell, so densities compare with the ma
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import optimize, special, stats
 
+from pyrouq.core.cached import cached_property
 from pyrouq.data.batch import Batch
 from pyrouq.data.scaling import wild_cells
 from pyrouq.data.target import resolution

@@ -5,7 +5,7 @@ groups: for classes, for continuous numbers and for counts.
 """
 
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from scipy import optimize, special
 from torch import Tensor
 from torch.special import log_ndtr, ndtr, ndtri
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.handlers import unwrapped
 from pyrouq.core.isolation import validation
 from pyrouq.core.settings import check_choice

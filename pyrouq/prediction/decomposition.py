@@ -12,11 +12,10 @@ experimental share of the first, and the rest is inherent. With m the model that
 second is Var E(y | m) or I(y; m) between the models, and the approximation within each.
 """
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.protocols.component import Component, attempt
 
 

@@ -5,11 +5,11 @@ rainfall, is all that lies past it.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.prediction.integrals import family_of
 from pyrouq.prediction.mixture import Mixture
 from pyrouq.prediction.prediction import Prediction

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 
 import pyro.distributions as dist
 import torch
@@ -10,6 +9,7 @@ from scipy import special
 from torch import Tensor
 from torch.special import ndtri
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import isolated
 from pyrouq.errors import UnsupportedError
 from pyrouq.prediction.decomposition import Moments, own_concentration

@@ -1,11 +1,11 @@
 """Under each draw, a mixture over what new rows draw for themselves."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import isolated
 from pyrouq.protocols import Component
 from pyrouq.protocols.component import Composite, attempt

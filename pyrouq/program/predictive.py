@@ -8,7 +8,6 @@ else.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Protocol
 
 import pyro.distributions as dist
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.core import handlers
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import derived_seed, isolated, validation
 from pyrouq.core.torch_internals import tensors_in
 from pyrouq.core.vectorize import map_draws

@@ -10,7 +10,6 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor
 from torch.distributions import biject_to, constraints
 
 from pyrouq.core import handlers
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import derived_seed
 from pyrouq.core.vectorize import map_draws
 from pyrouq.data.batch import Batch

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from pyrouq.compiler.density import require_in_support
 from pyrouq.core import handlers
+from pyrouq.core.cached import cached_property
 from pyrouq.core.torch_internals import tensors_in
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError

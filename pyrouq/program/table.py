@@ -2,12 +2,12 @@
 
 import operator
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyrouq.core.cached import cached_property
 from pyrouq.core.torch_internals import tree_map
 from pyrouq.data.frames import listing
 from pyrouq.errors import InputError

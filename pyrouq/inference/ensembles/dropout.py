@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyrouq.compiler import Density, GradientKernel, Layout, compile_noisy
+from pyrouq.core.cached import cached_property
 from pyrouq.core.settings import require_counts, require_one_of, require_positive
 from pyrouq.data.batch import Batch
 from pyrouq.errors import FitError, InputError, UnsupportedError, notice

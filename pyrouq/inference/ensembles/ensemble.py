@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyrouq.compiler import Density, compile_gradient
 from pyrouq.compiler.shifted import Shifted, terms_at, with_offsets
+from pyrouq.core.cached import cached_property
 from pyrouq.core.executors import map_jobs
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.core.settings import require_counts, require_one_of, require_positive

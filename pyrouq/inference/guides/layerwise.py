@@ -10,7 +10,6 @@ wherever the data allow. Independent weights cannot, and are too sure away from 
 """
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import pyro
 import torch
@@ -19,6 +18,7 @@ from torch.distributions import constraints
 
 from pyrouq.compiler import Density, Layout
 from pyrouq.core import handlers
+from pyrouq.core.cached import cached_property
 from pyrouq.data.batch import Batch
 from pyrouq.inference.guides.family import Family, Sample, Start, standard_normal
 from pyrouq.protocols import BoundModel, Draw

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 from pyrouq.compiler import Density
 from pyrouq.compiler.density import split_log_density
 from pyrouq.core import handlers
+from pyrouq.core.cached import cached_property
 from pyrouq.data.batch import Batch
 from pyrouq.inference.fisher import fisher
 from pyrouq.inference.laplace import curvature

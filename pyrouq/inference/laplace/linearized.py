@@ -1,7 +1,6 @@
 """A model's outputs as a function of the unconstrained vector, and their tangent at the mode."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import torch
 from pyro import poutine
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from pyrouq.compiler import Density
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import validation
 from pyrouq.core.torch_internals import map_tensors, tensors_in
 from pyrouq.core.vectorize import map_draws

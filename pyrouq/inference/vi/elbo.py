@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch import Tensor
 from pyrouq.compiler.density import Density, Layout, row_log_prob, split_log_density
 from pyrouq.compiler.gradient import GradientKernel, compile_noisy
 from pyrouq.core import handlers
+from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import validation
 from pyrouq.core.points import Points
 from pyrouq.core.vectorize import map_draws
