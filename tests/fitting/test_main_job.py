@@ -96,7 +96,7 @@ def test_the_draws_do_not_depend_on_the_number_of_cores(monkeypatch):
 def test_a_second_default_fit_on_the_same_shape_builds_nothing():
     uq.fit(uq.BNN(), X, Y, method=QUICK, seed=0)
     before = WORK.copy()
-    fit = uq.fit(uq.BNN(), 3 * X[::-1], np.round(Y), seed=1)
+    fit = uq.fit(uq.BNN(), 3 * X[::-1], np.round(Y)[::-1], seed=1)
     assert before == WORK
     assert (fit.info["method"], fit.info["backend"]) == ("mclmc", "native")
     assert "chose 'mclmc'" in fit.info["notices"][-1]

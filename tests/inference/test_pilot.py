@@ -142,14 +142,15 @@ def test_a_tempered_guide_keeps_the_untempered_one_for_its_tails(tmp_path):
     y = np.sin(5 * X) + 0.1 * np.random.default_rng(1).normal(size=len(X))
     fit = uq.fit(uq.BNN(), X, y, method="svi", seed=0)
     assert fit.info["temperature"] < 1
-    assert fit.info["shares"] == pytest.approx([0.2425] * 4 + [0.03])
+    *tempered, untempered = fit.info["shares"]
+    assert 0 < untempered <= 0.03 and tempered == pytest.approx([(1 - untempered) / 4] * 4)
     fit.save(tmp_path / "fit.nc")
     sds = [
         one.predict(NEW, sampling="sobol", draws=2048).sd
         for one in (fit, uq.load(tmp_path / "fit.nc"))
     ]
     np.testing.assert_allclose(*sds, rtol=0.05)
-    assert sds[0].median() < 0.25
+    assert sds[0].median() < 0.17
 
 
 def test_an_uncompiled_fit_runs_no_pilot():

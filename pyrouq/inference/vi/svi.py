@@ -42,9 +42,6 @@ from pyrouq.protocols.abilities import layers_of
 ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
 _NET_BATCH, _REFINING_RATE = 128, 0.002
 _RESTARTS, _RESTART_STEPS = 4, 2000
-# Tempered guides are too sure of the noise, and put a rare row many sds out. So the untempered one
-# stays in their mixture with this share, for its tails.
-_DEFENSIVE_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -243,7 +240,7 @@ class _Stages:
         problem = self._problem(density, init, schedule, self.settings.batch_size or _NET_BATCH)
         trials: list[Trained] = []
         if self._may_temper:
-            weight, trials = tempering.match_pilot(problem, schedule, pilot)
+            weight, trials, share = tempering.match_pilot(problem, schedule, pilot)
             schedule = replace(schedule, temperature=weight)
         first = trials.pop() if len(trials) == 1 else problem.train(schedule)
         fits, layout = [first], problem.elbo.layout
@@ -256,7 +253,7 @@ class _Stages:
         info = self._info(schedule, first, before) | {"restarts": len(fits)}
         if trials and weight < 1:
             _mention_temperature(weight, "so that its noise is that of short pilot chains")
-            info["shares"] = [(1 - _DEFENSIVE_SHARE) / len(fits)] * len(fits) + [_DEFENSIVE_SHARE]
+            info["shares"] = [(1 - share) / len(fits)] * len(fits) + [share]
             fits.append(trials[0])
         # Whether they went on for long enough shows against the pilot, in the diagnosis.
         problems = _problems(replace(first, converged=True), None, None)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,9 @@ _TRIAL_STEPS, _DRAWS = 3000, 100
 # so a small gain does not justify it.
 _MARGIN = 0.05
 _FAR_BEHIND = 0.25
+# Tempered guides put a rare row many sds out. So the untempered one stays in their mixture, for its
+# tails: with this share, or less if it would add more than this much to the variance.
+_DEFENSIVE_SHARE, _ADDED_VARIANCE = 0.03, 0.15
 _WIDER, _NOISE_ROWS, _SIMULATIONS = 1.15, 300, 20
 
 
@@ -55,11 +59,18 @@ def choose_temperature(
     return first_good(trials, _MARGIN).result[0], sum(one.result[1] for one in trials)
 
 
-def match_pilot(problem: Problem, schedule: Schedule, pilot: Pilot) -> tuple[float, list[Trained]]:
+class Matched(NamedTuple):
+    """A temperature, the ever colder fits that bracket it, and the share that the first keeps."""
+
+    temperature: float
+    trials: list[Trained]
+    untempered_share: float
+
+
+def match_pilot(problem: Problem, schedule: Schedule, pilot: Pilot) -> Matched:
     """The warmest at which the guide's noise, or its whole spread, is little over the pilot's.
 
-    Also the ever colder fits that bracket it, from the untempered one. Too warm a guide takes
-    signal for noise, and too cold a one noise for signal.
+    Too warm a guide takes signal for noise, and too cold a one noise for signal.
     """
     draws = {name: value.flatten(0, 1) for name, value in pilot.posterior.samples.items()}
     wanted = _log_spreads(pilot.model, draws) + math.log(_WIDER)
@@ -73,7 +84,8 @@ def match_pilot(problem: Problem, schedule: Schedule, pilot: Pilot) -> tuple[flo
     if len(fits) > 1 and excess[-1] < 0:
         warmer = _PILOTED_TEMPERATURES[len(fits) - 2]
         temperature *= (warmer / temperature) ** (excess[-1] / (excess[-1] - excess[-2]))
-    return round(temperature, 2), fits
+    share = _ADDED_VARIANCE / (_WIDER * math.exp(excess[0])) ** 2
+    return Matched(round(temperature, 2), fits, min(_DEFENSIVE_SHARE, share))
 
 
 def _log_spreads(model: BoundModel, draws: Draw) -> Tensor:
