@@ -1,6 +1,7 @@
 """Where work runs: here, on the user's executor, or in the processes of a ``torchrun``."""
 
 import atexit
+import functools
 import io
 import os
 import pickle
@@ -16,7 +17,6 @@ import cloudpickle
 import torch
 from torch import Tensor, distributed
 
-from pyrouq.core.cached import cached_property
 from pyrouq.core.isolation import isolated, validation
 from pyrouq.errors import InputError, listening, notice
 
@@ -149,7 +149,9 @@ class _Pickler(cloudpickle.Pickler):
 def _cached_names(kind: type) -> frozenset[str]:
     ours = [base for base in kind.__mro__ if str(base.__module__).startswith("pyrouq.")]
     members = [member for base in ours for member in vars(base).items()]
-    return frozenset(name for name, member in members if isinstance(member, cached_property))
+    return frozenset(
+        name for name, member in members if isinstance(member, functools.cached_property)
+    )
 
 
 @dataclass(frozen=True)
