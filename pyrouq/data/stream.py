@@ -30,7 +30,7 @@ Minibatches = Iterator[tuple[Batch, Tensor]]
 """Rows, and the numbers ``(minibatch, row)`` of those that make up the next few minibatches."""
 
 _MOST_ROWS, _MOST_CELLS, _LEAST_ROWS = 20_000, 2**24, 64
-_ROWS_AT_ONCE = 2**15
+_ROWS_AT_ONCE, _SHUFFLES_AT_ONCE = 2**15, 32
 _ALWAYS_KEPT = -1.0  # A key below any random one.
 
 
@@ -328,8 +328,10 @@ class Stream:
 def shuffled(batch: Batch, size: int, seed: int, taken: int = 0) -> Minibatches:
     """One shuffle of the rows after another, less the first `taken` minibatches."""
     generator, n = torch.Generator().manual_seed(seed), batch.n_rows
+    at_once = max(1, min(_SHUFFLES_AT_ONCE, _ROWS_AT_ONCE // n))
     while True:
-        order = torch.randperm(n, generator=generator)[: n // size * size].view(-1, size)
+        orders = [torch.randperm(n, generator=generator) for _ in range(at_once)]
+        order = torch.stack(orders)[:, : n // size * size].reshape(-1, size)
         if taken < len(order):
             for rows in order[taken:].split(max(1, _ROWS_AT_ONCE // size)):
                 yield batch, rows

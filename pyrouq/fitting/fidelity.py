@@ -22,7 +22,7 @@ from pyrouq.fitting.export import function_value
 from pyrouq.inference.method import Method, Run
 from pyrouq.inference.pilot import reference_for
 from pyrouq.protocols import BoundModel, Component, Posterior
-from pyrouq.protocols.abilities import HasProcess
+from pyrouq.protocols.abilities import HasProcess, is_continuous
 from pyrouq.protocols.component import attempt
 
 AMONG, BETWEEN, BEYOND = "among the data", "between the data", "beyond the data"
@@ -151,8 +151,7 @@ def _by_slopes(model: BoundModel, posterior: Posterior) -> Finding | None:
     """
     draws = {name: value.flatten(0, 1) for name, value in posterior.samples.items()}
     count = min(math.prod(posterior.shape), _MOST_SLOPES)
-    smooth = not any(site.discrete for site in model.sites.values())
-    if count < _LEAST_SLOPES or model.not_a_likelihood or not smooth:
+    if count < _LEAST_SLOPES or model.not_a_likelihood or not is_continuous(model):
         return None
     density, places, slopes = Density(model, False, posterior.points), [], []
     for i in range(count):

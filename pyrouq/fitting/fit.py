@@ -43,7 +43,7 @@ from pyrouq.inference.registry import resolve
 from pyrouq.inference.vi import SVI
 from pyrouq.program import bind_function
 from pyrouq.protocols import BoundModel, Model, Posterior
-from pyrouq.protocols.abilities import UserProgram
+from pyrouq.protocols.abilities import UserProgram, is_continuous
 from pyrouq.supervised import Supervised, noisy_inputs_of
 
 
@@ -320,7 +320,7 @@ def _infer(method: Method, density: Density, run: Run) -> Posterior:
         notice(f"executor= is not used: this {type(method).__name__} fit has {why}.")
         run = replace(run, executor=None)
     with torch.enable_grad():
-        if not any(site.discrete for site in density.model.sites.values()):
+        if is_continuous(density.model):
             density.validate(density.start(1)[0])
         doubts = check_gradients(density.model, method) if written else ()
         resuming.claim(run.checkpoint, density, method, run.seed)

@@ -37,7 +37,7 @@ from pyrouq.protocols import BoundModel
 from pyrouq.protocols.abilities import layers_of
 
 STEPS, RATE = 1500, 0.02
-_ROUNDS = 10
+_ROUNDS, _ROUGH_STEPS = 10, 500
 _GAIN = 4.0  # The change in the log weight for each nat a row of excess fit.
 
 
@@ -83,20 +83,25 @@ class Conditional(Density):
     weights: Tensor = field(repr=False)
 
     @classmethod
-    def of(cls, density: Density, pilot: Pilot) -> "Conditional":
-        """With nothing perturbed. The model must be one that `separates`."""
+    def of(
+        cls, density: Density, pilot: Pilot, *, members: bool = False, every: int = 1
+    ) -> "Conditional":
+        """From one in `every` of the pilot's draws. Only `members` may be perturbed.
+
+        The model must be one that `separates`.
+        """
         _ = density.model.example, density.model.sites  # Cache these from rows with no extras.
         model, direction = reweightable(density).model, noise_direction(density.model)
         anchor, weights = torch.zeros(density.dim, dtype=model.dtype), model.batch.weights
         assert weights is not None
-        noise, target_sd, outputs = None, None, pilot.outputs()
+        noise, target_sd, outputs = None, None, pilot.outputs(every)
         centre = outputs.mean(0)
         typical = map_draws(lambda one: log_likelihood(model, one), outputs).median()
         gap = float((log_likelihood(model, centre) - typical) / weights.sum())
         if direction is not None:
             noise = direction.abs()
             spread = outputs.std(0) * (1 - noise)
-            target_sd = _additive_noise(model, centre, 1 - noise)
+            target_sd = _additive_noise(model, centre, 1 - noise) if members else None
             rows = model.batch.with_extras(pilot=centre, jitter=0 * centre, spread=spread)
             model = copy.copy(model)
             object.__setattr__(model, "batch", rows)
@@ -118,6 +123,12 @@ class Conditional(Density):
                     self.weight.mul_(change.nan_to_num(0.0).exp()).clamp_(max=1)
         last = adam(gradient, optimizer.state.previous, run, -(-steps // 3), RATE / 2)
         return replace(last, evaluations=last.evaluations + optimizer.evaluations)
+
+    def rough_modes(self, count: int, run: Run) -> Modes:
+        """A third of the way to `modes`, with `weight` as it is: enough for a guide's starts."""
+        size = default_batch_size(self.model.batch.n_rows)
+        gradient = compile_gradient(self, count * _ROUGH_STEPS, size)
+        return adam(gradient, self.start(count, gradient.is_finite), run, _ROUGH_STEPS, RATE)
 
     def mention_weight(self) -> None:
         if (weight := float(self.weight)) < 0.95:

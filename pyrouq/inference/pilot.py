@@ -5,6 +5,7 @@ ensemble and the guides take the prior's scales and the noise level from it, sin
 useful mode. The diagnosis takes it as the reference for any approximation.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,7 @@ from pyrouq.protocols.abilities import (
     HasProcess,
     free_scales,
     hold_scales,
+    is_continuous,
     is_pretrained,
     row_cost,
 )
@@ -29,7 +31,7 @@ from pyrouq.protocols.abilities import (
 _CHAINS, _DRAWS, _WARMUP, _THIN = 4, 40, 2000, 40
 _GRADIENTS = 20_000  # With the search for starts.
 # Work is counted in multiplications. A call of a compiled gradient costs this much by itself.
-_CALL, _MOST_WORK = 50_000, 2_000_000
+_CALL, _MOST_WORK, _ROUGH_WORK = 50_000, 2_000_000, 700_000
 # A tuned fit's steps, with their random numbers and held-out scores, take six times as long as
 # their count suggests. So this much buys half of its time.
 _AFFORDED, _USUAL_BATCH, _LEAST_LENGTH = 3, 128, 0.5
@@ -46,10 +48,13 @@ class Pilot:
     def evaluations(self) -> int:
         return self.posterior.info["gradient_evaluations"]
 
-    def outputs(self) -> Tensor:
+    def draws(self, every: int = 1) -> dict[str, Tensor]:
+        """``(draw, ...)``, evenly from all the chains."""
+        return {k: v.flatten(0, 1)[::every] for k, v in self.posterior.samples.items()}
+
+    def outputs(self, every: int = 1) -> Tensor:
         """``(draw, row, k)`` on the training rows."""
-        model, points = self.model, self.posterior.points
-        draws = {name: value.flatten(0, 1) for name, value in self.posterior.samples.items()}
+        model, points, draws = self.model, self.posterior.points, self.draws(every)
         with torch.no_grad():
             parts = [
                 map_draws(lambda draw, rows=rows: model.outputs(points | draw, rows), draws)  # type: ignore[misc]
@@ -58,18 +63,21 @@ class Pilot:
         return torch.cat(parts, 1)
 
 
-def with_pilot(model: BoundModel, run: Run, asked: bool | None) -> BoundModel:
+def with_pilot(model: BoundModel, run: Run, asked: bool | None, rough: bool = False) -> BoundModel:
     """For `Method.prepare`: the model with its scales held, at the pilot's if it gets one.
 
-    It does if it is small enough, or that was `asked` for. `pilot_of` then gives the pilot.
+    It does if it is small enough, or that was `asked` for. `pilot_of` then gives the pilot. A
+    `rough` method gains little from a precise one, so where gradients are costly its chains are cut
+    short, to no less than the diagnosis needs.
     """
     if asked and not _can_sample(model):
         raise UnsupportedError(
             "pilot=True needs a likelihood with rows in memory, and no GP or pretrained net. Leave "
             "it out."
         )
-    small = _can_afford(model, run) and _work(model, model.batch.n_rows) <= _MOST_WORK
-    pilot = _run(model, run, 1.0) if asked or small else None
+    work = _work(model, model.batch.n_rows) if asked or _can_afford(model, run) else math.inf
+    length = min(max(_ROUGH_WORK / work, _LEAST_LENGTH), 1.0) if rough else 1.0
+    pilot = _run(model, run, length) if asked or work <= _MOST_WORK else None
     return hold_scales(model, pilot.posterior.samples if pilot else None)
 
 
@@ -103,7 +111,7 @@ def _can_afford(model: BoundModel, run: Run) -> bool:
 
 def _can_sample(model: BoundModel) -> bool:
     """Not a GP, whose gradient costs far more than its size suggests."""
-    smooth = model.sites and not any(site.discrete for site in model.sites.values())
+    smooth = model.sites and is_continuous(model)
     apart = model.stream or is_pretrained(model) or isinstance(model, HasProcess)
     return bool(smooth and model.observed is not None and not (apart or model.not_a_likelihood))
 

@@ -76,6 +76,11 @@ def has_kinks(model: BoundModel) -> bool:
     return isinstance(model, HasLayers) and model.has_kinks
 
 
+def is_continuous(model: BoundModel) -> bool:
+    """Whether no latent site is discrete."""
+    return not any(site.discrete for site in model.sites.values())
+
+
 def row_cost(model: BoundModel, unknowns: int) -> int:
     """The multiplications in one row: one for each unknown, or more where layers reuse weights."""
     if not isinstance(model, HasLayers):

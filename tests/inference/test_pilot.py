@@ -16,6 +16,7 @@ from pyrouq.inference.mcmc.sampler import collapsed_chains
 from pyrouq.inference.method import Pushforward
 from pyrouq.inference.nets import noise_sites
 from pyrouq.inference.restarts import mixed, one_of
+from pyrouq.inference.vi.tempering import _log_spreads
 from tests.inference import conjugate
 
 RNG = np.random.default_rng(0)
@@ -156,3 +157,15 @@ def test_a_tempered_guide_keeps_the_untempered_one_for_its_tails(tmp_path):
 def test_an_uncompiled_fit_runs_no_pilot():
     x, model = {"soil": np.resize(list("abc"), len(X))}, uq.BNN(hidden=[])
     assert "pilot" not in uq.fit(model, x, X, method="laplace", compile=False, seed=0).info
+
+
+def test_the_spreads_that_set_a_temperature_are_entropies():
+    model = uq.BNN(hidden=[], head=uq.heads.Gaussian()).bind(X, Y)
+    with isolated(0, model.dtype):
+        draws = {k: v.expand(200, *v.shape).clone() for k, v in model.central_draw.items()}
+        noise = model.predictive(model.outputs, draws, model.batch).aleatoric_var().mean().sqrt()
+        levels = torch.special.ndtri((torch.arange(200) + 0.5) / 200)
+        draws["0.bias"] += levels[:, None]
+        whole = model.predictive(model.outputs, draws, model.batch).mean().var(0).mean() + noise**2
+        found = _log_spreads(model, draws)
+    np.testing.assert_allclose(found, stats.norm(0, [noise, whole**0.5]).entropy(), atol=0.05)

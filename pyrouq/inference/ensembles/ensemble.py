@@ -193,7 +193,7 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
         count, rate = self.members or _ANCHORED_MEMBERS, self.learning_rate or conditional.RATE
         require_room_for_draws(count, density.dim)
         steps = self.steps or conditional.STEPS
-        objective = Conditional.of(density, pilot)
+        objective = Conditional.of(density, pilot, members=True)
         trainer = _Trainer(density, objective, run, False, 1, rate, self.batch_size)
         if has_default_prior(density.model):
             objective.perturb()

@@ -31,7 +31,7 @@ from pyrouq.protocols.abilities import UserProgram, is_pretrained, layers_of, ow
 _NET_SD, _FALLBACK_SD = 0.03, 0.1
 _NET_STEPS = 400  # Longer, and a heteroscedastic net has given up on its hardest rows for good.
 _MOST_MEASURED, _MOST_ROWS = 2_000, 200_000
-_TRIES = 8
+_TRIES, _THIN = 8, 5
 _MINOR = 3.0  # A mode with this much less log mass than the best is passed over.
 GuideSetting = str | Family | Callable[[Callable[..., Any]], Callable[..., Any]] | None
 
@@ -173,7 +173,7 @@ def init_restarts(density: Density, pilot: Pilot, count: int, run: Run) -> Initi
     """As `init_net`, around fits that were trained under the pilot's noise."""
     if not separates(density.model):
         return init_net(density, count, run)
-    modes = Conditional.of(density, pilot).modes(count, run)
+    modes = Conditional.of(density, pilot, every=_THIN).rough_modes(count, run)
     unit = torch.ones_like(modes.z[0])
     return Initialization(Start(modes.z, unit, _NET_SD * unit), {}, modes.evaluations)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -37,11 +37,21 @@ from pyrouq.inference.vi.guide import (
 )
 from pyrouq.inference.vi.training import Problem, Schedule, Trained
 from pyrouq.protocols import BoundModel, Posterior
-from pyrouq.protocols.abilities import layers_of
+from pyrouq.protocols.abilities import is_continuous, layers_of
 
 ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
 _NET_BATCH, _REFINING_RATE = 128, 0.002
-_RESTARTS, _RESTART_STEPS = 4, 2000
+_RESTARTS = 4
+
+
+class _Plan(NamedTuple):
+    """For a piloted net: the steps of each restart, and the most noise over the pilot's."""
+
+    steps: int
+    wider: float
+
+
+_MEANFIELD, _LAYERWISE = _Plan(2000, 1.15), _Plan(2000, 1.15)
 
 
 @dataclass(frozen=True)
@@ -143,7 +153,8 @@ class SVI(Method, stored_as="inference.SVI"):
         if not (usual if self.pilot is None else self.pilot):
             return model
         self.check(model)
-        return with_pilot(model, run, self.pilot)
+        rough = self.pilot is None and GuideChoice(model, self.guide).family == guides.MeanField()
+        return with_pilot(model, run, self.pilot, rough)
 
     def run(self, density: Density, run: Run) -> Posterior:
         defaults = density.model.kind.svi_settings.items()
@@ -175,9 +186,11 @@ class _Stages:
         net = self.model.kind.overfits
         if pilot and net and self.model.independent_rows and not self.model.points:
             if self.settings.guide == "flow" and Layerwise.suits(self.model):
-                return self._with(guide=Layerwise(self.model))._restarted(density, pilot)
+                return self._with(guide=Layerwise(self.model))._restarted(
+                    density, pilot, _LAYERWISE
+                )
             if family == guides.MeanField():
-                return self._restarted(density, pilot)
+                return self._restarted(density, pilot, _MEANFIELD)
         richer = family and family.n_centres == 1 and family.name != "meanfield"
         return self._refine(density) if richer and net else self._fit(density)
 
@@ -203,9 +216,8 @@ class _Stages:
         batch_size = self.settings.batch_size or (_NET_BATCH if net else default_batch_size(rows))
         schedule = self._schedule()
         # A net is judged against a MAP fit on rows that the MAP fit has not seen.
-        smooth = not any(site.discrete for site in model.sites.values())
         holdout = None
-        if net and smooth and can_hold_out(model):
+        if net and is_continuous(model) and can_hold_out(model):
             density = reweightable(density)
             holdout = Holdout.split(density.model)
         init = None
@@ -231,30 +243,34 @@ class _Stages:
         start = init.start if family and init else None
         return self._posterior(problem, [trained], start, info, problems)
 
-    def _restarted(self, density: Density, pilot: Pilot) -> Posterior:
+    def _restarted(self, density: Density, pilot: Pilot, plan: _Plan) -> Posterior:
         """A small net's guide, from several starts. They share one compiled ELBO."""
         family: Any = self._choice.family
         init = init_restarts(density, pilot, _RESTARTS, self.run)
-        length = self.settings.steps or max(_RESTART_STEPS, 2 * self.settings.warmup)
+        length = self.settings.steps or max(plan.steps, 2 * self.settings.warmup)
         schedule = replace(self._schedule(), steps=length)
         problem = self._problem(density, init, schedule, self.settings.batch_size or _NET_BATCH)
-        trials: list[Trained] = []
         if self._may_temper:
-            weight, trials, share = tempering.match_pilot(problem, schedule, pilot)
-            schedule = replace(schedule, temperature=weight)
-        first = trials.pop() if len(trials) == 1 else problem.train(schedule)
-        fits, layout = [first], problem.elbo.layout
+            matched = tempering.match_pilot(problem, schedule, pilot, plan.wider)
+        else:
+            matched = tempering.Matched(schedule.temperature, problem.train(schedule), length)
+        schedule = replace(schedule, temperature=matched.temperature)
+        fits, layout = [], problem.elbo.layout
         for centre in init.start.centres[1:]:
             values = layout.split(problem.first) | family.centred_at(centre, init.start)
             moved = replace(problem, first=layout.join(values, self.model.dtype))
             fits.append(moved.train(schedule))
-        steps = length * (len(trials) + len(fits) - 1)
+        first, steps = fits[0], matched.steps + length * (len(fits) - 1)
+        fits.append(matched.fit)
         before = steps * schedule.particles + init.evaluations + pilot.evaluations
         info = self._info(schedule, first, before) | {"restarts": len(fits)}
-        if trials and weight < 1:
-            _mention_temperature(weight, "so that its noise is that of short pilot chains")
+        if matched.untempered:
+            _mention_temperature(
+                matched.temperature, "so that its noise is that of short pilot chains"
+            )
+            untempered, share = matched.untempered
             info["shares"] = [(1 - share) / len(fits)] * len(fits) + [share]
-            fits.append(trials[0])
+            fits.append(untempered)
         # Whether they went on for long enough shows against the pilot, in the diagnosis.
         problems = _problems(replace(first, converged=True), None, None)
         return self._posterior(problem, fits, init.start, info, problems)

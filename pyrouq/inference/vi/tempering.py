@@ -34,7 +34,7 @@ _FAR_BEHIND = 0.25
 # Tempered guides put a rare row many sds out. So the untempered one stays in their mixture, for its
 # tails: with this share, or less if it would add more than this much to the variance.
 _DEFENSIVE_SHARE, _ADDED_VARIANCE = 0.03, 0.15
-_WIDER, _NOISE_ROWS, _SIMULATIONS = 1.15, 300, 20
+_NOISE_ROWS, _SIMULATIONS, _SPREAD_DRAWS, _THIN = 300, 3, 40, 4
 
 
 def choose_temperature(
@@ -60,32 +60,43 @@ def choose_temperature(
 
 
 class Matched(NamedTuple):
-    """A temperature, the ever colder fits that bracket it, and the share that the first keeps."""
+    """A temperature, a fit at it, and the steps that the search took in all.
+
+    `untempered` is the fit at 1, and its share of the mixture. It is None at a temperature of 1.
+    """
 
     temperature: float
-    trials: list[Trained]
-    untempered_share: float
+    fit: Trained
+    steps: int
+    untempered: tuple[Trained, float] | None = None
 
 
-def match_pilot(problem: Problem, schedule: Schedule, pilot: Pilot) -> Matched:
-    """The warmest at which the guide's noise, or its whole spread, is little over the pilot's.
+def match_pilot(problem: Problem, schedule: Schedule, pilot: Pilot, wider: float) -> Matched:
+    """The warmest at which the guide's noise, or its whole spread, is `wider` times the pilot's.
 
-    Too warm a guide takes signal for noise, and too cold a one noise for signal.
+    Too warm a guide takes signal for noise, and too cold a one noise for signal. The fit is carried
+    on from the colder side, since units that a warmer one has pruned do not grow back.
     """
-    draws = {name: value.flatten(0, 1) for name, value in pilot.posterior.samples.items()}
-    wanted = _log_spreads(pilot.model, draws) + math.log(_WIDER)
+    wanted = _log_spreads(pilot.model, pilot.draws(_THIN)) + math.log(wider)
     fits, excess = [], []
     for temperature in _PILOTED_TEMPERATURES:
         fits.append(problem.train(replace(schedule, temperature=temperature)))
-        found = _log_spreads(problem.elbo.model, problem.draws(fits[-1].z, _DRAWS))
+        found = _log_spreads(problem.elbo.model, problem.draws(fits[-1].z, _SPREAD_DRAWS))
         excess.append(float((found - wanted).min()))
         if not excess[-1] > 0:
             break
+    fit, steps = fits[-1], sum(one.steps for one in fits)
     if len(fits) > 1 and excess[-1] < 0:
         warmer = _PILOTED_TEMPERATURES[len(fits) - 2]
         temperature *= (warmer / temperature) ** (excess[-1] / (excess[-1] - excess[-2]))
-    share = _ADDED_VARIANCE / (_WIDER * math.exp(excess[0])) ** 2
-    return Matched(round(temperature, 2), fits, min(_DEFENSIVE_SHARE, share))
+        temperature = round(temperature, 2)
+        short = replace(schedule, temperature=temperature, steps=-(-fit.steps // 4), warmup=0)
+        fit = replace(problem, first=fit.z).train(short)
+        steps += fit.steps
+    if temperature == 1:
+        return Matched(temperature, fits[0], steps)
+    share = min(_DEFENSIVE_SHARE, _ADDED_VARIANCE / (wider * math.exp(excess[0])) ** 2)
+    return Matched(temperature, fit, steps, (fits[0], share))
 
 
 def _log_spreads(model: BoundModel, draws: Draw) -> Tensor:
@@ -98,11 +109,17 @@ def _log_spreads(model: BoundModel, draws: Draw) -> Tensor:
     with torch.no_grad():
         component = model.predictive(model.outputs, draws, rows)
         y = component.sample()
-        some = y[:: -(-len(y) // _SIMULATIONS)]
-        whole = torch.stack([component.log_prob(one).logsumexp(0) for one in some])
-        terms = component.log_prob(y), whole - math.log(len(y))
-    entropies = torch.stack([-one.nan_to_num(0.0, 0.0, 0.0).mean(0) for one in terms])
-    return (entropies * weights).sum(1) / weights.sum()
+        own, each = component.log_prob(y), torch.arange(rows.n_rows)
+        # What knowing the draw says about y varies little, so a few values of y a row measure it.
+        told = torch.stack(
+            [
+                own[which, each] - component.log_prob(y[which, each]).logsumexp(0)
+                for which in torch.randint(len(y), (_SIMULATIONS, rows.n_rows))
+            ]
+        )
+    terms = -own, told + math.log(len(y))
+    parts = torch.stack([one.nan_to_num(0.0, 0.0, 0.0).mean(0) for one in terms])
+    return ((parts * weights).sum(1) / weights.sum()).cumsum(0)
 
 
 def behind_map(problem: Problem, z: Tensor, held_out: Batch, baseline: Tensor) -> list[str]:
