@@ -8,7 +8,8 @@ it, and it cannot pass for noise. Under a sampler it could: fit this file by SVI
 The diagnosis then says, rightly, that the guide is far from this program's exact posterior.
 
 x is a matrix, ``(row, column)``. The priors suit columns, and a target, of mean 0 and sd 1:
-standardise yours first. On such data this is ``uq.StackedGP(inducing=INDUCING)``.
+standardise yours first. On such data this is ``uq.StackedGP(inducing=INDUCING,
+kernel=uq.kernels.SquaredExponential(), head=uq.heads.Gaussian())``.
 """
 
 import math

@@ -245,7 +245,8 @@ def test_stacked_gp_has_the_log_density_of_its_twin(n_columns):
     ±1 gives the exact average.
     """
     file, (x, y) = load("stacked_gp"), standardised(n_columns)
-    twin = uq.StackedGP(inducing=file["INDUCING"]).bind(x, y)
+    plain = {"kernel": uq.kernels.SquaredExponential(), "head": uq.heads.Gaussian()}
+    twin = uq.StackedGP(inducing=file["INDUCING"], **plain).bind(x, y)
     hidden, last = twin.batch.extras["residuals"], torch.ones(len(y), 1)
     with isolated(0, torch.float64), pyro.get_param_store().scope(), torch.no_grad():
         for _ in range(3):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyro
@@ -15,7 +15,7 @@ from pyrouq.core.cached import cached_property
 from pyrouq.core.storable import Storable
 from pyrouq.gp.hyperparameters import Space, log_normal
 from pyrouq.gp.inducing import Basis, Grid, InducingPoints, Residual
-from pyrouq.gp.kernels import Covariance
+from pyrouq.gp.kernels import AnyKernel, Covariance, SquaredExponential
 
 GUIDE = "gaussian"
 """The key under which a guide leaves its `Gaussian` in a site's ``infer``."""
@@ -43,6 +43,8 @@ class Layer(Storable, stored_as="gp.Layer"):
         What the names of its sites start with.
     skip
         ``(input, output)``, fixed. The last layer has none.
+    default_kernel
+        Its kernel, if the user named none.
     """
 
     prefix: str
@@ -50,6 +52,7 @@ class Layer(Storable, stored_as="gp.Layer"):
     support: InducingPoints | Grid
     n_outputs: int
     skip: Tensor | None = None
+    default_kernel: AnyKernel = field(default_factory=SquaredExponential)
 
     @property
     def site(self) -> str:
@@ -115,6 +118,12 @@ class LayerDraw:
         return Marginals(
             x @ skip + self.amplitude * mean, squared * var, squared * nugget, residual
         )
+
+    def centred(self, x: Tensor) -> Tensor:
+        """``(row, output)``: its mean given its values, less that mean's average at its points."""
+        assert isinstance(self.layer.support, InducingPoints)
+        at_rows, at_points = (self.basis(rows)[0] for rows in (x, self.layer.support.locations))
+        return (at_rows - at_points.mean(0)) @ self.values.T
 
     def marginals(self, h: Tensor) -> list[Tensor]:
         """The mean, variance and nugget at inputs ``(sample, row, input)``, shaped like them."""

@@ -48,9 +48,11 @@ class Conjugate:
 
     head: heads.Head
 
-    def sample_noise(self) -> Noise:
-        """Sample the head's own sites."""
+    def sample_noise(self, log_factor: Tensor | None = None) -> Noise:
+        """Sample the head's own sites. `log_factor`, ``(row, target)``, scales an inferred sd."""
         raw = self.head.extend(torch.zeros(1, self.head.n_outputs, dtype=torch.float64))
+        if log_factor is not None:
+            raw = raw + torch.cat([torch.zeros_like(log_factor), log_factor], -1)
 
         def noise(batch: Batch) -> tuple[Tensor, Tensor]:
             n = batch.n_rows
@@ -59,9 +61,16 @@ class Conjugate:
 
         return noise
 
-    def outputs(self, mean: Tensor, var: Tensor, nugget: Tensor, batch: Batch) -> Tensor:
+    def outputs(
+        self,
+        mean: Tensor,
+        var: Tensor,
+        nugget: Tensor,
+        batch: Batch,
+        log_factor: Tensor | None = None,
+    ) -> Tensor:
         """From the mean and variance of f, ``(..., row, target)``, and its white part."""
-        offset, noise = self.sample_noise()(batch)
+        offset, noise = self.sample_noise(log_factor)(batch)
         return self.pack(mean + offset, var, noise + nugget)
 
     @staticmethod

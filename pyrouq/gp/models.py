@@ -21,7 +21,7 @@ from pyrouq.core.settings import require_counts, require_one_of
 from pyrouq.data.copies import with_copies_counted_once
 from pyrouq.data.target import holds_labels
 from pyrouq.errors import InputError, UnsupportedError
-from pyrouq.gp import kernels, means
+from pyrouq.gp import defaults, kernels, means
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.exact import ExactGP
 from pyrouq.gp.hyperparameters import Space, column_sds
@@ -124,7 +124,7 @@ class StackedGP(Model, stored_as="gp.StackedGP"):
     Parameters
     ----------
     layers
-        How many GPs, the last included. One is a sparse `GP`.
+        How many GPs, the last included. One is a sparse `GP`, with that model's defaults.
     width
         The outputs of each hidden layer: one number, or one for each. The default is the number of
         inputs, up to 30. A narrower layer starts from the principal components of its inputs.
@@ -134,10 +134,15 @@ class StackedGP(Model, stored_as="gp.StackedGP"):
     kernel
         One kernel for all layers, or one for each. Each layer has its own hyperparameters, which
         its outputs share but for an ``amplitude`` each. Inputs keep the names and units of x
-        until a layer changes their number: from there on they are of order 1.
+        until a layer changes their number: from there on they are of order 1. The default is a
+        squared exponential, but a Matérn 5/2 in a last layer that has one input. Its last layer has
+        a prior that keeps the variance away from zero, so that a faint signal is not lost.
     mean
         A function of the inputs that is added to the last layer. See `GP`.
-    head, standardize, beliefs
+    head
+        One of `uq.heads`. With none: `Categorical` for labels, and for numbers `Gaussian`, whose sd
+        a small GP then varies with x as far as the data ask. A head that is named is left as it is.
+    standardize, beliefs
         As for `GP`.
 
     Examples
@@ -165,7 +170,9 @@ class StackedGP(Model, stored_as="gp.StackedGP"):
         check_common(self)
         check_inducing(self.inducing)
         kernels = self._one_each("kernel", self.layers)
-        object.__setattr__(self, "kernel", tuple(map(checked_kernel, kernels)))
+        object.__setattr__(
+            self, "kernel", tuple(k if k is None else checked_kernel(k) for k in kernels)
+        )
         if self.width is not None:
             widths = self._one_each("width", self.layers - 1)
             if not all(isinstance(w, Integral) and int(w) > 0 and w is not True for w in widths):
@@ -206,8 +213,16 @@ class StackedGP(Model, stored_as="gp.StackedGP"):
             h = h @ skip
             if width != len(space.names):
                 space = replace(Space.plain(width), spread=column_sds(h))
-        stack.append(Layer(f"{len(stack)}.", space, last, fields["head"].n_outputs))
-        return bind_sparse(fields, stack)
+        head = fields["head"]
+        top = Layer(f"{len(stack)}.", space, last, head.n_outputs)
+        if not stack:
+            return bind_sparse(fields, [top])
+        kernel = defaults.last_kernel(space, head, self.standardize and self.mean is None)
+        noise = None
+        if self.head is None and is_conjugate(head):
+            x = fields["batch"].x
+            noise = defaults.noise_layer(_input_space(fields), x, head.n_outputs, last.size)
+        return bind_sparse(fields, [*stack, replace(top, default_kernel=kernel)], noise)
 
     def _points(self, fields: dict[str, Any], most: int) -> InducingPoints:
         default = min(most, _POINTS_PER_INPUT * fields["n_features"])
@@ -322,13 +337,13 @@ def bind_exact(fields: dict[str, Any], space: Space, objective: str = "posterior
     return _checked(ExactGP(**fields, space=space, objective=objective))
 
 
-def bind_sparse(fields: dict[str, Any], stack: list[Layer]) -> SparseGP:
+def bind_sparse(fields: dict[str, Any], stack: list[Layer], noise: Layer | None = None) -> SparseGP:
     if fields["noisy_inputs"]:
         raise UnsupportedError(
             "x_sd= in a fit needs a sampler to average over the true inputs, and a sparse GP is "
             "fitted by a bound that takes them as fixed. Use an exact uq.GP(), or uq.BNN()."
         )
-    bound = SparseGP(**fields, stack=tuple(stack))
+    bound = SparseGP(**fields, stack=tuple(stack), noise=noise)
     return _checked(replace(bound, batch=bound.for_training(bound.batch)))
 
 

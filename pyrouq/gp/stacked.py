@@ -20,7 +20,7 @@ from pyrouq.core.isolation import validation
 from pyrouq.data.batch import Batch
 from pyrouq.gp.bound import RESIDUAL_DRAWS, BoundGP
 from pyrouq.gp.inducing import Residual
-from pyrouq.gp.kernels import Covariance
+from pyrouq.gp.kernels import AnyKernel, Covariance
 from pyrouq.gp.layer import Gaussian, Layer, LayerDraw
 from pyrouq.gp.likelihood import Conjugate, is_conjugate
 from pyrouq.heads.quadrature import normal_quantiles, sobol
@@ -38,9 +38,15 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
     """Sparse GP layers in a row, inputs first, with any head. Its guide is `LayerGuide`.
 
     A training batch has the hidden layers' fixed draws as its extra "residuals".
+
+    Attributes
+    ----------
+    noise
+        A GP of the inputs that is added to the log of the Gaussian head's ``noise_sd``.
     """
 
     stack: tuple[Layer, ...]
+    noise: Layer | None = None
 
     def program(self, batch: Batch) -> None:
         """The Pyro program. In each layer, with inducing points z and L Lᵀ = k(z, z):
@@ -51,6 +57,8 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
         A hidden layer maps h to h skip + g(h), starting from h = x. With the last layer's g:
 
         f = g(h) + trend(x),  and the row adds E log p(y | f) to the log density.
+
+        With a `noise` layer, the noise sd is noise_sd × exp(its A v, centred).
         """
         with self.believing():
             x, trend, (*hidden, last) = self._sample(batch)
@@ -58,7 +66,7 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
             for layer, noise in zip(hidden, self._residuals(batch), strict=True):
                 h = layer.draw(h, noise)
             mean, var, nugget = last.marginals(h)
-            f = self.likelihood.outputs(mean + trend, var, nugget, batch)
+            f = self._outputs(x, mean + trend, var, nugget, batch)
             with pyro.plate(ROW, batch.n_rows):
                 pyro.factor("y", self.likelihood.expected_log_prob(f, batch).mean(0))
 
@@ -68,19 +76,33 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
     def _sample(self, batch: Batch) -> tuple[Tensor, Tensor, list[LayerDraw]]:
         """Sample any net, each layer's θ and v, and the trend: a mean plus group effects."""
         x = self.sample_features()(batch.x)
-        pairs = zip(self.stack, self.sample_kernels, strict=True)
+        pairs = zip(self.stack, self.sample_kernels, strict=False)
         layers = [layer.sample(kernel, batch.fresh_noise) for layer, kernel in pairs]
         trend = self.sample_mean()(x)
         if self.groups:
             trend = trend + group_effects(self.groups, batch.groups, self.head.n_outputs)
         return x, trend, layers
 
+    def _outputs(
+        self, x: Tensor, mean: Tensor, var: Tensor, nugget: Tensor, batch: Batch
+    ) -> Tensor:
+        """Sample the noise's sites, and join it to f."""
+        if self.noise is None:
+            return self.likelihood.outputs(mean, var, nugget, batch)
+        log_factor = self.noise.sample(self.sample_kernels[-1], integrate=False).centred(x)
+        return Conjugate(self.head).outputs(mean, var, nugget, batch, log_factor)
+
+    @property
+    def kernels(self) -> list[tuple[Layer, AnyKernel]]:
+        """Each layer with its kernel: the stack's, and then any of the noise."""
+        given = self.source.kernel
+        given = given if isinstance(given, Sequence) else [given] * len(self.stack)
+        pairs = [*zip(self.stack, given, strict=True), (self.noise, None)]
+        return [(layer, kernel or layer.default_kernel) for layer, kernel in pairs if layer]
+
     @cached_property
     def sample_kernels(self) -> list[Callable[[], Covariance]]:
-        given = self.source.kernel
-        kernels = given if isinstance(given, Sequence) else [given] * len(self.stack)
-        pairs = zip(kernels, self.stack, strict=True)
-        return [kernel.bind(f"{layer.prefix}kernel", layer.space) for kernel, layer in pairs]
+        return [kernel.bind(f"{layer.prefix}kernel", layer.space) for layer, kernel in self.kernels]
 
     def observe(self, outputs: Tensor, batch: Batch) -> None:
         pyro.factor("y", self.likelihood.expected_log_prob(outputs, batch))
@@ -131,7 +153,7 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
             mean, var, nugget = _last_marginals(x, layers, self._residuals(batch))
         mean = mean + trend
         var = var.mean(0) + (mean - mean.mean(0)).square().mean(0)
-        return self.likelihood.outputs(mean.mean(0), var, nugget.mean(0), batch)
+        return self._outputs(x, mean.mean(0), var, nugget.mean(0), batch)
 
     def residual(self, batch: Batch) -> Residual:
         """The last layer's, with the hidden layers at their means."""
@@ -177,7 +199,7 @@ class SparseGP(BoundGP, stored_as="gp.SparseGP"):
             layer.site: Gaussian(
                 values[layer.site], torch.full_like(values[layer.site], _START_SD).log()
             )
-            for layer in self.stack
+            for layer, _ in self.kernels
         }
         if is_conjugate(self.head):
             with poutine.block(), self.points.using({}), self.pinned(values), validation(False):

@@ -10,6 +10,7 @@ from pyrouq.gp import kernels, means
 from pyrouq.gp.bound import BoundGP
 from pyrouq.gp.exact import ExactGP
 from pyrouq.gp.hyperparameters import Space
+from pyrouq.gp.stacked import SparseGP
 from pyrouq.protocols import Draw
 
 Labelled = tuple[str, Tensor, str, Sequence[Any]]
@@ -25,15 +26,12 @@ def in_users_units(
     """
     # Several targets share a kernel, whose variance then stays a share of each one's own.
     loc, scale = (float(origin[0]), float(units[0])) if len(units) == 1 else (0.0, 1.0)
-    given = bound.source.kernel
     if isinstance(bound, ExactGP):
-        layers = [("", bound.space)]
-    else:
-        layers = [(layer.prefix, layer.space) for layer in bound.stack]  # type: ignore[attr-defined]
-    each = given if isinstance(given, Sequence) else [given] * len(layers)
-    for i, ((prefix, space), kernel) in enumerate(zip(layers, each, strict=True), 1):
-        unit = scale**2 if i == len(layers) else 1.0
-        yield from _of_kernel(kernel, f"{prefix}kernel", space, draws, unit)
+        yield from _of_kernel(bound.source.kernel, "kernel", bound.space, draws, scale**2)
+    elif isinstance(bound, SparseGP):
+        for layer, kernel in bound.kernels:
+            unit = scale**2 if layer is bound.stack[-1] else 1.0
+            yield from _of_kernel(kernel, f"{layer.prefix}kernel", layer.space, draws, unit)
     yield from _of_mean(bound, draws, loc, scale)
 
 
