@@ -136,6 +136,7 @@ class Supervised(BoundModel, HasGroups):
             batch = Batch(inputs).with_extras(x_sd=encoded_sd(self.encoder, inputs, x_sd))
             if self.noisy_inputs:
                 self.noisy_inputs.check_new(batch.extras["x_sd"])
+                batch = self.prepared(batch)
         else:
             raise UnsupportedError("x_sd= needs a model whose rows do not depend on one another.")
         if y is not None:

@@ -44,7 +44,7 @@ class Ranks(Storable, stored_as="bnn.Ranks"):
         x = batch.x if batch.weights is None else batch.x[batch.weights > 0]
         if len(x) < _LEAST_ROWS or len(encoder.shape) > 1:
             return None
-        numbers = _numeric_places(encoder)
+        numbers = numeric_places(encoder)
         fitted = {at: _rank_curve(x[:, at].double().numpy()) for at in numbers}
         if not (curves := {at: curve for at, curve in fitted.items() if curve is not None}):
             return None
@@ -60,7 +60,8 @@ class Ranks(Storable, stored_as="bnn.Ranks"):
         return total.T
 
 
-def _numeric_places(encoder: Encoder) -> list[int]:
+def numeric_places(encoder: Encoder) -> list[int]:
+    """Where the numbers are in the encoded table, as against levels and flags."""
     if encoder.form != "table":
         return list(range(len(encoder.names)))
     places = encoder.places()

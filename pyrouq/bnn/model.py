@@ -27,6 +27,7 @@ from pyrouq.bnn.checks import (
     with_features,
 )
 from pyrouq.bnn.default_prior import FixedPrior, ScaledPrior, default_prior
+from pyrouq.bnn.extrapolation import EXTRAPOLATION, Extrapolation
 from pyrouq.bnn.gp_prior import matched_prior
 from pyrouq.bnn.inputs import Inputs, Ranks
 from pyrouq.bnn.layers import LayerHooks, run_layer, with_multipliers, with_stopped_gradient
@@ -104,7 +105,7 @@ class BNN(Model, stored_as="bnn.BNN"):
     >>> import pyrouq as uq, torch
     >>> x = torch.linspace(-1, 1, 20)
     >>> list(uq.BNN(hidden=[8]).bind(x, x**2).sites)
-    ['0.weight', '0.bias', '2.weight', '2.bias']
+    ['0.weight', '0.bias', '2.weight', '2.bias', 'extrapolation']
     """
 
     net: nn.Module | None = None
@@ -202,7 +203,7 @@ class BNN(Model, stored_as="bnn.BNN"):
     def _mlp_fields(
         self, x: Any, encoder: Encoder, batch: Batch, head: Head, **_: Any
     ) -> dict[str, Any]:
-        """Ranks and learnt scales are only for a user who has said nothing about the weights."""
+        """Ranks, learnt scales and extrapolation are for a user who says nothing of the weights."""
         hidden, monotone = self.hidden, None
         if self.monotone:
             monotone = Monotone.learn(self.monotone, x, encoder, batch, head, linear=hidden == ())
@@ -214,7 +215,13 @@ class BNN(Model, stored_as="bnn.BNN"):
         outputs = head.n_outputs + (monotone.n_modulations if monotone else 0)
         ours = self.prior is None and self.stochastic is None and self.frozen is None
         inputs = Inputs(encoder, Ranks.learn(encoder, batch) if ours and hidden else None)
+        extrapolation = None
+        if ours and hidden and self.standardize and not head.not_a_likelihood:
+            locations = nn.functional.pad(head.locations, (0, outputs - head.n_outputs))
+            seen = monotone.hidden(batch) if monotone else batch
+            extrapolation = Extrapolation.learn(encoder, seen, locations)
         return {
+            "extrapolation": extrapolation,
             "widths": (len(inputs.sources), *hidden, outputs),
             "monotone": monotone,
             "ranks": inputs.ranks,
@@ -237,8 +244,9 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         Whether a row's outputs depend on other rows, as in a graph.
     constrained
         Whether draws keep to padding rows and norms. False only in files whose draws did not.
-    ranks, mlp_prior
-        The default MLP's added inputs, and its prior where the user gave none.
+    ranks, mlp_prior, extrapolation
+        The default MLP's added inputs, and its prior where the user gave none: on the weights, and
+        on the mean beyond the inputs' range.
     monotone, gp_prior
         What ``monotone=`` and a `FromGP` prior come to on these data.
     """
@@ -251,18 +259,21 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
     mlp_prior: FixedPrior = field(default_factory=FixedPrior)
     monotone: Monotone | None = field(default=None, kw_only=True)
     gp_prior: Prior | None = field(default=None, kw_only=True)
+    extrapolation: Extrapolation | None = field(default=None, kw_only=True)
 
     def pyro_model(self, batch: Batch, observe: bool) -> Tensor:
         """The Pyro program. It returns the outputs f, ``(row, output)``.
 
         w ~ prior
-        fᵢ = net(xᵢ; w) + the effects of row i's groups
+        fᵢ = net(xᵢ; w) + the effects of row i's groups + a shift if xᵢ is beyond the data
         yᵢ ~ head(fᵢ), such as Normal(mean = fᵢ₀, sd from fᵢ₁)
         """
         with SharedSites():
             weights = {name: prior.sample(weight) for name, (weight, prior) in self.priors.items()}
         weights |= {name: self._point_estimate(w) for name, w in self.selection.trained.items()}
-        f = self._run_net(weights, self.monotone.hidden(batch) if self.monotone else batch, observe)
+        f = self._run_net(weights, self._as_the_net_sees(batch), observe)
+        if self.extrapolation:
+            f = self.extrapolation.added(f, batch)
         if self.groups:
             f = f + group_effects(self.groups, batch.groups, f.shape[-1])
         f = self.head.extend(f)  # Samples the head's own sites, such as a constant noise sd.
@@ -292,6 +303,9 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
     def with_curves(self, outputs: Tensor, batch: Batch) -> Tensor:
         """The head's outputs, from those of `forward`."""
         return self.monotone.apply(outputs, batch) if self.monotone else outputs
+
+    def _as_the_net_sees(self, batch: Batch) -> Batch:
+        return self.monotone.hidden(batch) if self.monotone else batch
 
     def _run_net(self, weights: Mapping[str, Tensor], batch: Batch, training: bool) -> Tensor:
         """``net(x; weights)``, with whatever the method or the settings put round its layers."""
@@ -340,7 +354,7 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         else:
             net = self._mlp() if self.widths else reinitialised(self.network.module)
             values = dict(net.named_parameters())
-        starts: dict[str, Tensor] = {}
+        starts = self.extrapolation.start() if self.extrapolation else {}
         for name, (weight, prior) in self.priors.items():
             value = values.get(name, weight.value).detach().to(self.dtype, copy=True)
             starts |= prior.start(weight, value)
@@ -391,7 +405,10 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         return matched_prior(self.network, x, gram, self.selection.stochastic)
 
     def prepared(self, batch: Batch) -> Batch:
-        """A graph is kept whole, and a frozen body's features are cached for all the draws."""
+        """A graph is kept whole, and features that no weight changes serve all the draws."""
+        if self.extrapolation:
+            features = self.extrapolation.features(self._as_the_net_sees(batch).x)
+            return batch.with_extras(**{EXTRAPOLATION: features})
         if self.coupled and not isinstance(batch.x, Tensor):
             rows = torch.arange(len(run(self.network, batch.x)))
             return batch._replace(x=None, shared=batch.x).with_extras(row=rows)
@@ -400,6 +417,11 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         if self._fitted_last_layer is None:
             return batch
         return with_features(batch, self.network, self.hooks, self._fitted_last_layer)
+
+    def for_training(self, batch: Batch) -> Batch:
+        """Streamed rows count as inside the range, which is that of a large sample of them."""
+        extras = {k: v for k, v in batch.extras.items() if k != EXTRAPOLATION}
+        return batch._replace(extras=extras)
 
     # For methods.
 

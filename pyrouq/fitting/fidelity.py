@@ -24,8 +24,10 @@ from pyrouq.inference.pilot import reference_for
 from pyrouq.protocols import BoundModel, Component, Posterior
 from pyrouq.protocols.abilities import HasProcess, is_continuous
 from pyrouq.protocols.component import attempt
+from pyrouq.supervised import Supervised
 
 AMONG, BETWEEN, BEYOND = "among the data", "between the data", "beyond the data"
+EDGES = "at the data's edges"
 
 # Limits on a fit's noise and spread over the sampler's, and on the share of the sampler's draws
 # that its 90% intervals hold. They leave room for the error of short chains.
@@ -267,7 +269,7 @@ def disagreements(found: dict[str, Agreement], model: BoundModel) -> list[str]:
     """A sentence on what not to trust, and what to use, or none."""
     figures, faults = {place: one.figures for place, one in found.items()}, []
     for place, own in figures.items():
-        if place not in (BETWEEN, BEYOND):
+        if place not in (BETWEEN, EDGES, BEYOND):
             if own["noise"] < _NOISE[0] or own["noise"] > _NOISE[1]:
                 faults.append(f"the aleatoric part, which is {own['noise']:.2g} times as large")
             if own["held"] < _LEAST_HELD:
@@ -318,8 +320,8 @@ def _function_and_noise(component: Component) -> Tensor:
 
 def regions(draws: Draws) -> dict[str, Batch]:
     """Some training rows, and where the inputs are a table of numbers, rows away from them."""
-    batch = draws.bound.batch
-    if draws.keeps_rows_together or not draws.bound.independent_rows:
+    bound, batch = draws.bound, draws.bound.batch
+    if draws.keeps_rows_together or not bound.independent_rows:
         return {AMONG: batch}
     counted = torch.ones(batch.n_rows) if batch.weights is None else batch.weights
     order = counted.nonzero()[:, 0]
@@ -339,9 +341,12 @@ def regions(draws: Draws) -> dict[str, Batch]:
         some = map_tensors(torch.clone, rows.take(torch.arange(len(moved)) % rows.n_rows))
         flat = some.x.reshape(len(moved), -1)
         flat[:, ~coded] = centre + sd * moved
-        return some._replace(x=flat.reshape(some.x.shape))
+        some = some._replace(x=flat.reshape(some.x.shape))
+        return bound.prepared(some) if isinstance(bound, Supervised) else some
 
-    return {AMONG: rows, BETWEEN: at(_in_gaps(scores)), BEYOND: at(_outside(scores))}
+    outside = _outside(scores)
+    edges = outside.clamp(scores.amin(0), scores.amax(0))
+    return {AMONG: rows, BETWEEN: at(_in_gaps(scores)), EDGES: at(edges), BEYOND: at(outside)}
 
 
 def _in_gaps(x: Tensor) -> Tensor:

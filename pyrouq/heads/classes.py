@@ -49,6 +49,11 @@ class LabelHead(Head):
     def n_classes(self) -> int:
         return len(self.target.classes or ())
 
+    @property
+    def locations(self) -> Tensor:
+        """The logits, which come first."""
+        return torch.eye(min(self.n_classes, self.n_outputs), self.n_outputs)
+
     def stand_in(self, n: int) -> Any:
         if self.classes is None:
             raise InputError(

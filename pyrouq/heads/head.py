@@ -124,6 +124,14 @@ class Head(ABC, Storable):
     def n_targets(self) -> int:
         return len(self.target.names)
 
+    @property
+    def locations(self) -> Tensor:
+        """``(location, output)``: the changes in the outputs that move y, and not its noise.
+
+        A head that takes an offset has one for each column of y, in its first outputs.
+        """
+        return torch.eye(self.n_targets if "offset" in self.takes else 0, self.n_outputs)
+
     @cached_property
     def _columns(self) -> Columns:
         return Columns(self.target)

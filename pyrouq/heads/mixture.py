@@ -42,6 +42,12 @@ class Mixture(Head, stored_as="heads.Mixture"):
     def n_outputs(self) -> int:
         return self.components * (1 + 2 * self.n_targets)
 
+    @property
+    def locations(self) -> Tensor:
+        """All the components move together."""
+        means = torch.eye(self.n_targets).repeat(1, self.components)
+        return torch.cat([torch.zeros(len(means), self.components), means, 0 * means], 1)
+
     @cached_property
     def _apart(self) -> Tensor:
         """Where the means start. Components that start together tend to stay together."""

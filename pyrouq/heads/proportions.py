@@ -64,6 +64,10 @@ class Proportions(Head, stored_as="heads.Proportions"):
     def n_outputs(self) -> int:
         return self.n_targets + 1
 
+    @property
+    def locations(self) -> Tensor:
+        return torch.eye(self.n_targets, self.n_outputs)
+
     @cached_property
     def _least_spread(self) -> Tensor:
         """A share's variance is at most 1 / 4c, which must not fall below the rounding error's."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch import Tensor
+from torch.nn import functional
 
 from pyrouq.data.batch import Batch
 from pyrouq.errors import InputError
@@ -36,6 +37,10 @@ class Wrapper(Head):
     @property
     def n_outputs(self) -> int:
         return self.head.n_outputs
+
+    @property
+    def locations(self) -> Tensor:
+        return functional.pad(self.head.locations, (0, self.n_outputs - self.head.n_outputs))
 
     @property
     def n_leading(self) -> int | None:
