@@ -14,6 +14,7 @@ from torch.distributions import biject_to, constraints
 
 from pyrouq.core import handlers
 from pyrouq.core.handlers import Message
+from pyrouq.errors import UnsupportedError
 
 GIVEN = "_given"
 """The key, in the `infer` of a site made by ``obs_mask=``, of its `Given`."""
@@ -64,6 +65,7 @@ class _Restate(handlers.Messenger):
     def __init__(self) -> None:
         super().__init__()
         self.filled: dict[str, tuple[Tensor, Tensor]] = {}
+        self.observed: set[str] = set()
 
     def _pyro_sample(self, msg: Message) -> None:
         if not (handlers.is_observed(msg) or handlers.is_latent(msg)):
@@ -75,7 +77,10 @@ class _Restate(handlers.Messenger):
             and isinstance(handlers.unwrapped(fn), dist.Delta)
         ):
             msg["infer"]["_deterministic"] = True  # What `poutine.reparam` leaves of a site.
+            self._require_latent(msg["name"])
             return
+        if msg["is_observed"]:
+            self.observed.add(msg["name"])
         if type(fn) is dist.Multinomial:
             total = torch.tensor(float(fn.total_count)) if value is None else value.sum(-1)
             msg["fn"] = fn = Multinomial(total, fn.logits)
@@ -85,6 +90,15 @@ class _Restate(handlers.Messenger):
             msg["mask"], msg["scale"] = _along(msg["mask"], cells), _along(msg["scale"], cells)
         if isinstance(value, Tensor) and value.is_floating_point() and handlers.is_masked(msg):
             self._fill(msg)
+
+    def _require_latent(self, name: str) -> None:
+        """`LocScaleReparam` and `TransformReparam` have just sampled it under these names."""
+        if self.observed & {f"{name}_decentered", f"{name}_base"}:
+            raise UnsupportedError(
+                f"poutine.reparam is applied to {name!r}, which is observed. Pyro then leaves the "
+                "Jacobian out of the likelihood, and a scale comes out wrong. Reparameterise "
+                "latent sites only."
+            )
 
     def _fill(self, msg: Message) -> None:
         """A mask hides a NaN's term, but not its gradient, nor its use as an index."""

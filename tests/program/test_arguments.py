@@ -7,7 +7,8 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from pyro.infer.reparam import LocScaleReparam
+from pyro.infer.reparam import LocScaleReparam, TransformReparam
+from torch.distributions import AffineTransform
 from scipy import stats
 
 import pyrouq as uq
@@ -107,6 +108,19 @@ def test_a_reparameterised_site_stays_in_the_posterior():
     fit = mode(model, X, Y)
     assert fit.posterior["slope"].item() == pytest.approx(SLOPE)
     assert fit.predict([1.0]).mean.item() == pytest.approx(SLOPE)
+
+
+@pytest.mark.parametrize("reparam", [LocScaleReparam(0.0), TransformReparam()])
+def test_a_reparameterised_observation_is_refused(reparam):
+    def model(y):
+        sd = pyro.sample("sd", dist.HalfNormal(5.0))
+        scaled = dist.TransformedDistribution(dist.Normal(0.0, 1.0), [AffineTransform(0.0, sd)])
+        with pyro.plate("row", len(y)):
+            fn = scaled if isinstance(reparam, TransformReparam) else dist.Normal(0.0, sd)
+            pyro.sample("y", fn, obs=y)
+
+    with pytest.raises(uq.UnsupportedError, match="'y', which is observed"):
+        uq.fit(poutine.reparam(model, {"y": reparam}), Y)
 
 
 def test_multinomial_rows_have_their_own_totals():
