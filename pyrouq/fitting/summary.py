@@ -34,7 +34,6 @@ from pyrouq.protocols.component import attempt
 from pyrouq.supervised import Supervised
 
 _ROWS, _MANY_ROWS, _RELEVANCE_WORK, _MOST_RELEVANCES = 200, 4_000, 2_000_000, 100
-_IN_UNITS = {"noise_sd", "noise_scale", "loss_scale"}
 _MOST_ENTRIES, _FEW_ROWS, _SHOWN_ROWS = 200, 30, 5
 
 Quantities = dict[str, xr.DataArray]
@@ -217,7 +216,7 @@ def _noise(fit: FitState, draws: Draws) -> Quantities:
             bound.head.own_outputs()
         for name in (name for name in seen.trace.nodes if name in draws.values):
             values = draws.values[name].double().reshape(len(draws), -1)
-            values = values * link_of(bound.head).unit if name in _IN_UNITS else values
+            values = values * link_of(bound.head).unit if name in bound.head.in_units else values
             labels = names if values.shape[1] == len(names) else range(values.shape[1])
             found[name] = _array(values, "output" if labels is names else f"{name}_dim", labels)
     if "noise_sd" in found or target.classes or not fit.has_rows or _is_exact(bound):

@@ -56,6 +56,9 @@ class Head(ABC, Storable):
     takes: ClassVar[tuple[str, ...]] = ()
     """Which of "y_sd", "offset" and "trials" the head honours. The others are refused."""
 
+    in_units: ClassVar[tuple[str, ...]] = ("noise_sd",)
+    """Which of the head's own sites are on y's scale, and so are reported in y's units."""
+
     robust: ClassVar[bool] = False
     """True where the likelihood shrugs off a wild y, which then must not set the scale either."""
 

@@ -43,6 +43,7 @@ class Quantile(Head, stored_as="heads.Quantile"):
 
     scaling = "affine"
     takes = ("offset",)
+    in_units = ("loss_scale",)
     robust = True
 
     def __post_init__(self) -> None:

@@ -73,6 +73,7 @@ class Laplace(Head, stored_as="heads.Laplace"):
 
     scaling = "affine"
     takes = ("offset",)
+    in_units = ("noise_scale",)
     has_kinks = True
 
     @property

@@ -51,6 +51,10 @@ class Wrapper(Head):
         return self.head.takes
 
     @property
+    def in_units(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.head.in_units
+
+    @property
     def robust(self) -> bool:  # type: ignore[override]
         return self.head.robust
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer.reparam import LocScaleReparam, TransformReparam
-from torch.distributions import AffineTransform
 from scipy import stats
+from torch.distributions import AffineTransform
 
 import pyrouq as uq
 from pyrouq.fitting import bind
