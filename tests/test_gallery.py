@@ -229,7 +229,7 @@ def as_in_the_file(values):
 )
 def test_net_has_the_log_density_of_its_twin(name, head, n_columns):
     file, (x, y) = load(name), standardised(n_columns)
-    twin = uq.BNN(hidden=file["HIDDEN"], head=head).bind(x, y)
+    twin = replace(uq.BNN(hidden=file["HIDDEN"], head=head).bind(x, y), extrapolation=None)
     with isolated(0, torch.float32):
         for _ in range(3):
             values, expected = from_the_prior(twin, x, y)

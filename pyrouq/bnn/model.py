@@ -431,6 +431,10 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         return STATISTICAL if len(self.widths) == 2 and not self.head.has_symmetries else NET
 
     @property
+    def uninformed(self) -> tuple[str, ...]:
+        return (EXTRAPOLATION,) if self.extrapolation and not self.beliefs else ()
+
+    @property
     def is_linear(self) -> bool:
         """Whether the head's outputs are linear in the encoded inputs."""
         return len(self.widths) == 2 and not self.has_curves

@@ -73,6 +73,11 @@ class Evidential(Head, stored_as="heads.Evidential"):
         return 4 * self.n_targets
 
     @property
+    def locations(self) -> Tensor:
+        """None, as the evidence is to say by itself what is not known."""
+        return torch.empty(0, self.n_outputs)
+
+    @property
     def not_a_likelihood(self) -> str | None:
         return _penalised(self)
 
@@ -166,6 +171,11 @@ class EvidentialCategorical(LabelHead, stored_as="heads.EvidentialCategorical"):
     @property
     def n_outputs(self) -> int:
         return self.n_classes
+
+    @property
+    def locations(self) -> Tensor:
+        """None, as the evidence is to say by itself what is not known."""
+        return torch.empty(0, self.n_outputs)
 
     @property
     def not_a_likelihood(self) -> str | None:

@@ -156,6 +156,11 @@ class BoundModel(TracedProgram, Storable):
         """The factors that are part of the prior."""
         return (BELIEFS,) if BELIEFS in self.example_trace.nodes else ()
 
+    @property
+    def uninformed(self) -> tuple[str, ...]:
+        """The latent sites that only new rows read."""
+        return ()
+
     def start(self) -> dict[str, Tensor]:
         """Random starting values for latent sites, where the model knows good ones."""
         return {}

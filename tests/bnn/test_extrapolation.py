@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from pyro import poutine
 from pyro.infer import Predictive
+from pyro.infer.autoguide import AutoNormal
 
 import pyrouq as uq
 from pyrouq.compiler import Density
@@ -101,6 +103,15 @@ def test_a_model_of_the_users_has_none(settings):
 def test_a_point_fit_is_not_shifted():
     fit = uq.fit(uq.BNN(head=GAUSSIAN), X, Y, method=uq.MAP(steps=20), seed=0)
     assert not fit.posterior["extrapolation"].any()
+
+
+def test_a_guide_of_the_users_need_not_know_of_it():
+    def guide(model):
+        return AutoNormal(poutine.block(model, hide=["extrapolation"]))
+
+    method = uq.SVI(guide, steps=5, draws=400)
+    fit = uq.fit(uq.BNN(hidden=[2], head=GAUSSIAN), X, Y, method=method, seed=0, compile=False)
+    assert fit.posterior["extrapolation"].std().item() == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.slow

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import pyro
 import torch
 from pyro import poutine
+from pyro.poutine.guide import GuideMessenger
 from torch import Tensor
 
 from pyrouq.compiler import Density, GradientKernel, compile_gradient
@@ -77,7 +79,7 @@ class GuideChoice:
             return Guided(own_guide(self.model))  # type: ignore[arg-type]
         if isinstance(model := self.model, UserProgram):
             return Guided(_users_guide(self.setting, model.guide_model()), model.guide_arguments)
-        return Guided(_users_guide(self.setting, model.program))
+        return Guided(_completed(_users_guide(self.setting, model.program), model))
 
     def fitted(self, posterior: Posterior) -> Callable[[Batch], Any]:
         elbo, restarts = self._elbo(posterior), unpacked(posterior.arrays)
@@ -133,6 +135,22 @@ def _users_guide(factory: Callable[..., Any], program: Callable[..., Any]) -> Ca
     if not callable(guide) or seen.trace.stochastic_nodes:
         raise InputError(advice)
     return guide
+
+
+def _completed(guide: Callable[..., Any], model: BoundModel) -> Callable[..., Any]:
+    """A guide may leave out the sites that no row informs, as their prior is their posterior."""
+    if not model.uninformed or isinstance(guide, GuideMessenger):
+        return guide
+    priors = {name: model.example_trace.nodes[name]["fn"] for name in model.uninformed}
+
+    def whole(batch: Batch) -> Any:
+        with poutine.trace() as seen:
+            result = guide(batch)
+        for name in (name for name in priors if name not in seen.trace):
+            pyro.sample(name, priors[name])
+        return result
+
+    return whole
 
 
 def start_arrays(start: Start) -> dict[str, Tensor]:
