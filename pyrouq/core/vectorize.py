@@ -19,7 +19,7 @@ def map_draws(fn: Callable[[Any], Any], draws: Any, at_once: int | None = None) 
     and a loop where `fn` cannot be vectorised: recurrent layers, Python branches on a value.
     """
     n = len(tensors_in(draws)[0])
-    if at_once is None:
+    if at_once is None and n > 1:
         first = map_tensors(lambda t: t[0], draws)
         at_once = draws_at_once(largest_tensor(lambda: fn(first), first))
     with validation(False), warnings.catch_warnings():

@@ -10,12 +10,15 @@ discrepancy principle of inverse problems.
 
 With `perturb`, the optimum is itself about a posterior draw, and exactly one for a linear model
 with known noise: the targets get fresh noise, and the prior is centred on a draw from it
-(Bardsley et al. 2014; Pearce et al. 2020).
+(Bardsley et al. 2014; Pearce et al. 2020). Its noise would still follow chance patterns in the
+residuals, and be the same in every member. So a noise that varies by row takes the likelihood's
+lowered weight too, and with the rest of the weight is drawn towards that of one pilot draw.
 """
 
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +41,8 @@ from pyrouq.protocols.abilities import layers_of
 
 STEPS, RATE = 1500, 0.02
 _ROUNDS, _ROUGH_STEPS = 10, 500
+# The share of `gap` that a member may gain on noisy targets. With all of it, members overfit.
+_GAP_ALLOWED = 0.5
 _GAIN = 4.0  # The change in the log weight for each nat a row of excess fit.
 
 
@@ -60,27 +65,35 @@ def separates(model: BoundModel) -> bool:
 class Conditional(Density):
     """The objective. Its rows have the extras "pilot", "jitter" and "spread", each ``(row, k)``.
 
+    A member's also have "drawn", its pilot draw's outputs, and "pull": one row's information about
+    each output in `varying`.
+
     Attributes
     ----------
     noise
         ``(k,)``: 1 for each output that sets the noise, and 0 for a mean. None with no such output.
+    varying
+        As `noise`, for those that differ between rows. Only for members.
     anchor
         ``(dim,)``: how many of its sds each normal prior is moved by.
     weight
         ``()``: of the likelihood that trains the mean.
     centre, gap
         The pilot's mean outputs ``(row, k)``, and how much better they fit a row than its draws do.
-    target_sd, weights
-        What `perturb` goes by: any additive noise ``(row, k)``, and the rows' own weights.
+    target_sd, weights, sampled
+        What `perturb` goes by: any additive noise ``(row, k)``, the rows' own weights, and the
+        pilot's outputs ``(draw, row, k)``.
     """
 
     noise: Tensor | None = field(repr=False)
+    varying: Tensor | None = field(default=None, repr=False)
     anchor: Tensor = field(repr=False)
     weight: Tensor = field(default_factory=lambda: torch.ones((), dtype=torch.float64))
     centre: Tensor = field(repr=False)
     gap: float
-    target_sd: Tensor | None = field(repr=False)
+    target_sd: Tensor | None = field(default=None, repr=False)
     weights: Tensor = field(repr=False)
+    sampled: Tensor = field(repr=False)
 
     @classmethod
     def of(
@@ -94,19 +107,25 @@ class Conditional(Density):
         model, direction = reweightable(density).model, noise_direction(density.model)
         anchor, weights = torch.zeros(density.dim, dtype=model.dtype), model.batch.weights
         assert weights is not None
-        noise, target_sd, outputs = None, None, pilot.outputs(every)
+        outputs = pilot.outputs(every)
         centre = outputs.mean(0)
         typical = map_draws(lambda one: log_likelihood(model, one), outputs).median()
         gap = float((log_likelihood(model, centre) - typical) / weights.sum())
+        own: dict[str, Any] = {"noise": None, "anchor": anchor, "weights": weights.clone()}
         if direction is not None:
-            noise = direction.abs()
+            noise = own["noise"] = direction.abs()
             spread = outputs.std(0) * (1 - noise)
-            target_sd = _additive_noise(model, centre, 1 - noise) if members else None
             rows = model.batch.with_extras(pilot=centre, jitter=0 * centre, spread=spread)
+            if members:
+                information = fisher(model, centre, model.batch).diagonal(dim1=1, dim2=2)
+                own["target_sd"] = _additive_noise(model, centre, information, 1 - noise)
+                own["varying"] = noise * (outputs[0] != outputs[0, 0]).any(0)
+                each = (information / weights[:, None]).nan_to_num(0.0, 0.0).to(centre)
+                rows = rows.with_extras(drawn=centre.clone(), pull=each * own["varying"])
             model = copy.copy(model)
             object.__setattr__(model, "batch", rows)
-        own = {"noise": noise, "anchor": anchor, "target_sd": target_sd, "weights": weights.clone()}
-        return cls(model, density.compile, kernels=density.kernels, centre=centre, gap=gap, **own)  # type: ignore[arg-type]
+        own |= {"centre": centre, "gap": gap, "sampled": outputs}
+        return cls(model, density.compile, kernels=density.kernels, **own)
 
     def modes(
         self, count: int, run: Run, batch_size: int | None = None, steps: int | None = None
@@ -128,7 +147,7 @@ class Conditional(Density):
         """A third of the way to `modes`, with `weight` as it is: enough for a guide's starts."""
         size = default_batch_size(self.model.batch.n_rows)
         gradient = compile_gradient(self, count * _ROUGH_STEPS, size)
-        return adam(gradient, self.start(count, gradient.is_finite), run, _ROUGH_STEPS, RATE)
+        return adam(gradient, self.start(count), run, _ROUGH_STEPS, RATE)
 
     def mention_weight(self) -> None:
         if (weight := float(self.weight)) < 0.95:
@@ -141,7 +160,7 @@ class Conditional(Density):
     def _excess(self, z: Tensor) -> Tensor:
         """How much more closely these nets' means fit a row than they should, in nats.
 
-        That is as the pilot's mean does. On perturbed targets a posterior draw gains `gap` more.
+        That is as the pilot's mean does. On perturbed targets a posterior draw gains up to `gap`.
         """
         model, batch = self.model, self.model.batch
 
@@ -150,10 +169,13 @@ class Conditional(Density):
 
         with torch.no_grad():
             fits = map_draws(lambda at: fit(model.outputs(self.draw(at), batch)), z, len(z))
-        return fits.median() - fit(self.centre) - self.gap * self.anchor.any()
+        allowed = self.gap * (1 if self.target_sd is None else _GAP_ALLOWED)
+        return fits.median() - fit(self.centre) - allowed * self.anchor.any()
 
     def start(self, chains: int, is_finite: Callable[[Tensor], bool] | None = None) -> Tensor:
         """Once perturbed, at the anchors: a prior's pull is too weak to bring weights there."""
+        if is_finite is None and (whole := self.gradients.get(self.model.batch.n_rows)):
+            is_finite = whole.is_finite
         z, nodes = super().start(chains, is_finite), self.model.example_trace.nodes
         if not self.anchor.any():
             return z
@@ -173,6 +195,7 @@ class Conditional(Density):
         self.anchor.normal_()
         if self.noise is not None:
             batch.extras["spread"].zero_()
+            batch.extras["drawn"].copy_(self.sampled[torch.randint(len(self.sampled), ())])
         if self.target_sd is None:
             assert batch.weights is not None
             drawn = torch.distributions.Gamma(self.weights.clamp_min(1e-6), 1.0).sample()
@@ -205,20 +228,27 @@ class Conditional(Density):
 
     def _in_turn(self, outputs: Tensor, batch: Batch) -> Tensor:
         assert self.noise is not None
-        for_noise = (1 - self.noise) * outputs.detach() + self.noise * outputs
+        weight, moving = self.weight.to(outputs.dtype), self.noise
+        if self.varying is not None:
+            moving = moving - (1 - weight) * self.varying
+        for_noise = (1 - moving) * outputs.detach() + moving * outputs
         sides = (for_noise + sign * batch.extras["spread"] for sign in (-1, 1))
         terms = sum(terms_at(self.model, side, batch) for side in sides) / 2
         for_mean = terms_at(self.model, self._for_mean(outputs, batch), batch)
-        terms = terms + self.weight.to(outputs.dtype) * for_mean
+        terms = terms + weight * for_mean
+        if self.varying is not None:
+            off = batch.extras["pull"] * (outputs - batch.extras["drawn"]).square()
+            terms = terms - (1 - weight) * off.sum(-1) / 2
         return (terms if batch.weights is None else terms * batch.weights).sum().double()
 
 
-def _additive_noise(model: BoundModel, centre: Tensor, means: Tensor) -> Tensor | None:
+def _additive_noise(
+    model: BoundModel, centre: Tensor, information: Tensor, means: Tensor
+) -> Tensor | None:
     """``(row, k)``: what one row says of its `means`, as an sd. None unless they are y's own.
 
     Through a link such as the log, noise in the outputs would bias the mean of y.
     """
-    information = fisher(model, centre, model.batch).diagonal(dim1=1, dim2=2)
     sd = information.rsqrt().nan_to_num(0.0, 0.0).to(centre) * means
     low, middle, high = (model.component(centre + s * sd, model.batch).mean() for s in (-1, 0, 1))
     bend = (low + high - 2 * middle).abs() / (high - low).abs()

@@ -61,6 +61,32 @@ def test_anchored_members_of_a_linear_model_are_posterior_draws():
     np.testing.assert_allclose(sd, conjugate.SD[:2], rtol=0.4)
 
 
+@pytest.mark.slow
+def test_on_few_rows_members_differ_in_their_noise_and_keep_it_level():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(80, 2))
+    y = np.cos(x[:, 0] + x[:, 1]) + 0.3 * rng.normal(size=80)
+    fit = uq.fit(uq.BNN(head=uq.heads.Heteroscedastic()), x, y, method="ensemble", seed=0)
+    log_sd = np.log(fit.predict(x).draws["aleatoric_sd"])
+    assert fit.info["members"] == 40
+    assert np.exp(log_sd.mean()) == pytest.approx(0.3, rel=0.2)
+    # The truth is level, and 80 rows leave its log an sd of at least 1 / √160.
+    assert log_sd.mean("draw").std() < 0.06 < log_sd.mean("row").std()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["ensemble", "flow"])
+def test_idle_inputs_cost_little_beside_the_true_model(method):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (1240, 10))
+    mean = 2 * np.sin(2 * x[:, 0] + x[:, 1]) + 2 * x[:, 2] ** 2 + x[:, 3]
+    y = rng.normal(mean, 0.4)
+    pred = uq.fit(uq.BNN(), x[:240], y[:240], method=method, seed=0).predict(x[240:])
+    excess = stats.norm.logpdf(y, mean, 0.4)[240:] - pred.log_prob(y[240:]).values
+    assert excess.mean() < 0.15
+    assert np.sqrt(pred.decompose().aleatoric_var.mean()) == pytest.approx(0.4, rel=0.15)
+
+
 @pytest.mark.parametrize("method", [uq.Laplace(steps=5, draws=4), uq.SVI(steps=5, draws=4)])
 def test_a_prior_that_was_given_is_neither_rescaled_nor_tempered(method):
     model = uq.BNN(hidden=[3], prior=dist.Normal(0.0, 3.0))

@@ -36,6 +36,8 @@ _STAGE = "_stage{}."
 # With many inputs for its rows, a net goes from underfitting to overfitting within 50 steps.
 _LENGTHS = (15, 30, 60, 150, 400, 1200, 4000)
 _TRIAL_MEMBERS, _ANCHORED_MEMBERS = 5, 20
+# Under this likelihood weight members are soon trained, and the time is better spent on more.
+_LOW_WEIGHT = 0.5
 _MOST_MEMBERS, _SCORED_ROWS = 200, 500
 
 
@@ -50,7 +52,8 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
     Parameters
     ----------
     members
-        By default 10; 20 if they are anchored, and 50 for a statistical model on bootstrap samples.
+        By default 10; 20 if they are anchored, or 40 on noisy rows, which need half the steps; and
+        50 for a statistical model on bootstrap samples.
     bootstrap
         Bagging: each member gets its own resample of the rows. By default only where the model has
         one mode, as members would otherwise all be the same.
@@ -191,7 +194,6 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
 
     def _anchored(self, density: Density, pilot: Pilot, run: Run) -> Posterior:
         count, rate = self.members or _ANCHORED_MEMBERS, self.learning_rate or conditional.RATE
-        require_room_for_draws(count, density.dim)
         steps = self.steps or conditional.STEPS
         objective = Conditional.of(density, pilot, members=True)
         trainer = _Trainer(density, objective, run, False, 1, rate, self.batch_size)
@@ -199,6 +201,9 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
             objective.perturb()
             trainer.evaluations = objective.modes(1, run, self.batch_size, steps).evaluations
             objective.mention_weight()
+        if objective.weight < _LOW_WEIGHT and self.members is None and self.steps is None:
+            count, steps = 2 * count, steps // 2
+        require_room_for_draws(count, density.dim)
         draws, problems = self._grow(trainer, count, steps)
         info: dict[str, Any] = {"members": _size(draws), "bootstrap": False, "pilot": True}
         info |= {"steps": steps, "likelihood_weight": float(objective.weight)}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -41,17 +41,10 @@ from pyrouq.protocols.abilities import is_continuous, layers_of
 
 ESTIMATORS = {"plain": nullcontext, "local": LocalReparameterization, "flipout": Flipout}
 _NET_BATCH, _REFINING_RATE = 128, 0.002
-_RESTARTS = 4
-
-
-class _Plan(NamedTuple):
-    """For a piloted net: the steps of each restart, and the most noise over the pilot's."""
-
-    steps: int
-    wider: float
-
-
-_MEANFIELD, _LAYERWISE = _Plan(2000, 1.15), _Plan(2000, 1.15)
+_RESTARTS, _RESTART_STEPS = 4, 2000
+# How much more noise than the pilot's a guide may have. Tempering narrows a mean-field guide's
+# weights in every direction, and a layerwise one's only where the data bear on them.
+_MEANFIELD_WIDER, _LAYERWISE_WIDER = 1.15, 1.05
 
 
 @dataclass(frozen=True)
@@ -186,11 +179,10 @@ class _Stages:
         net = self.model.kind.overfits
         if pilot and net and self.model.independent_rows and not self.model.points:
             if self.settings.guide == "flow" and Layerwise.suits(self.model):
-                return self._with(guide=Layerwise(self.model))._restarted(
-                    density, pilot, _LAYERWISE
-                )
+                flow = self._with(guide=Layerwise(self.model))
+                return flow._restarted(density, pilot, _LAYERWISE_WIDER)
             if family == guides.MeanField():
-                return self._restarted(density, pilot, _MEANFIELD)
+                return self._restarted(density, pilot, _MEANFIELD_WIDER)
         richer = family and family.n_centres == 1 and family.name != "meanfield"
         return self._refine(density) if richer and net else self._fit(density)
 
@@ -243,15 +235,15 @@ class _Stages:
         start = init.start if family and init else None
         return self._posterior(problem, [trained], start, info, problems)
 
-    def _restarted(self, density: Density, pilot: Pilot, plan: _Plan) -> Posterior:
+    def _restarted(self, density: Density, pilot: Pilot, wider: float) -> Posterior:
         """A small net's guide, from several starts. They share one compiled ELBO."""
         family: Any = self._choice.family
         init = init_restarts(density, pilot, _RESTARTS, self.run)
-        length = self.settings.steps or max(plan.steps, 2 * self.settings.warmup)
+        length = self.settings.steps or max(_RESTART_STEPS, 2 * self.settings.warmup)
         schedule = replace(self._schedule(), steps=length)
         problem = self._problem(density, init, schedule, self.settings.batch_size or _NET_BATCH)
         if self._may_temper:
-            matched = tempering.match_pilot(problem, schedule, pilot, plan.wider)
+            matched = tempering.match_pilot(problem, schedule, pilot, wider)
         else:
             matched = tempering.Matched(schedule.temperature, problem.train(schedule), length)
         schedule = replace(schedule, temperature=matched.temperature)
