@@ -229,6 +229,7 @@ def _by_functions(model: BoundModel, method: Method, posterior: Posterior, run: 
     among = found[AMONG].figures
     table = {"noise over a short sampler's": among["noise"]} if among["noise"] > 0 else {}
     table["its draws inside our 90% band"] = among["held"]
+    table["the same, where it is least"] = min(one.figures["held"] for one in found.values())
     table |= {f"spread over its, {place}": one.figures["spread"] for place, one in found.items()}
     return Finding(table, disagreements(found, model))
 
@@ -269,14 +270,14 @@ def disagreements(found: dict[str, Agreement], model: BoundModel) -> list[str]:
     """A sentence on what not to trust, and what to use, or none."""
     figures, faults = {place: one.figures for place, one in found.items()}, []
     for place, own in figures.items():
-        if place not in (BETWEEN, EDGES, BEYOND):
-            if own["noise"] < _NOISE[0] or own["noise"] > _NOISE[1]:
-                faults.append(f"the aleatoric part, which is {own['noise']:.2g} times as large")
-            if own["held"] < _LEAST_HELD:
-                held = f"{own['held']:.0%}"
-                faults.append(f"the mean's 90% intervals {place}, which hold {held} of its draws")
+        away = place in (BETWEEN, EDGES, BEYOND)
+        if not away and (own["noise"] < _NOISE[0] or own["noise"] > _NOISE[1]):
+            faults.append(f"the aleatoric part, which is {own['noise']:.2g} times as large")
         if own["spread"] < _LEAST_SPREAD or (place == AMONG and own["spread"] > _MOST_SPREAD):
             faults.append(f"the epistemic sd {place}, which is {own['spread']:.2g} times as large")
+        elif own["held"] < _LEAST_HELD:
+            held = f"{own['held']:.0%}"
+            faults.append(f"the mean's 90% intervals {place}, which hold {held} of its draws")
     if not faults:
         return []
     sampler = "nuts" if model.kind.judged_by == "parameters" else "mclmc"

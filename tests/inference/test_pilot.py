@@ -53,6 +53,16 @@ def test_a_method_that_is_too_sure_beyond_the_data_says_so():
 
 
 @pytest.mark.slow
+def test_mean_field_that_flattens_the_last_rows_says_so():
+    x = np.random.default_rng(1).uniform(-3, 3, 240)
+    y = x * np.sin(x) + 0.4 * np.random.default_rng(2).normal(size=240)
+    fit, ends = uq.fit(uq.BNN(), x, y, method="svi", seed=0), np.array([x.min(), x.max()])
+    lower, upper = fit.predict(ends).interval(0.9, of="mean")
+    assert not ((lower < ends * np.sin(ends)) & (ends * np.sin(ends) < upper)).all()
+    assert "at the data's edges" in " ".join(fit.diagnose().problems)
+
+
+@pytest.mark.slow
 def test_anchored_members_of_a_linear_model_are_posterior_draws():
     method = uq.Ensemble(60, pilot=True)
     fit = uq.fit(conjugate.packaged(), conjugate.X, conjugate.Y, method=method, seed=0)
