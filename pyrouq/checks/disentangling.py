@@ -48,12 +48,15 @@ def disentanglement(
     progress: bool = True,
     executor: Any = None,
 ) -> Check:
-    """Test the split by experiment, on a held-out quarter of the rows. It costs up to four fits.
+    """Test the split by experiment, on a held-out quarter of the rows.
+
+    It costs up to three whole fits, and four to a quarter of the rows.
 
     After Remarks 4, 5 and 7 of Del Corso et al. (2025):
 
     - With a quarter of the data, the epistemic part should rise by over 25%, and by that much
-      more than the aleatoric part, which should stay within a factor of 2.
+      more than the aleatoric part, which should stay within a factor of 2. One quarter can be easy
+      to fit by chance, so the parts are averaged over all four.
     - With noise added to the labels, the aleatoric part should take at least a third of the rise
       that the noise implies, and more of it than the epistemic part.
     - On shifted inputs, the epistemic part should rise, and pick them out with an AUROC over 0.7.
@@ -88,18 +91,20 @@ def disentanglement(
     first = [Refit(model, x_train, y_train, fitting)]
     (plain,) = run_jobs(partial(refit, method), first, "plain fit", progress, executor)
     pred = plain.predict(x_held)
-    base, few = _Parts.of(pred), _every_fourth(plain, len(train))
+    base = _Parts.of(pred)
     y_noisy, implied = _noisy(pred, base, y_train, rng)
     same = _at_width(model, plain, 1) or model  # Left to itself, it shrinks with the data.
+    quarters = _quarters(plain, len(train))
     jobs = {
-        "less data": (same, take_rows(x_train, few), take_rows(y_train, few)),
-        "label noise": (model, x_train, y_noisy),
+        "less data": [(same, take_rows(x_train, at), take_rows(y_train, at)) for at in quarters],
+        "label noise": [(model, x_train, y_noisy)],
     }
     if (larger := larger or _at_width(model, plain, 2)) is not None:
-        jobs["more capacity"] = (larger, x_train, y_train)
-    others = [Refit(*job, fitting) for job in jobs.values()]
+        jobs["more capacity"] = [(larger, x_train, y_train)]
+    others = [Refit(*job, fitting) for some in jobs.values() for job in some]
     fits = run_jobs(partial(refit, plain.method), others, "refits", progress, executor)
-    found = {name: _Parts.of(fit.predict(x_held)) for name, fit in zip(jobs, fits, strict=True)}
+    parts = (_Parts.of(fit.predict(x_held)) for fit in fits)
+    found = {name: _Parts(*np.mean([next(parts) for _ in some], 0)) for name, some in jobs.items()}
     if (shifted := _shifted(x_held, rng) if shifted is None else shifted) is not None:
         found["shifted inputs"] = _Parts.of(plain.predict(shifted))
     return _verdict(base, found, implied)
@@ -144,12 +149,13 @@ def _verdict(base: _Parts, found: dict[str, _Parts], implied: float) -> Check:
     return Check("disentanglement", not faults, message, table)
 
 
-def _every_fourth(fit: Fit, n: int) -> np.ndarray:
-    """Of rows that are already shuffled, within each class so that none is lost."""
+def _quarters(fit: Fit, n: int) -> list[np.ndarray]:
+    """Of rows that are already shuffled. Each has some of every class, however rare."""
     codes = fit.bound.observed
-    if not fit.bound.target.classes or codes is None or codes.ndim > 1:
-        return np.arange(0, n, 4)
-    return np.flatnonzero(pd.Series(range(n)).groupby(codes.numpy()).cumcount() % 4 == 0)
+    labelled = fit.bound.target.classes and codes is not None and codes.ndim == 1
+    groups = pd.Series(range(n)).groupby(np.asarray(codes) if labelled else np.zeros(n))
+    turns = groups.transform("size").clip(upper=4)
+    return [np.flatnonzero(groups.cumcount() % turns == k % turns) for k in range(4)]
 
 
 def _noisy(pred: Prediction, base: _Parts, y: Any, rng: np.random.Generator) -> tuple[Any, float]:

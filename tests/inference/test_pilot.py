@@ -5,7 +5,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from scipy import stats
+from scipy import special, stats
 
 import pyrouq as uq
 from pyrouq.compiler import Density
@@ -53,12 +53,15 @@ def test_a_method_that_is_too_sure_beyond_the_data_says_so():
 
 
 @pytest.mark.slow
-def test_mean_field_that_flattens_the_last_rows_says_so():
-    x = np.random.default_rng(1).uniform(-3, 3, 240)
-    y = x * np.sin(x) + 0.4 * np.random.default_rng(2).normal(size=240)
-    fit, ends = uq.fit(uq.BNN(), x, y, method="svi", seed=0), np.array([x.min(), x.max()])
-    lower, upper = fit.predict(ends).interval(0.9, of="mean")
-    assert not ((lower < ends * np.sin(ends)) & (ends * np.sin(ends) < upper)).all()
+def test_mean_field_that_is_wrong_at_the_data_s_edges_says_so():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(240, 2))
+    chance = special.expit(2 * np.cos(1.4 * x[:, 1]) - 0.8 * x[:, 0])
+    fit = uq.fit(uq.BNN(), x, rng.random(240) < chance, method="svi", seed=0)
+    outer = np.linalg.norm(x, axis=1) > 2.2
+    draws = fit.predict(x[outer]).draws["probs"].values[..., 1]
+    lower, upper = np.quantile(draws, [0.05, 0.95], 0)
+    assert np.mean((lower < chance[outer]) & (chance[outer] < upper)) < 0.7
     assert "at the data's edges" in " ".join(fit.diagnose().problems)
 
 
