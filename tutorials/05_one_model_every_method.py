@@ -217,8 +217,9 @@ for ax, (name, fit) in zip(axes, nets.items(), strict=True):
 plt.show()
 
 # %% [markdown]
-# The guide is far too sure away from the rows, as it was for the enzyme. `uq.fit` warned of that by
-# itself: where it is cheap enough, it runs short chains and makes this comparison.
+# The guide is far too sure in the gap, as it was away from the enzyme's rows. `uq.fit` warned of
+# that by itself: where it is cheap enough, it runs short chains and makes this comparison. Beyond
+# the ends both bands open, as the default prior has a term there that no row can narrow.
 #
 # | You need | Trust an approximation when |
 # |---|---|

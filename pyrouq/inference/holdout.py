@@ -183,11 +183,12 @@ def overfitting(density: Density) -> tuple[str, ...]:
     model = density.model
     trained = model.kind.overfits and not is_pretrained(model) and model.stream is None
     rows = _counted_rows(model)
-    if not trained or rows >= _FEW * density.dim:
+    weights = density.dim - sum(math.prod(model.sites[name].shape) for name in model.uninformed)
+    if not trained or rows >= _FEW * weights:
         return ()
-    how = "far" if rows < _FAR_TOO_FEW * density.dim else "somewhat"
+    how = "far" if rows < _FAR_TOO_FEW * weights else "somewhat"
     return (
-        f"A net with {density.dim:,} weights, trained on {rows:,} rows with none held out, learns "
+        f"A net with {weights:,} weights, trained on {rows:,} rows with none held out, learns "
         f"some of their noise and is likely to be {how} too sure. Check it on new rows, or use "
         "method='auto' or 'laplace'.",
     )

@@ -81,7 +81,7 @@ def test_a_density_with_no_mode_is_caught():
 
 def test_a_net_trained_to_its_mode_on_few_rows_is_not_passed():
     fit = uq.fit(uq.BNN(), *line_data(), method=uq.MAP(steps=5), seed=0)
-    assert "340 weights" in " ".join(fit.diagnose().problems)
+    assert "338 weights" in " ".join(fit.diagnose().problems)
 
 
 def test_a_huge_r_hat_prints_in_a_few_digits():

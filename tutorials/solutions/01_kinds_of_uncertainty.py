@@ -56,9 +56,10 @@ check("1.2", aleatoric=growth.aleatoric_var, epistemic=growth.epistemic_var)
 
 # %% [markdown]
 # Both parts grow. Twenty dice do scatter more than five, but the epistemic part grows by far the
-# larger factor, since the net never saw more than 10. Yet its interval falls short of 70. A net of
-# tanh units levels off far from its data, and ours was never told that sums keep growing. Take a
-# large epistemic part as a warning, and not as a bound on the error.
+# larger factor, since the net never saw more than 10. Its interval holds 70, but is centred near
+# 50: a net of tanh units levels off far from its data, and ours was never told that sums keep
+# growing. At 40 dice it would miss. Take a large epistemic part as a warning, and not as a bound on
+# the error.
 #
 # ## 3. A noisy measurement
 #
