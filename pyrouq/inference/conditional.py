@@ -8,6 +8,8 @@ Even so a mode fits noisy rows more closely than the posterior's mean does, as i
 being narrow. Under our own prior, the likelihood's weight is lowered until it no longer does: the
 discrepancy principle of inverse problems.
 
+The scale of group effects has no useful mode either, and stays by the pilot's.
+
 With `perturb`, the optimum is itself about a posterior draw, and exactly one for a linear model
 with known noise: the targets get fresh noise, and the prior is centred on a draw from it
 (Bardsley et al. 2014; Pearce et al. 2020). Its noise would still follow chance patterns in the
@@ -37,12 +39,13 @@ from pyrouq.inference.nets import entries, has_default_prior, log_likelihood, no
 from pyrouq.inference.optimize import Adam, Modes, adam, default_batch_size
 from pyrouq.inference.pilot import Pilot
 from pyrouq.protocols import BoundModel
-from pyrouq.protocols.abilities import layers_of
+from pyrouq.protocols.abilities import group_scales, layers_of
 
 STEPS, RATE = 1500, 0.02
 _ROUNDS, _ROUGH_STEPS = 10, 500
 # The share of `gap` that a member may gain on noisy targets. With all of it, members overfit.
 _GAP_ALLOWED = 0.5
+_PLAY = 0.05  # The sd of a log scale about the value that it is held at.
 _GAIN = 4.0  # The change in the log weight for each nat a row of excess fit.
 
 
@@ -83,6 +86,8 @@ class Conditional(Density):
     target_sd, weights, sampled
         What `perturb` goes by: any additive noise ``(row, k)``, the rows' own weights, and the
         pilot's outputs ``(draw, row, k)``.
+    scales, sampled_scales
+        By site, the log scales of group effects: those that are held, and the pilot's draws.
     """
 
     noise: Tensor | None = field(repr=False)
@@ -94,6 +99,8 @@ class Conditional(Density):
     target_sd: Tensor | None = field(default=None, repr=False)
     weights: Tensor = field(repr=False)
     sampled: Tensor = field(repr=False)
+    scales: dict[str, Tensor] = field(repr=False)
+    sampled_scales: dict[str, Tensor] = field(repr=False)
 
     @classmethod
     def of(
@@ -125,6 +132,8 @@ class Conditional(Density):
             model = copy.copy(model)
             object.__setattr__(model, "batch", rows)
         own |= {"centre": centre, "gap": gap, "sampled": outputs}
+        logs = {name: pilot.draws(every)[name].log() for name in group_scales(model)}
+        own |= {"sampled_scales": logs, "scales": {k: v.mean(0) for k, v in logs.items()}}
         return cls(model, density.compile, kernels=density.kernels, **own)
 
     def modes(
@@ -193,6 +202,8 @@ class Conditional(Density):
         """
         batch = self.model.batch
         self.anchor.normal_()
+        for name, logs in self.sampled_scales.items():
+            self.scales[name].copy_(logs[torch.randint(len(logs), ())])
         if self.noise is not None:
             batch.extras["spread"].zero_()
             batch.extras["drawn"].copy_(self.sampled[torch.randint(len(self.sampled), ())])
@@ -214,6 +225,10 @@ class Conditional(Density):
         for name, site in sites.items():
             if isinstance(fn := handlers.unwrapped(site["fn"]), torch.distributions.Normal):
                 prior = prior + ((site["value"] - fn.loc) / fn.scale * anchors[name]).sum().double()
+        for name, held in self.scales.items():
+            prior = (
+                prior - ((sites[name]["value"].log() - held) / _PLAY).square().sum().double() / 2
+            )
         if apart:
             draw = {name: site["value"] for name, site in sites.items()} | self.points(z)
             return prior, log_jacobian, self._in_turn(self.model.outputs(draw, batch), batch)

@@ -141,6 +141,11 @@ def group_levels(model: BoundModel) -> dict[str, Any]:
     return dict(model.groups.levels) if isinstance(model, HasGroups) else {}
 
 
+def group_scales(model: BoundModel) -> list[str]:
+    """The sites of the sds of a packaged model's group effects."""
+    return [] if isinstance(model, UserProgram) else [f"{g}_scale" for g in group_levels(model)]
+
+
 class HasProcess(ABC):
     """A Gaussian process, in which one draw leaves variance that is correlated between rows."""
 

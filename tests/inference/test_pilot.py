@@ -66,6 +66,18 @@ def test_mean_field_that_is_wrong_at_the_data_s_edges_says_so():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", ["laplace", "ensemble"])
+def test_a_new_group_has_the_groups_spread_and_the_rows_noise(method):
+    effects, level = np.linspace(-0.8, 0.8, 10), np.arange(240) % 10
+    fit = uq.fit(
+        uq.BNN(), {"x": X, "k": level}, Y + effects[level], groups="k", method=method, seed=0
+    )
+    parts = fit.predict({"x": [0.5], "k": [99]}).decompose()
+    assert parts.aleatoric_var.item() ** 0.5 == pytest.approx(0.1, rel=0.35)
+    assert parts.epistemic_var.item() ** 0.5 == pytest.approx(effects.std(ddof=1), rel=0.45)
+
+
+@pytest.mark.slow
 def test_anchored_members_of_a_linear_model_are_posterior_draws():
     method = uq.Ensemble(60, pilot=True)
     fit = uq.fit(conjugate.packaged(), conjugate.X, conjugate.Y, method=method, seed=0)
