@@ -217,9 +217,8 @@ class BNN(Model, stored_as="bnn.BNN"):
         inputs = Inputs(encoder, Ranks.learn(encoder, batch) if ours and hidden else None)
         extrapolation = None
         if ours and hidden and self.standardize and not head.not_a_likelihood:
-            locations = nn.functional.pad(head.locations, (0, outputs - head.n_outputs))
             seen = monotone.hidden(batch) if monotone else batch
-            extrapolation = Extrapolation.learn(encoder, seen, locations)
+            extrapolation = Extrapolation.learn(encoder, seen, head, outputs)
         return {
             "extrapolation": extrapolation,
             "widths": (len(inputs.sources), *hidden, outputs),
@@ -271,7 +270,7 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
         with SharedSites():
             weights = {name: prior.sample(weight) for name, (weight, prior) in self.priors.items()}
         weights |= {name: self._point_estimate(w) for name, w in self.selection.trained.items()}
-        f = self._run_net(weights, self._as_the_net_sees(batch), observe)
+        f = self._run_net(weights, self.monotone.hidden(batch) if self.monotone else batch, observe)
         if self.extrapolation:
             f = self.extrapolation.added(f, batch)
         if self.groups:
@@ -303,9 +302,6 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
     def with_curves(self, outputs: Tensor, batch: Batch) -> Tensor:
         """The head's outputs, from those of `forward`."""
         return self.monotone.apply(outputs, batch) if self.monotone else outputs
-
-    def _as_the_net_sees(self, batch: Batch) -> Batch:
-        return self.monotone.hidden(batch) if self.monotone else batch
 
     def _run_net(self, weights: Mapping[str, Tensor], batch: Batch, training: bool) -> Tensor:
         """``net(x; weights)``, with whatever the method or the settings put round its layers."""
@@ -407,7 +403,7 @@ class BoundBNN(Supervised, HasLayers, HasScales, stored_as="bnn.BoundBNN"):
     def prepared(self, batch: Batch) -> Batch:
         """A graph is kept whole, and features that no weight changes serve all the draws."""
         if self.extrapolation:
-            features = self.extrapolation.features(self._as_the_net_sees(batch).x)
+            features = self.extrapolation.features(batch.x)
             return batch.with_extras(**{EXTRAPOLATION: features})
         if self.coupled and not isinstance(batch.x, Tensor):
             rows = torch.arange(len(run(self.network, batch.x)))

@@ -10,6 +10,7 @@ from pyro.infer.autoguide import AutoNormal
 
 import pyrouq as uq
 from pyrouq.compiler import Density
+from pyrouq.inference.laplace.evidence import ScaledPrior
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrouq.UQWarning")
 
@@ -37,8 +38,8 @@ def test_the_shift_is_the_documented_one():
     x = pd.DataFrame({"a": X, "b": 50 * Y, "c": np.resize(["u", "v", "w"], 60)})
     bound = uq.BNN(head=GAUSSIAN).bind(x, Y)
     new = x.iloc[[0] * 4].assign(a=[0, X.max(), X.max() + X.std(), 1e12], c="w")
-    half = 1.5 * 0.5 / (0.5**2 + 0.5)  # One of the two numbers is one sd out.
-    assert shift(bound, new) / Y.std() == pytest.approx([0, 0, half, 1.5], abs=0.02)
+    near = 1.5 * 0.5**0.5 / (0.5**2 + 0.5**0.5)  # One of the two numbers is one sd out.
+    assert shift(bound, new) / Y.std() == pytest.approx([0, 0, near, 1.5], abs=0.02)
     assert not shift(bound, x).any()
 
 
@@ -76,6 +77,45 @@ def test_it_is_never_noise(head):
 def test_it_moves_the_mean_through_a_link(head, y):
     inside, beyond = shift(uq.BNN(head=head).bind(X, y), np.array([0.0, 9.0]))
     assert inside == 0 and beyond > 0.3 * y.std()
+
+
+@pytest.mark.parametrize(
+    ("head", "y", "per_row"),
+    [
+        (uq.heads.Poisson(), RNG.poisson(400, 60), {}),
+        (uq.heads.Binomial(), RNG.binomial(10_000, 0.02, 60), {"trials": 10_000}),
+        (uq.heads.Proportions(), 0.5 + 0.01 * X, {}),
+    ],
+)
+def test_through_a_link_it_is_still_in_sds_of_y(head, y, per_row):
+    bound = uq.BNN(head=head).bind(X, y, **per_row)
+    assert shift(bound, np.array([99.0]), **per_row) / y.std() == pytest.approx(1.5, rel=0.3)
+
+
+def test_each_end_of_each_column_has_its_own():
+    bound = uq.BNN(head=GAUSSIAN).bind(np.c_[X, X[::-1]], Y)
+    features = bound.encode(9.0 * np.r_[np.eye(2), -np.eye(2)]).extras["extrapolation"]
+    assert torch.allclose(features @ features.T, 1.5**2 * torch.eye(4), atol=0.02)
+
+
+def test_a_wild_cell_and_a_constant_column_set_no_range():
+    bound = uq.BNN(head=GAUSSIAN).bind(np.c_[np.r_[9999, X[1:]], 0 * X + 101_325], Y)
+    beyond, inside = shift(bound, np.array([[5.0, 101_325], [0.0, 101_326]]))
+    assert beyond > Y.std() and inside == 0
+
+
+def test_plain_members_have_draws_of_it():
+    method = uq.Ensemble(60, steps=5)
+    fit = uq.fit(uq.BNN(hidden=[2], head=GAUSSIAN), X, Y, method=method, seed=0, compile=False)
+    assert fit.posterior["extrapolation"].std().item() == pytest.approx(1, abs=0.2)
+
+
+def test_laplace_does_not_rescale_its_prior():
+    density = ScaledPrior(uq.BNN(head=GAUSSIAN).bind(X, Y))
+    density.factor.fill_(9.0)
+    z = torch.ones(density.dim, requires_grad=True)
+    slopes = density.layout.split(torch.autograd.grad(density.terms(z)[0], z)[0])
+    assert (slopes["extrapolation"] == -1).all() and (slopes["0.bias"] == -9).all()
 
 
 def test_it_moves_the_odds_of_classes():

@@ -187,7 +187,7 @@ class Ensemble(Method, stored_as="inference.Ensemble"):
         posterior = Posterior(
             "members", {}, losses=trainer.losses, info=info, problems=(*problems,)
         )
-        return tuner.finish(posterior, draws)
+        return tuner.finish(posterior, _with_uninformed(model, draws))
 
     def outputs(self, model: BoundModel, posterior: Posterior) -> Outputs | None:
         return with_noise_shift(model, posterior, _boosted_outputs(model, self.stages))
@@ -382,6 +382,13 @@ class Adversarial(Density):
             (slope,) = torch.autograd.grad(clean, x, retain_graph=True)
         moved = batch.x - self.reach * ((slope > 0).to(x.dtype) - (slope < 0).to(x.dtype))
         return prior, log_jacobian, (clean + super().terms(z, batch._replace(x=moved))[2]) / 2
+
+
+def _with_uninformed(model: BoundModel, draws: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Plain members all end at the mode of a site that no row informs. They take prior draws."""
+    nodes, count = model.example_trace.nodes, _size(draws)
+    names = model.uninformed if count > 1 else ()
+    return draws | {name: nodes[name]["fn"].sample((count,)).to(draws[name]) for name in names}
 
 
 def _boosted_outputs(model: BoundModel, stages: int) -> Outputs | None:

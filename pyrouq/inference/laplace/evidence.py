@@ -19,6 +19,7 @@ from pyrouq.inference.laplace.curvature import hessian_of
 from pyrouq.inference.laplace.gaussian import Curvature, Dense, Gaussian
 from pyrouq.inference.laplace.linearized import Linearized
 from pyrouq.inference.nets import all_outputs, entries, log_likelihood, noise_sites, training_chunks
+from pyrouq.protocols import BoundModel
 
 _MOST_COUPLED = 4_000
 _GAUSSIAN = (torch.distributions.Normal, torch.distributions.MultivariateNormal)
@@ -68,7 +69,7 @@ class Evidence:
         net, now = self.net, float(self.net.density.factor)  # type: ignore[attr-defined]
         prior = _prior_precision(net)[0]
         spectrum = torch.cat([prior[:0], *(block.spectrum(prior) for block in self.blocks)]) * now
-        squares, count = _normal_squares(net.trace)
+        squares, count = _normal_squares(net.trace, net.model)
 
         def evidence(log_factor: float, scale: float) -> float:
             occam = (spectrum * scale / math.exp(log_factor)).log1p().sum()
@@ -152,16 +153,20 @@ class ScaledPrior(Density):
         batch = self.model.batch if batch is None else batch
         trace, log_jacobian = self._run(z, batch)
         prior, likelihood = split_log_density(trace, self.model.is_row_term, batch.weights)
-        squares, count = _normal_squares(trace)
+        squares, count = _normal_squares(trace, self.model)
         change = count * self.factor.log() - (self.factor - 1) * squares
         return prior + change / 2, log_jacobian, likelihood
 
 
-def _normal_squares(trace: Any) -> tuple[Tensor, int]:
-    """Σ ((value − mean) / sd)² over the latent values with normal priors, and their number."""
+def _normal_squares(trace: Any, model: BoundModel) -> tuple[Tensor, int]:
+    """Σ ((value − mean) / sd)² over the latent values with normal priors, and their number.
+
+    The data can ask for no other prior on a site that they do not inform, so it is left out.
+    """
     total, count = torch.zeros((), dtype=torch.float64), 0
     for site in filter(handlers.is_latent, trace.nodes.values()):
-        if isinstance(fn := handlers.unwrapped(site["fn"]), torch.distributions.Normal):
+        fn = handlers.unwrapped(site["fn"])
+        if isinstance(fn, torch.distributions.Normal) and site["name"] not in model.uninformed:
             total = total + (((site["value"] - fn.loc) / fn.scale) ** 2).sum().double()
             count += site["value"].numel()
     return total, count
