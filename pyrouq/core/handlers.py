@@ -1,5 +1,6 @@
 """Pyro effect handlers, and every private Pyro name that pyrouq uses."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -196,6 +197,19 @@ def private_store(contents: Store | None = None) -> Iterator[Store]:
         yield inside
     finally:
         vars(store).update(before)
+
+
+class Unpadded(Messenger):
+    """Strips the leading 1s that Pyro's `Predictive` gives a value for each plate of the guide."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        super().__init__()
+        self.shapes = shapes
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        value, shape = msg["value"], self.shapes.get(msg["name"])
+        if shape is not None and value.ndim > len(shape) and value.numel() == math.prod(shape):
+            msg["value"] = value.reshape(shape)
 
 
 class SharedSites(Messenger):

@@ -221,9 +221,9 @@ class BoundModel(TracedProgram, Storable):
 
     def call_with(self, outputs: Outputs | None, points: Draw, x: Any, y: Any) -> Tensor:
         """As a call, but with fitted point values, and `outputs` in place of `forward`'s."""
-        batch = self.encode(x)
+        batch, shapes = self.encode(x), {name: site.shape for name, site in self.sites.items()}
         with default_dtype(self.dtype), poutine.trace() as seen:
-            with self.holding(points):
+            with self.holding(points), handlers.Unpadded(shapes):
                 values = self.forward(batch)
             if outputs is not None:
                 draw = {n: seen.trace.nodes[n]["value"] for n in self.sites if n in seen.trace}

@@ -166,6 +166,12 @@ def test_each_method_covers_a_line_that_goes_on(method, tmp_path):
     assert np.allclose(uq.load(tmp_path / "fit.nc").predict(far).interval(0.9, of="mean")[0], lower)
 
 
+def test_stock_pyro_predicts_with_groups():
+    x, method = {"x": X, "k": np.arange(60) % 3}, uq.SVI(steps=5, draws=4)
+    fit = uq.fit(uq.BNN(hidden=[2], head=GAUSSIAN), x, Y, groups="k", method=method, compile=False)
+    assert Predictive(fit.model, guide=fit.guide, num_samples=3)(x)["y"].shape == (3, 60)
+
+
 @pytest.mark.slow
 def test_stock_pyro_predicts_as_widely():
     fit, far = uq.fit(uq.BNN(head=GAUSSIAN), X, Y, method="svi", seed=0), np.array([4.0])
