@@ -19,7 +19,7 @@ def lesson_01(v):
 def solution_01(v):
     doubt = v.parts.epistemic_var
     yield "the epistemic part grows many times", doubt["20 dice"] > 10 * doubt["5 dice"]
-    yield "the interval falls short", v.upper[1] < 70
+    yield "it holds 70, about 50", v.upper[1] > 70 and 42 < (v.lower[1] + v.upper[1]) / 2 < 58
     yield "about half a coin toss", abs(v.fitted - v.exact) < 0.07 and 0.25 < v.exact < 0.45
 
 
