@@ -85,6 +85,8 @@ class BoundBeliefs(Storable, stored_as="priors.BoundBeliefs"):
     rows: Batch
     mean: Tensor
     sd: Tensor
+    met: bool = False
+    """Whether to take the model's own mean for the believed one."""
 
     def standardised(self, target: Target) -> tuple[Tensor, Tensor]:
         """The mean and the sd on the model's scale."""
@@ -93,6 +95,7 @@ class BoundBeliefs(Storable, stored_as="priors.BoundBeliefs"):
     def weigh(self, target: Target, mean: Tensor, var: Tensor | float = 0.0) -> None:
         """Add E log Normal(f | mean, sd) to the prior, for an f of this mean and variance."""
         believed, sd = self.standardised(target)
+        believed = mean.detach() if self.met else believed
         squares = ((mean - believed).square() + var) / sd**2
         terms = -0.5 * (squares + math.log(2 * math.pi)) - sd.log()
         pyro.factor(BELIEFS, terms.sum(), has_rsample=True)

@@ -185,6 +185,9 @@ class Supervised(BoundModel, HasGroups):
         joined = map_tensors(lambda _: torch.cat(next(columns)), rows[0])
         return replace(self, beliefs=BoundBeliefs(joined, mean, sd))
 
+    def without_prior_residuals(self) -> Self:
+        return replace(self, beliefs=replace(self.beliefs, met=True)) if self.beliefs else self
+
     @contextmanager
     def believing(self) -> Iterator[None]:
         """After the program in the block, weigh its sites by the beliefs, if there are any."""

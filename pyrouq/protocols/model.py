@@ -156,6 +156,10 @@ class BoundModel(TracedProgram, Storable):
         """The factors that are part of the prior."""
         return (BELIEFS,) if BELIEFS in self.example_trace.nodes else ()
 
+    def without_prior_residuals(self) -> "BoundModel":
+        """A model whose prior's Hessian is the Gauss-Newton curvature of this one's."""
+        return self
+
     @property
     def uninformed(self) -> tuple[str, ...]:
         """The latent sites that only new rows read."""

@@ -178,9 +178,10 @@ def _prior_precision(net: Linearized) -> tuple[Tensor, Tensor | None]:
     A prior with heavy tails or a kink curves the wrong way or not at all, so there it counts as at
     least a normal of the same spread.
     """
+    density = replace(net.density, model=net.model.without_prior_residuals())
     with torch.enable_grad():
         z = net.mode.clone().requires_grad_()
-        prior, jacobian, _ = net.density.terms(z, net.few_rows)
+        prior, jacobian, _ = density.terms(z, net.few_rows)
         value = -(prior + jacobian) + 0 * (z**2).sum()
         (slope,) = torch.autograd.grad(value, z, create_graph=True)
         probes = torch.ones_like(z), torch.cos(torch.arange(len(z)).to(z))
