@@ -32,6 +32,7 @@ EDGES = "at the data's edges"
 # Limits on a fit's noise and spread over the sampler's, and on the share of the sampler's draws
 # that its 90% intervals hold. They leave room for the error of short chains.
 _NOISE, _LEAST_SPREAD, _MOST_SPREAD, _LEAST_HELD = (0.72, 1.35), 0.4, 3.0, 0.6
+_LEAST_HELD_AWAY = 0.45  # These few rows are picked for being the hardest.
 _ROWS, _DRAWS, _CANDIDATES = 120, 160, 400
 
 _PARETO_K, _EVEN_WEIGHTS, _UNEVEN_WEIGHTS = 0.7, 0.4, 0.1
@@ -275,7 +276,7 @@ def disagreements(found: dict[str, Agreement], model: BoundModel) -> list[str]:
             faults.append(f"the aleatoric part, which is {own['noise']:.2g} times as large")
         if own["spread"] < _LEAST_SPREAD or (place == AMONG and own["spread"] > _MOST_SPREAD):
             faults.append(f"the epistemic sd {place}, which is {own['spread']:.2g} times as large")
-        elif own["held"] < _LEAST_HELD:
+        elif own["held"] < (_LEAST_HELD_AWAY if away else _LEAST_HELD):
             held = f"{own['held']:.0%}"
             faults.append(f"the mean's 90% intervals {place}, which hold {held} of its draws")
     if not faults:
