@@ -61,7 +61,7 @@ class Extrapolation(Storable, stored_as="bnn.Extrapolation"):
         cls, encoder: Encoder, batch: Batch, head: Head, n_outputs: int
     ) -> "Extrapolation | None":
         """None with no numeric column that varies, or no location to move."""
-        rows = batch if batch.weights is None else batch.take(batch.weights.nonzero()[:, 0])
+        rows = batch.counted()
         x = rows.x.flatten(1).numpy()
         usual = {at: x[~wild_cells(x[:, at]), at] for at in numeric_places(encoder)}
         ends = {at: (v.min(), v.max()) for at, v in usual.items() if np.ptp(v)}

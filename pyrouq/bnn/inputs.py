@@ -41,7 +41,7 @@ class Ranks(Storable, stored_as="bnn.Ranks"):
     @classmethod
     def learn(cls, encoder: Encoder, batch: Batch) -> "Ranks | None":
         """None where no column needs it."""
-        x = batch.x if batch.weights is None else batch.x[batch.weights > 0]
+        x = batch.counted().x
         if len(x) < _LEAST_ROWS or len(encoder.shape) > 1:
             return None
         numbers = numeric_places(encoder)

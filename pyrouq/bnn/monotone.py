@@ -209,7 +209,7 @@ def _curve(key: Any, direction: int, x: Any, encoder: Encoder, batch: Batch, lin
             f"{listing(list(dict.fromkeys(encoder.sources)))}."
         )
     first, reads = _reading(name, x, encoder)
-    rows = batch.x if batch.weights is None else batch.x[batch.weights > 0]
+    rows = batch.counted().x
     values = (rows[:, first : first + len(reads)].double() @ reads).unique()
     if len(values) < 2:
         raise InputError(f"monotone names {name!r}, which is constant: there is no slope to learn.")

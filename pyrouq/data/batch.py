@@ -59,6 +59,10 @@ class Batch(NamedTuple):
         """The rows in order, `size` at a time. None keeps coupled rows together, as one chunk."""
         return iter([self]) if size is None else map(self.take, row_chunks(self.n_rows, size))
 
+    def counted(self) -> "Batch":
+        """Without the rows of weight 0."""
+        return self if self.weights is None else self.take(self.weights > 0)
+
     def with_extras(self, **values: Any) -> "Batch":
         return self._replace(extras={**self.extras, **values})
 

@@ -119,7 +119,7 @@ def choose_head(y: Any, rows: Batch, flexible: bool, had_gaps: bool) -> Head:
         return Categorical()
     target = Target.of_numbers(y, "none")
     rows = rows._replace(y=target.read(y).reshape(-1, len(target.names)))
-    rows = rows if rows.weights is None else rows.take(rows.weights > 0)
+    rows = rows.counted()
     assert rows.y is not None
     values, integers = rows.y.numpy(), holds_integers(y)
     binary = _is_binary(values) and rows.y_sd is None is rows.offset is rows.censored
